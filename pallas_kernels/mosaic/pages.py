@@ -1,0 +1,142 @@
+"""Brings blocks of a sequence's slots from a paged pool into shared memory."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.mosaic.softmax import ROWS, iota
+
+type Ref = Any  # Pallas has no public type that covers references and their views
+type Scalar = Int[Array, ""]
+
+TILE_ROWS = 8  # copies to and from an operand buffer start at multiples of this
+
+
+def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    """A shared-memory buffer, laid out for wgmma."""
+    itemsize = jnp.dtype(dtype).itemsize
+    swizzle = min(128, shape[-1] * itemsize)
+    tiling = plgpu.TilingTransform((TILE_ROWS, swizzle // itemsize))  # type: ignore[abstract]
+    swizzling = plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzling))
+
+
+def is_fp8(pool: Ref) -> bool:
+    return pool.dtype.itemsize == 1
+
+
+def as_operand(q: Float[Array, "*shape"], pool: Array) -> Float[Array, "*shape"]:
+    """With an fp8 pool the products run in float16, to which fp8 widens in one instruction."""
+    dtype = jnp.float16 if is_fp8(pool) else pool.dtype
+    if q.dtype == pool.dtype:
+        return q
+    most = float(jnp.finfo(dtype).max)
+    return jnp.clip(q.astype(jnp.float32), -most, most).astype(dtype)
+
+
+def row_tiles(rows: Float[Array, "batch heads rows d"]) -> Float[Array, "batch heads tiles _ d"]:
+    """Cuts rows into the tiles of a wgmma, padded to a height that can be copied."""
+    batch, heads, count, d = rows.shape
+    tiles, height = pl.cdiv(count, ROWS), pl.cdiv(min(count, ROWS), TILE_ROWS) * TILE_ROWS
+    rows = jnp.pad(rows, ((0, 0), (0, 0), (0, tiles * height - count), (0, 0)))
+    return rows.reshape(batch, heads, tiles, height, d)
+
+
+def unpack(source: Ref, target: Ref, tiled: bool = True) -> None:
+    """Moves a block into an operand buffer, a few registers at a time, and widens fp8."""
+    for first in range(0, source.shape[0], ROWS):
+        part = source.at[pl.ds(first, ROWS)]
+        # Each thread takes eight neighbours, so that loads and stores are wide.
+        values = plgpu.load(part, layout=plgpu.Layout.WGMMA_UPCAST_4X, optimized=tiled)
+        target[pl.ds(first, ROWS)] = values.astype(target.dtype)
+    plgpu.commit_smem()
+
+
+def div(x: Scalar, y: int) -> Scalar:
+    """Division of a value that is not negative, without the sign fix-up of `//`."""
+    return lax.div(x, jnp.int32(y))
+
+
+def rem(x: Scalar, y: int) -> Scalar:
+    return lax.rem(x, jnp.int32(y))
+
+
+def share(count: Scalar, split: Scalar, splits: int) -> tuple[Scalar, Scalar]:
+    """The first of a split's blocks, and how many it takes."""
+    first = div(count * split, splits)
+    return first, div(count * (split + 1), splits) - first
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    """A block of `size` slots arrives as runs, each within one page and one copy."""
+
+    size: int
+    page_size: int
+    pages: int
+
+    @property
+    def run(self) -> int:
+        return math.gcd(self.size, self.page_size)
+
+    @property
+    def tiled(self) -> bool:
+        """Whether runs can be copied straight into the layout that wgmma reads."""
+        return self.run % TILE_ROWS == 0
+
+    def needs_unpacking(self, pool: Ref) -> bool:
+        return is_fp8(pool) or not self.tiled
+
+    def ring(self, stages: int, pool: Ref) -> Any:
+        """The buffers that blocks arrive in."""
+        return (operand if self.tiled else plgpu.SMEM)(
+            (stages, self.size, pool.shape[3]), pool.dtype
+        )
+
+    def barriers(self, stages: int) -> plgpu.Barrier:
+        """One barrier per stage, which completes when a whole block has arrived."""
+        return plgpu.Barrier(num_arrivals=self.size // self.run, num_barriers=stages)
+
+    def align(self, slot: Scalar) -> Scalar:
+        """Where a block must start to hold `slot` and touch no earlier page."""
+        return div(slot, self.run) * self.run
+
+    def count(self, start: Scalar, stop: Scalar) -> Scalar:
+        return div(jnp.maximum(stop - start, 0) + (self.size - 1), self.size)
+
+    def locate(self, table: Ref, start: Scalar, kv_len: Scalar) -> list[tuple[Scalar, Scalar]]:
+        """Each run's page and first row. Runs past the end repeat the sequence's last one."""
+        last = self.align(jnp.maximum(kv_len - 1, 0))
+        slots = [jnp.minimum(start + offset, last) for offset in range(0, self.size, self.run)]
+        pages = [table[div(slot, self.page_size)] for slot in slots]
+        return [
+            (jnp.minimum(jnp.maximum(page, 0), self.pages - 1), rem(slot, self.page_size))
+            for page, slot in zip(pages, slots, strict=True)
+        ]
+
+    def fetch(
+        self, pool: Ref, head: Scalar, runs: list[tuple[Scalar, Scalar]], into: Ref, barrier: Ref
+    ) -> None:
+        for index, (page, row) in enumerate(runs):
+            rows = pl.ds(pl.multiple_of(row, self.run), self.run)
+            target = into.at[pl.ds(index * self.run, self.run)]
+            plgpu.copy_gmem_to_smem(pool.at[page, head, rows], target, barrier)
+
+
+def clear_tail(values: Ref, live: Scalar) -> None:
+    """Zeroes a block's rows from `live` on: they may hold NaN, which a zero weight lets through."""
+    for first in range(0, values.shape[0], ROWS):
+
+        @pl.when(live < first + ROWS)
+        def _(first: int = first) -> None:
+            part = values.at[pl.ds(first, ROWS)]
+            keep = iota(part.shape, 0) < live - first
+            part[...] = jnp.where(keep, part[...], jnp.zeros(part.shape, part.dtype))
+            plgpu.commit_smem()

@@ -1,0 +1,156 @@
+"""Exact top-k without a sort.
+
+Grid: (sequence, head, tile of 64 results), one warpgroup each, which reads its ranks a chunk at
+a time. It bisects for a threshold that exactly k ranks reach, by counting those that reach each
+trial; if a tie stands in the way, it then bisects for the last index that the tie may supply.
+
+Mosaic has no indexed vector stores, so the winners are then collected without one. Each 32
+ranks become a word of bits, and result j finds the word that holds winner j by comparing j with
+the running counts. Shared memory only turns columns into rows, and Mosaic puts a barrier around
+each of those stores.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Bool, Int
+
+from pallas_kernels.mosaic.launch import launch_options
+from pallas_kernels.mosaic.pages import Ref, Scalar, div
+from pallas_kernels.mosaic.softmax import ROWS, iota
+
+BITS = 32
+CHUNK = ROWS * BITS  # ranks that are collected at a time
+SPAN = 4 * CHUNK  # the most that are counted at a time
+SQUARE = (ROWS, ROWS)
+LEAST, MOST = -(2**31), 2**31 - 1
+
+type _Column = Int[Array, " rows"]
+type _Bracket = tuple[Scalar, Scalar, Scalar]
+
+
+@jax.jit(static_argnames=("k", "interpret"))
+def top_k(
+    ranks: Int[Array, "batch heads n"], counts: Int[Array, " batch"], *, k: int, interpret: bool
+) -> Int[Array, "batch heads k"]:
+    """The ranks past `counts` must be the least int32, and no others."""
+    batch, heads, n = ranks.shape
+    span = min(pl.cdiv(n, CHUNK) * CHUNK, SPAN)
+    ranks = jnp.pad(ranks, ((0, 0), (0, 0), (0, -n % span)), constant_values=LEAST)
+    grid = (batch, heads, pl.cdiv(k, ROWS))
+    out = plgpu.kernel(
+        functools.partial(_kernel, k),
+        out_type=jax.ShapeDtypeStruct((*grid, ROWS), jnp.int32),
+        scratch_types=[plgpu.SMEM((ROWS,), jnp.int32)],
+        grid=grid,
+        grid_names=("sequence", "head", "tile"),
+        **launch_options("top_k", interpret, reduces_across_warps=True),
+    )(ranks.reshape(batch, heads, -1, span), ranks.reshape(batch, heads, -1, ROWS, BITS), counts)
+    return out.reshape(batch, heads, -1)[:, :, :k]
+
+
+def _kernel(
+    k: int, spans_ref: Ref, chunks_ref: Ref, counts_ref: Ref, out_ref: Ref, scratch: Ref
+) -> None:
+    """The same ranks come in two shapes: one that is quick to count, and one to collect."""
+    sequence, head, tile = map(lax.axis_index, ("sequence", "head", "tile"))
+    count, span = counts_ref[sequence], spans_ref.shape[3]
+    wanted, flat = jnp.minimum(count, k), plgpu.Layout.WG_STRIDED((span,), vec_size=4)
+
+    def fold[T](combine: Callable[[T, Array, Array], T], start: T) -> T:
+        """Over the spans in use, with their ranks and their distances from the end."""
+
+        def visit(index: Scalar, state: T) -> T:
+            ranks = plgpu.load(spans_ref.at[sequence, head, index], layout=flat, optimized=False)
+            offsets = plgpu.broadcasted_iota(jnp.int32, (span,), 0, layout=flat)
+            return combine(state, ranks, count - index * span - offsets)
+
+        return lax.fori_loop(0, div(count + (span - 1), span), visit, start)
+
+    def widen(bounds: tuple[Scalar, Scalar], ranks: Array, _: Array) -> tuple[Scalar, Scalar]:
+        least = jnp.where(ranks == LEAST, MOST, ranks).min()
+        return jnp.minimum(bounds[0], least), jnp.maximum(bounds[1], ranks.max())
+
+    def reaching(trial: Scalar) -> Scalar:
+        return fold(lambda n, ranks, _: n + (ranks >= trial).astype(jnp.int32).sum(), jnp.int32(0))
+
+    def winning(late: Scalar) -> Scalar:
+        return fold(lambda n, *found: n + _wins(threshold, late, *found).sum(), jnp.int32(0))
+
+    least, greatest = fold(widen, (jnp.int32(MOST), jnp.int32(LEAST)))
+    threshold, _, winners = _bisect(reaching, wanted, (least, greatest + 1, count))
+    late, *_ = _bisect(winning, wanted, (jnp.int32(0), count + 1, winners))
+
+    def wins(chunk: Scalar) -> Int[Array, "rows bits"]:
+        source, shape = chunks_ref.at[sequence, head, chunk], (ROWS, BITS)
+        ranks = plgpu.load(source, layout=plgpu.Layout.WGMMA, optimized=False)
+        offsets = iota(shape, 0) * BITS + iota(shape, 1)
+        return _wins(threshold, late, ranks, count - chunk * CHUNK - offsets)
+
+    chunks = div(count + (CHUNK - 1), CHUNK)
+    out_ref[sequence, head, tile] = _collect(wins, chunks, tile * ROWS, scratch)
+
+
+def _wins(
+    threshold: Scalar, late: Scalar, ranks: Int[Array, "*shape"], from_end: Int[Array, "*shape"]
+) -> Int[Array, "*shape"]:
+    """Ones for the ranks that reach the threshold. The last `late` of a row must pass it."""
+    return (ranks >= threshold + (from_end <= late).astype(jnp.int32)).astype(jnp.int32)
+
+
+def _bisect(winners_at: Callable[[Scalar], Scalar], wanted: Scalar, start: _Bracket) -> _Bracket:
+    """A bracket is a value with enough winners, a greater one with too few, and the former's
+    winners. It narrows until those are exactly `wanted`, or nothing lies between the values."""
+
+    def unsettled(bracket: _Bracket) -> Bool[Array, ""]:
+        low, high, winners = bracket
+        return (winners > wanted) & (low < high - 1)
+
+    def halve(bracket: _Bracket) -> _Bracket:
+        low, high, winners = bracket
+        trial = (low & high) + ((low ^ high) >> 1)  # their mean, which cannot overflow
+        found = winners_at(trial)
+        enough = found >= wanted
+        low, winners = jnp.where(enough, trial, low), jnp.where(enough, found, winners)
+        return low, jnp.where(enough, high, trial), winners
+
+    return lax.while_loop(unsettled, halve, start)
+
+
+def _collect(
+    wins: Callable[[Scalar], Int[Array, "rows bits"]], chunks: Scalar, first: Scalar, scratch: Ref
+) -> _Column:
+    """The indices of 64 winners from number `first` on, and -1 where they run out."""
+
+    def as_rows(column: _Column) -> Int[Array, "rows rows"]:
+        scratch[...] = column
+        row = plgpu.load(scratch, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
+        return lax.broadcast_in_dim(row, SQUARE, [1])
+
+    def visit(chunk: Scalar, state: tuple[_Column, ...]) -> tuple[_Column, ...]:
+        """Each result's word, its first index, and how many winners precede the result's own."""
+        word, start, skip = state
+        ones, result, source = wins(chunk), iota(SQUARE, 0), iota(SQUARE, 1)
+        words = as_rows((ones << iota((ROWS, BITS), 1)).sum(axis=1))
+        sizes = as_rows(ones.sum(axis=1))
+        before = as_rows(jnp.where(source < result, sizes, 0).sum(axis=1))
+        place = lax.broadcast_in_dim(skip, SQUARE, [0]) - before
+        mine = (place >= 0) & (place < sizes) & lax.broadcast_in_dim(word == 0, SQUARE, [0])
+        passed = jnp.where(place >= sizes, sizes, 0).sum(axis=1)
+        return (
+            word + jnp.where(mine, words, 0).sum(axis=1),
+            start + jnp.where(mine, chunk * CHUNK + source * BITS, 0).sum(axis=1),
+            skip - jnp.where(word == 0, passed, 0),
+        )
+
+    skip = first + iota((ROWS, BITS), 0).max(axis=1)
+    none = plgpu.layout_cast(jnp.zeros(ROWS, jnp.int32), plgpu.Layout.WGMMA.reduce(1))
+    word, start, skip = lax.fori_loop(0, chunks, visit, (none, none, skip))
+    for dropped in range(BITS - 1):
+        word = jnp.where(skip > dropped, word & (word - 1), word)
+    return jnp.where(word == 0, -1, start + (BITS - 1) - lax.clz(word & -word))

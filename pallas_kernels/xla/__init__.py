@@ -1,0 +1,9 @@
+"""The kernels' twins in `jax.numpy`, for any device and any float type."""
+
+from pallas_kernels.xla.decode import paged_decode
+from pallas_kernels.xla.move_rows import move_rows
+from pallas_kernels.xla.prefill import paged_prefill
+from pallas_kernels.xla.summaries import score_summaries
+from pallas_kernels.xla.top_k import top_k
+
+__all__ = ["move_rows", "paged_decode", "paged_prefill", "score_summaries", "top_k"]

@@ -1,0 +1,207 @@
+"""What every backend must compute."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_kernels
+from pallas_kernels import mosaic
+from tests.kernels.problems import Problem
+
+HEADS = [(9, 3), (24, 8), (28, 4), (32, 32), (8, 1)]
+VARIANTS = [
+    ("bfloat16", 128, 64),
+    ("bfloat16", 64, 128),
+    ("float16", 128, 16),
+    ("float16", 64, 32),
+    ("bfloat16", 64, 48),
+    ("bfloat16", 128, 256),
+]
+
+
+@pytest.mark.parametrize(("dtype", "d", "page_size"), VARIANTS)
+def test_decode_types_and_pages(backend, dtype, d, page_size):
+    problem = Problem([1, 127, 129, 192, 330], [1] * 5, d=d, page_size=page_size, dtype=dtype)
+    problem.check(problem.decode(backend))
+
+
+@pytest.mark.parametrize(("dtype", "d", "page_size"), VARIANTS)
+def test_prefill_types_and_pages(backend, dtype, d, page_size):
+    problem = Problem([1, 127, 430], [1, 127, 150], d=d, page_size=page_size, dtype=dtype)
+    problem.check(problem.prefill(backend))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "pool_dtype", "d", "page_size"),
+    [
+        ("bfloat16", "float8_e4m3fn", 128, 64),
+        ("float16", "float8_e4m3fn", 64, 16),
+        ("bfloat16", "float8_e5m2", 128, 256),
+    ],
+)
+def test_fp8_pools(backend, dtype, pool_dtype, d, page_size):
+    options = {"d": d, "page_size": page_size, "dtype": dtype, "pool_dtype": pool_dtype}
+    problem = Problem([0, 17, 430], [1] * 3, **options)
+    problem.check(problem.decode(backend))
+    problem = Problem([17, 430], [17, 150], **options)
+    problem.check(problem.prefill(backend, after=9))
+
+
+@pytest.mark.parametrize("heads", HEADS, ids=str)
+def test_head_counts(backend, heads):
+    # The interpreter takes a fraction of a second for each head of each sequence.
+    lens = [129] if backend == "interpret" else [1, 127, 129, 192]
+    problem = Problem(lens, [1] * len(lens), heads, page_size=64)
+    problem.check(problem.decode(backend))
+    problem = Problem(lens, [20] if backend == "interpret" else lens, heads, page_size=64)
+    problem.check(problem.prefill(backend))
+
+
+@pytest.mark.parametrize(("heads", "q_len"), [((6, 2), 5), ((8, 1), 9)], ids=str)
+def test_decode_of_several_queries(backend, heads, q_len):
+    problem = Problem([3, q_len, 130], [q_len] * 3, heads, page_size=32)
+    problem.check(problem.decode(backend))
+
+
+@pytest.mark.parametrize(
+    ("heads", "q_len", "window_left", "pool_dtype"),
+    [((8, 2), 11, -1, None), ((3, 1), 40, 2, None), ((2, 1), 5, 70, "float8_e4m3fn")],
+    ids=str,
+)
+def test_decode_of_trees(backend, heads, q_len, window_left, pool_dtype):
+    rng, lens = np.random.default_rng(0), [q_len, 66, 300]
+    mask = np.tile(np.eye(q_len, dtype=bool), (len(lens), 1, 1))
+    for row, node in np.ndindex(len(lens), q_len):
+        if (parent := rng.integers(-1, node)) >= 0:
+            mask[row, node] |= mask[row, parent]
+    options = {"window_left": window_left, "pool_dtype": pool_dtype, "mask": mask}
+    problem = Problem(lens, [q_len] * len(lens), heads, page_size=32, **options)
+    problem.check(problem.decode(backend))
+
+
+def test_decode_splits_one_long_sequence(backend):
+    problem = Problem([700], [1], page_size=64, scale=0.3)
+    problem.check(problem.decode(backend))
+
+
+def test_empty_sequence_and_empty_splits(backend):
+    problem = Problem([0, 1, 300], [1] * 3, page_size=64)
+    if backend == "xla":
+        out = problem.decode(backend)
+    else:
+        options = {"scale": 0.125, "window_left": -1, "interpret": backend == "interpret"}
+        out = mosaic.paged_decode(np.stack(problem.q), *problem.paged, splits=8, **options)[:, 0]
+    assert (np.asarray(out[0]) == 0).all()
+    problem.check(out)
+
+
+def test_nan_in_the_pool_changes_no_bit(backend):
+    hostile, zeroed = (Problem([17], [17], fill=fill) for fill in (np.nan, 0))
+    np.testing.assert_array_equal(hostile.prefill(backend), zeroed.prefill(backend))
+    out = hostile.decode(backend)
+    np.testing.assert_array_equal(out, zeroed.decode(backend))
+    hostile.check(out)
+
+
+def test_prefill_padding_and_empty_sequences(backend):
+    problem = Problem([40, 9, 0, 2, 200], [3, 0, 0, 5, 70], page_size=64, scale=0.3)
+    problem.check(problem.prefill(backend, before=5, after=139))
+
+
+def test_chunks_equal_one_pass(backend):
+    problem = Problem([100], [100])
+    chunks = [
+        pallas_kernels.paged_prefill(
+            problem.q[0][start:stop],
+            *problem.paged[:3],
+            np.array([stop]),
+            np.array([0, stop - start]),
+            backend=backend,
+        )
+        for start, stop in ((0, 64), (64, 100))
+    ]
+    problem.check(np.concatenate(chunks))
+    np.testing.assert_array_equal(np.concatenate(chunks), problem.prefill(backend))
+
+
+def test_window_of_four_sees_slots_six_to_nine(backend):
+    """With equal scores and one-hot values, the output lists the slots that were seen."""
+    keys = jnp.zeros((1, 1, 16, 64), jnp.bfloat16)
+    values = jnp.eye(16, 64, dtype=jnp.bfloat16)[None, None]
+    paged = (keys, values, np.array([[0]]), np.array([10]))
+    q = jnp.ones((10, 1, 64), jnp.bfloat16)
+    options = {"window_left": 3, "backend": backend}
+    prefilled = pallas_kernels.paged_prefill(q, *paged, np.array([0, 10]), **options)[9, 0]
+    decoded = pallas_kernels.paged_decode(q[None, :1], *paged, **options)[0, 0, 0]
+    for out in (prefilled, decoded):
+        assert out.tolist() == [0.25 if 6 <= slot <= 9 else 0 for slot in range(64)]
+
+
+@pytest.mark.parametrize("window_left", [0, 37, 400])
+def test_window_reads_no_page_that_it_has_passed(backend, window_left):
+    options = {"page_size": 32, "window_left": window_left}
+    problem = Problem([5, 700], [2, 2], **options)
+    problem.check(problem.decode(backend))
+    problem = Problem([5, 700], [5, 140], **options)
+    problem.check(problem.prefill(backend))
+
+
+def test_scores_far_from_zero(backend):
+    problem = Problem([200], [2], page_size=64, scale=50.0)
+    problem.check(problem.decode(backend))
+    problem.check(problem.prefill(backend))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_batches(backend, seed):
+    rng = np.random.default_rng(seed)
+    count, longest = (3, 300) if backend == "interpret" else (12, 1500)
+    kv_lens = rng.integers(0, longest, count).tolist()
+    q_lens = [int(rng.integers(0, min(n, 400) + 1)) for n in kv_lens]
+    options = {"heads": (2, 1) if backend == "interpret" else (16, 4), "d": 128, "seed": seed}
+    problem = Problem(kv_lens, q_lens, page_size=64, **options)
+    problem.check(problem.prefill(backend, after=int(rng.integers(20))))
+    problem = Problem(kv_lens, [1] * count, page_size=64, **options)
+    problem.check(problem.decode(backend))
+
+
+@pytest.mark.parametrize("page_size", [1, 5, 16, 384])
+def test_xla_takes_float32_and_any_size(page_size):
+    options = {"heads": (6, 2), "d": 20, "page_size": page_size, "dtype": "float32"}
+    problem = Problem([0, 7, 400], [0, 7, 130], **options)
+    problem.check(problem.prefill("xla", after=3))
+    problem = Problem([0, 7, 400], [2, 2, 2], **options)
+    problem.check(problem.decode("xla"))
+
+
+@pytest.mark.parametrize("name", ["xla", pytest.param("mosaic", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("op", ["paged_decode", "paged_prefill"])
+def test_temporaries_do_not_follow_the_pool(name, op):
+    dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
+
+    def temporaries(pages):
+        pool = jax.ShapeDtypeStruct((pages, 2, 16, 64), dtype)
+        table = np.zeros((2, 64), np.int32)
+        if op == "paged_decode":
+            args = (jnp.zeros((2, 1, 4, 64), dtype), pool, pool, table, table[:, 0])
+        else:
+            args = (jnp.zeros((32, 4, 64), dtype), pool, pool, table, table[:, 0], table[0, :3])
+        run = jax.jit(lambda *args: getattr(pallas_kernels, op)(*args, backend=name))
+        return run.lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporaries(1024) == temporaries(16 * 1024) < 1024 * 2 * 16 * 64
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["xla", "mosaic"])
+def test_last_pages_of_a_pool_above_two_billion_elements(name):
+    problem = Problem([100], [3], (16, 8), d=128, page_size=128)
+    expected = problem.decode(name), problem.prefill(name)
+    offset = 2**31 // (8 * 128 * 128) + 5
+    padding = ((offset, 0), (0, 0), (0, 0), (0, 0))
+    problem.k_pages, problem.v_pages = (jnp.pad(pool, padding) for pool in problem.paged[:2])
+    problem.table[0, 0] += offset
+    np.testing.assert_array_equal(problem.decode(name), expected[0])
+    np.testing.assert_array_equal(problem.prefill(name), expected[1])
+    problem.check(expected[0])

@@ -1,0 +1,87 @@
+"""Every variant of the Mosaic kernels lowers for CUDA, with or without a GPU."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import pallas_kernels
+
+
+def lowered(op, q_shape, dtype="bfloat16", page_size=64, batch=4, stored=None, **options):
+    def ints(*shape):
+        return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+    pool = jax.ShapeDtypeStruct((512, 8, page_size, q_shape[-1]), stored or dtype)
+    args = [jax.ShapeDtypeStruct(q_shape, dtype), pool, pool, ints(batch, 64), ints(batch)]
+    if op is pallas_kernels.paged_prefill:
+        args.append(ints(batch + 1))
+    traced = jax.jit(functools.partial(op, backend="mosaic", **options)).trace(*args)
+    return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("page_size", [16, 32, 64, 128])
+@pytest.mark.parametrize("d", [64, 128])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_types_and_pages(dtype, d, page_size):
+    for batch in (1, 64):  # split and whole
+        text = lowered(pallas_kernels.paged_decode, (batch, 1, 32, d), dtype, page_size, batch)
+        assert "mosaic_gpu" in text
+    assert "mosaic_gpu" in lowered(pallas_kernels.paged_prefill, (300, 32, d), dtype, page_size)
+
+
+@pytest.mark.parametrize(("q_len", "q_heads"), [(1, 8), (1, 24), (5, 56), (20, 64)])
+def test_decode_rows(q_len, q_heads):
+    assert "mosaic_gpu" in lowered(pallas_kernels.paged_decode, (4, q_len, q_heads, 128))
+
+
+@pytest.mark.parametrize(("d", "page_size"), [(64, 16), (64, 128), (128, 16), (128, 4096)])
+@pytest.mark.parametrize("stored", ["float8_e4m3fn", "float8_e5m2"])
+def test_fp8_pools(stored, d, page_size):
+    options = {"stored": stored, "page_size": page_size}
+    assert "mosaic_gpu" in lowered(pallas_kernels.paged_decode, (4, 1, 32, d), **options)
+    assert "mosaic_gpu" in lowered(pallas_kernels.paged_prefill, (300, 32, d), **options)
+
+
+def test_window():
+    assert "mosaic_gpu" in lowered(pallas_kernels.paged_decode, (4, 1, 32, 128), window_left=99)
+    assert "mosaic_gpu" in lowered(pallas_kernels.paged_prefill, (5, 32, 128), window_left=99)
+
+
+def lowers(op, *shapes, **options):
+    args = [jax.ShapeDtypeStruct(*shape) for shape in shapes]
+    traced = jax.jit(functools.partial(op, backend="mosaic", **options)).trace(*args)
+    return "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize(("d", "size"), [(64, 2), (64, 16), (128, 4), (128, 8)])
+@pytest.mark.parametrize("stored", ["bfloat16", "float8_e4m3fn"])
+def test_sparse_decode(stored, d, size):
+    q, table, lens = ((4, 32, d), "bfloat16"), ((4, 64), "int32"), ((4,), "int32")
+    summaries, pool = ((512, 8, 64 // size, 2 * d), stored), ((512, 8, 64, d), stored)
+    assert lowers(pallas_kernels.score_summaries, q, summaries, table, lens, topr=64)
+    selected = ((4, 8, 63), "int32")
+    assert lowers(
+        pallas_kernels.sparse_decode, q, pool, pool, table, lens, selected, summary_size=size
+    )
+
+
+@pytest.mark.parametrize(("n", "k"), [(5, 1), (8192, 63), (40000, 200)])
+def test_top_k(n, k):
+    assert lowers(pallas_kernels.top_k, ((4, 8, n), "float32"), ((4,), "int32"), k=k)
+
+
+@pytest.mark.parametrize(("q_len", "window_left"), [(11, -1), (40, 99)])
+def test_trees(q_len, window_left):
+    mask = jnp.ones((4, q_len, q_len), bool)
+    options = {"mask": mask, "window_left": window_left}
+    assert "mosaic_gpu" in lowered(pallas_kernels.paged_decode, (4, q_len, 32, 128), **options)
+
+
+@pytest.mark.parametrize(("heads", "d"), [(8, 128), (3, 64)])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float32"])
+def test_rewind(dtype, heads, d):
+    pool = ((512, heads, 64, d), dtype)
+    indices = [(shape, "int32") for shape in ((64, 32), (64,), (65,), (256,), (64,))]
+    assert lowers(pallas_kernels.rewind, pool, pool, *indices)
