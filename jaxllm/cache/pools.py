@@ -1,0 +1,145 @@
+"""One layer's keys and values, in pages."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Self
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Float32, Int, Shaped
+
+import pallas_kernels
+from jaxllm.cache.batch import sequence_of_rows
+from pallas_kernels.backends import Backend
+
+
+@flax.struct.dataclass
+class Pools:
+    """For an fp8 `dtype`, real = stored * scale.
+
+    On the CPU fp8 is held as uint8, because XLA would copy an fp8 pool there at every write.
+
+    A sparse policy may add two arrays. A summary is the least and then the greatest stored key of
+    some consecutive slots. It is written with the last of them, and means nothing until then. A
+    window holds the latest queries of a prompt that awaits eviction, at their positions modulo
+    its size.
+    """
+
+    stored_k: Shaped[Array, "pages kv_heads page_size d"]
+    stored_v: Shaped[Array, "pages kv_heads page_size d"]
+    scales: Float32[Array, " 2"] | None  # of keys and of values; None for 1
+    dtype: np.dtype = flax.struct.field(pytree_node=False)
+    stored_summaries: Shaped[Array, "pages kv_heads rows 2*d"] | None = None
+    summary_dtype: np.dtype | None = flax.struct.field(pytree_node=False, default=None)
+    windows: Float[Array, "prompts window q_heads d"] | None = None
+
+    @property
+    def k(self) -> Float[Array, "pages kv_heads page_size d"]:
+        return self.stored_k.view(self.dtype)
+
+    @property
+    def v(self) -> Float[Array, "pages kv_heads page_size d"]:
+        return self.stored_v.view(self.dtype)
+
+    @property
+    def summaries(self) -> Float[Array, "pages kv_heads rows 2*d"] | None:
+        stored = self.stored_summaries
+        return None if stored is None else stored.view(self.summary_dtype)
+
+    @property
+    def page_size(self) -> int:
+        return self.stored_k.shape[2]
+
+    def write(
+        self,
+        k: Float[Array, "tokens kv_heads d"],
+        v: Float[Array, "tokens kv_heads d"],
+        pages: Int[Array, " tokens"],
+        slots: Int[Array, " tokens"],
+    ) -> Self:
+        """Stores each token in its slot's row of its page. Slot -1 stores nothing."""
+        if self.scales is not None:
+            k, v = k / self.scales[0], v / self.scales[1]
+        return self.store(_saturate(k, self.dtype), _saturate(v, self.dtype), pages, slots)
+
+    def store(
+        self,
+        k: Shaped[Array, "tokens kv_heads d"],
+        v: Shaped[Array, "tokens kv_heads d"],
+        pages: Int[Array, " tokens"],
+        slots: Int[Array, " tokens"],
+    ) -> Self:
+        """Like `write`, for keys and values that are already in their stored form."""
+        _, heads, page_size, d = self.stored_k.shape
+        rows = (pages[:, None] * heads + jnp.arange(heads)) * page_size + slots[:, None] % page_size
+        stored_k = _put(self.stored_k, k, rows, slots >= 0)
+        stored_v = _put(self.stored_v, v, rows, slots >= 0)
+        if (summaries := self.stored_summaries) is not None:
+            size = page_size // summaries.shape[2]
+            run = stored_k.reshape(-1, size, d).at[rows // size].get(mode="clip")
+            keys = jnp.unstack(run.view(self.dtype).astype(jnp.float32), axis=2)
+            bounds = [functools.reduce(pick, keys) for pick in (jnp.minimum, jnp.maximum)]
+            new = _saturate(jnp.concatenate(bounds, axis=2), self.summary_dtype)
+            complete = (slots >= 0) & (slots % size == size - 1)
+            summaries = _put(summaries, new, rows // size, complete)
+        return dataclasses.replace(
+            self, stored_k=stored_k, stored_v=stored_v, stored_summaries=summaries
+        )
+
+    def map_pages(self, function: Callable[[Array], Array]) -> Self:
+        """Applies `function` to every array whose first axis is the page."""
+        names = ("stored_k", "stored_v", "stored_summaries")
+        changes = jax.tree.map(function, {name: getattr(self, name) for name in names})
+        return dataclasses.replace(self, **changes)
+
+    def copy_page(self, source: Int[Array, ""] | int, target: Int[Array, ""] | int) -> Self:
+        return self.map_pages(lambda pool: pool.at[target].set(pool[source]))
+
+
+def keep_accepted(
+    pools: tuple[Pools, ...],
+    page_table: Int[Array, "batch width"],
+    kv_lens: Int[Array, " batch"],
+    num_drafts: int,
+    accepted: Int[Array, "batch most"],
+    counts: Int[Array, " batch"],
+    backend: Backend,
+) -> tuple[tuple[Pools, ...], Int[Array, " batch"]]:
+    """Rewinds every layer, and returns the new lengths too.
+
+    Summaries need nothing: they come with chains only, whose rows do not move, and one that held
+    a rejected draft is incomplete again.
+    """
+    offsets = jnp.pad(jnp.cumsum(counts.clip(0, accepted.shape[1]), dtype=jnp.int32), (1, 0))
+    owners = sequence_of_rows(offsets, accepted.size)
+    indices = accepted[owners, jnp.arange(accepted.size) - offsets[owners]]
+    stored = [layer.stored_k for layer in pools], [layer.stored_v for layer in pools]
+    keys, values, kv_lens = pallas_kernels.rewind(
+        *stored, page_table, kv_lens, offsets, indices, num_drafts, backend=backend
+    )
+    layers = zip(pools, keys, values, strict=True)
+    return tuple(dataclasses.replace(p, stored_k=k, stored_v=v) for p, k, v in layers), kv_lens
+
+
+def _saturate(x: Float[Array, "*shape"], dtype: np.dtype | None) -> Float[Array, "*shape"]:
+    """A plain cast would overflow to NaN or infinity."""
+    if x.dtype == dtype:
+        return x
+    most = float(jnp.finfo(dtype).max)
+    return jnp.clip(x.astype(jnp.float32), -most, most).astype(dtype)
+
+
+def _put(
+    pool: Shaped[Array, "pages kv_heads rows d"],
+    new: Shaped[Array, "tokens kv_heads d"],
+    rows: Int[Array, "tokens kv_heads"],
+    wanted: Bool[Array, " tokens"],
+) -> Shaped[Array, "pages kv_heads rows d"]:
+    """As rows of a matrix, the update is one that XLA makes in place on every device."""
+    flat = pool.reshape(-1, pool.shape[3])
+    rows = jnp.where(wanted[:, None], rows, len(flat)).ravel()
+    flat = flat.at[rows].set(new.view(pool.dtype).reshape(len(rows), -1), mode="drop")
+    return flat.reshape(pool.shape)

@@ -1,0 +1,1 @@
+"""Hugging Face and converted checkpoints, in and out."""

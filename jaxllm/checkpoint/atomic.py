@@ -1,0 +1,158 @@
+"""Writes a folder beside its destination, and moves it into place when it is complete."""
+
+import contextlib
+import ctypes
+import fnmatch
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from jaxllm import devices
+from jaxllm.checkpoint.folder import CONFIGS, Source
+from jaxllm.model.tokenizer import FILES
+
+# What a save writes, and so all that overwriting may remove.
+OURS = (
+    *CONFIGS,
+    *FILES,
+    "generation_config.json",
+    *(
+        f"{stem}{end}"
+        for stem in ("model", "weights")
+        for end in (".safetensors*", "-*.safetensors")
+    ),
+)
+
+
+def check_target(folder: Source, overwrite: bool) -> Path:
+    if not isinstance(folder, str | os.PathLike) or folder == "":
+        raise TypeError(f"the destination must be a folder's path, not {folder!r}")
+    target = Path(folder).expanduser().resolve()
+    if target.exists() and not target.is_dir():
+        raise NotADirectoryError(f"{folder} is a file; give a folder to write")
+    if target.is_dir() and (target.is_mount() or target == Path.cwd()):
+        raise OSError(f"{folder} cannot be replaced as a whole; give a new folder inside it")
+    if target.exists() and any(target.iterdir()):
+        if not overwrite:
+            raise FileExistsError(
+                f"{folder} exists and is not empty; to replace it pass overwrite=True (--overwrite)"
+            )
+        if not _holds_checkpoint(target):
+            raise FileExistsError(f"{folder} holds no checkpoint, so it is not overwritten")
+    return target
+
+
+@contextlib.contextmanager
+def staged(folder: Source, overwrite: bool, size: int) -> Iterator[Path]:
+    """Yields an empty folder that becomes `folder` if the block succeeds.
+
+    Files of the old folder that are no part of a checkpoint, such as a README, are kept.
+    """
+    target = check_target(folder, overwrite)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    staging, old, lock = (
+        target.with_name(f".{target.name}.{end}") for end in ("partial", "old", "lock")
+    )
+    with _locked(lock, target):
+        if old.exists() and not target.exists():  # a save was killed between its two renames
+            old.rename(target)
+        _remove(staging, old)
+        check_target(folder, overwrite)
+        if size > (free := shutil.disk_usage(target.parent).free):
+            raise OSError(
+                f"the checkpoint takes {devices.gibibytes(size)}, and the disk of {target.parent} "
+                f"has {devices.gibibytes(free)} free"
+            )
+        try:
+            staging.mkdir()
+            yield staging
+            for path in (*staging.iterdir(), staging):
+                _flush(path)
+            _replace(staging, target, old)
+            _flush(target.parent)
+        finally:
+            _remove(staging)
+        _remove(old)
+
+
+def _holds_checkpoint(folder: Path) -> bool:
+    hf_config, manifest = (folder / name for name in CONFIGS)
+    return manifest.exists() or (hf_config.is_file() and b'"model_type"' in hf_config.read_bytes())
+
+
+def _link(source: str, target: str) -> None:
+    """A hard link costs no space, and a file that is open for writing stays the same file."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
+def _replace(staging: Path, target: Path, old: Path) -> None:
+    if not target.exists():
+        staging.rename(target)
+        return
+
+    # `load` skips a tokenizer without tokenizer.json, so the params could not bring it along.
+    unread = not any((folder / "tokenizer.json").exists() for folder in (staging, target))
+    patterns = [name for name in OURS if not (unread and name in FILES)] + [
+        p.name for p in staging.iterdir()
+    ]
+
+    def ours(folder: str, names: list[str]) -> list[str]:
+        top = Path(folder) == target
+        return [
+            n for n in names if top and any(fnmatch.fnmatch(n, pattern) for pattern in patterns)
+        ]
+
+    shutil.copytree(
+        target, staging, symlinks=True, ignore=ours, copy_function=_link, dirs_exist_ok=True
+    )
+    if not _exchange(staging, target):
+        target.rename(old)
+        try:
+            staging.rename(target)
+        except BaseException:
+            old.rename(target)
+            raise
+
+
+def _exchange(a: Path, b: Path) -> bool:
+    """Swaps two folders in one step, where the system can: Linux and macOS, on most disks."""
+    if os.name != "posix":
+        return False
+    libc, here, swap = ctypes.CDLL(None), -100, 2  # AT_FDCWD; RENAME_EXCHANGE and RENAME_SWAP
+    if hasattr(libc, "renameat2"):
+        return libc.renameat2(here, bytes(a), here, bytes(b), swap) == 0
+    return hasattr(libc, "renamex_np") and libc.renamex_np(bytes(a), bytes(b), swap) == 0
+
+
+@contextlib.contextmanager
+def _locked(path: Path, target: Path) -> Iterator[None]:
+    try:
+        held = filelock.FileLock(path).acquire(timeout=0)
+    except filelock.Timeout:
+        raise OSError(f"another process is writing {target}") from None
+    with held:
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _flush(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _remove(*folders: Path) -> None:
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)

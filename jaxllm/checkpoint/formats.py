@@ -1,0 +1,143 @@
+"""The two folder formats. Both open to a `Checkpoint`, whose weights are still on disk."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from jaxllm.checkpoint import hf_config, hf_weights, shards
+from jaxllm.checkpoint.folder import Folder
+from jaxllm.checkpoint.shards import Tensor
+from jaxllm.model import tokenizer as tokenizer_files
+from jaxllm.model.config import Config
+from jaxllm.model.generation_config import GenerationConfig, end_tokens
+from jaxllm.model.params import weight_shapes
+from jaxllm.model.tokenizer import Tokenizer
+
+FORMAT_VERSION = 1
+MANIFEST, HF_CONFIG, GENERATION = "jaxllm.json", "config.json", "generation_config.json"
+SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    config: Config
+    generation_config: GenerationConfig
+    tokenizer_files: dict[str, bytes]
+    weights: dict[str, Tensor]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(weight.nbytes for weight in self.weights.values())
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.weights["embedding"].dtype
+
+    def astype(self, dtype: np.dtype) -> Self:
+        weights = {name: weight.astype(dtype, name) for name, weight in self.weights.items()}
+        return dataclasses.replace(self, weights=weights)
+
+    def tokenizer(self) -> Tokenizer | None:
+        files = self.tokenizer_files
+        return Tokenizer(files) if "tokenizer.json" in files else None
+
+
+def read(folder: Folder, check: Callable[[Config], None] = lambda config: None) -> Checkpoint:
+    """`check` sees the configuration before any weight is downloaded."""
+    converted = folder.has(MANIFEST)
+    if not converted and not folder.has(HF_CONFIG):
+        raise FileNotFoundError(
+            f"{folder.label} has neither {HF_CONFIG} nor {MANIFEST}, so it is no checkpoint"
+            f"{_other_format(folder)}"
+        )
+    name = MANIFEST if converted else HF_CONFIG
+    values = folder.json(name)
+    with _blame(folder, name):
+        config = _read_manifest(values) if converted else hf_config.from_hf(values)
+    check(config)
+    generation = _read_generation(folder, values)
+
+    stem = "weights" if converted else "model"
+    if not shards.exist(folder, stem):
+        raise FileNotFoundError(
+            f"{folder.label} has no {stem}.safetensors, nor an index of shards"
+            f"{_other_format(folder)}"
+        )
+    weights = shards.read(folder, stem, hf_weights.ignored)
+    if converted:
+        shards.check_shapes(weights, weight_shapes(config), folder.label)
+    else:
+        weights = hf_weights.fuse(config, weights, folder.label)
+    names = filter(folder.has, tokenizer_files.FILES)
+    return Checkpoint(config, generation, {n: folder.path(n).read_bytes() for n in names}, weights)
+
+
+def write(
+    checkpoint: Checkpoint, folder: Path, format: str, advance: Callable[[float], None]
+) -> None:
+    config, generation = checkpoint.config, checkpoint.generation_config.as_dict()
+    if format == "hf":
+        values = hf_config.to_hf(config) | {name: generation.get(name) for name in SPECIAL_IDS}
+        _write_json(folder / HF_CONFIG, values | {"torch_dtype": checkpoint.dtype.name})
+        shards.write(folder, "model", hf_weights.split(config, checkpoint.weights), advance)
+    else:
+        values = vars(config) | {"rope_scaling": config.rope.as_dict()}
+        _write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "config": values})
+        shards.write(folder, "weights", checkpoint.weights, advance)
+    _write_json(folder / GENERATION, generation)
+    for name, content in checkpoint.tokenizer_files.items():
+        (folder / name).write_bytes(content)
+
+
+def _read_manifest(values: dict[str, Any]) -> Config:
+    version = values.get("format_version")
+    if type(version) is not int or version < 1 or not isinstance(values.get("config"), dict):
+        raise ValueError("it needs a format_version and a config; convert the checkpoint again")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"its format version is {version}, and this jaxllm reads up to {FORMAT_VERSION}; "
+            "upgrade jaxllm"
+        )
+    return Config(**values["config"])
+
+
+def _read_generation(folder: Folder, config_values: dict[str, Any]) -> GenerationConfig:
+    """The end tokens of both files count."""
+    values = folder.json(GENERATION) if folder.has(GENERATION) else {}
+    ids = {name: config_values[name] for name in SPECIAL_IDS if config_values.get(name) is not None}
+    with _blame(folder, f"{HF_CONFIG} or {GENERATION}"):
+        ends = list(dict.fromkeys(end_tokens(values) + end_tokens(ids)))
+        if ends != list(end_tokens(values)):
+            values["eos_token_id"] = ends if len(ends) > 1 else ends[0]
+    return GenerationConfig.from_dict(ids | values)
+
+
+def _other_format(folder: Folder) -> str:
+    for name in folder.names():
+        if name.endswith((".bin", ".pt", ".pth")):
+            return (
+                f". {name} is a pickle, which can run code, so jaxllm never opens it; load the "
+                "model in transformers and write it with save_pretrained"
+            )
+        if name.endswith(".gguf"):
+            return f". {name} is GGUF, which jaxllm does not read; use the safetensors original"
+        if name == "adapter_config.json":
+            return ". It holds an adapter; merge that into its base model first"
+    return ""
+
+
+@contextlib.contextmanager
+def _blame(folder: Folder, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"cannot use {name} of {folder.label}: {error}") from None
+
+
+def _write_json(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")

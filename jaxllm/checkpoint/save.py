@@ -1,0 +1,77 @@
+"""From `Params`, or from another checkpoint, to a folder."""
+
+import functools
+from typing import Literal
+
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxllm import arguments, devices
+from jaxllm import progress as bars
+from jaxllm.checkpoint import atomic, formats, shards
+from jaxllm.checkpoint.folder import Source, open_folder
+from jaxllm.checkpoint.formats import Checkpoint
+from jaxllm.model.params import Params, check_params, flatten, weight_shapes
+
+Format = Literal["jaxllm", "hf"]
+FORMATS = ("jaxllm", "hf")
+
+
+def save(
+    params: Params,
+    folder: Source,
+    *,
+    format: Format = "jaxllm",
+    overwrite: bool = False,
+    progress: bool | None = None,
+) -> None:
+    """Writes a folder that `load` opens; with `format="hf"`, transformers does too.
+
+    The folder appears whole or not at all. `overwrite` allows replacing a checkpoint.
+    """
+    check_params(params)
+    arguments.choice("format", format, FORMATS)
+    weights = {
+        name: shards.Tensor(x.shape, devices.float_type(x.dtype), functools.partial(_to_host, x))
+        for name, x in flatten(params.weights).items()
+    }
+    shards.check_shapes(weights, weight_shapes(params.config), "params")
+    files = params.tokenizer.files if params.tokenizer else {}
+    checkpoint = Checkpoint(params.config, params.generation_config, files, weights)
+    _write(checkpoint, folder, format, overwrite, progress)
+
+
+def convert(
+    source: Source,
+    folder: Source,
+    *,
+    format: Format = "jaxllm",
+    dtype: DTypeLike | None = None,
+    revision: str | None = None,
+    overwrite: bool = False,
+    progress: bool | None = None,
+) -> None:
+    """Like `save(load(source))`, but the weights keep their types and never all sit in memory."""
+    arguments.choice("format", format, FORMATS)
+    cast = None if dtype is None else devices.float_type(dtype)
+    atomic.check_target(folder, overwrite)
+    checkpoint = formats.read(open_folder(source, revision, progress))
+    checkpoint.tokenizer()  # a broken one should fail now, not when the result is loaded
+    _write(
+        checkpoint if cast is None else checkpoint.astype(cast), folder, format, overwrite, progress
+    )
+
+
+def _write(
+    checkpoint: Checkpoint, folder: Source, format: str, overwrite: bool, progress: bool | None
+) -> None:
+    with (
+        atomic.staged(folder, overwrite, checkpoint.nbytes) as staging,
+        bars.task("Writing the weights", checkpoint.nbytes, progress) as advance,
+    ):
+        formats.write(checkpoint, staging, format, advance)
+
+
+def _to_host(weight: np.ndarray) -> np.ndarray:
+    """Through a copy, because a device array would keep its host copy for as long as it lives."""
+    return np.asarray(weight.copy())

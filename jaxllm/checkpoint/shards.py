@@ -1,0 +1,160 @@
+"""Tensors in safetensors files: one file, or several that an index lists."""
+
+import contextlib
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxllm.checkpoint.folder import Folder
+
+SHARD_BYTES = 2**30
+TYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32}
+
+
+class Tensor(NamedTuple):
+    """A tensor that is read only when it is needed."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[], np.ndarray]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def astype(self, dtype: np.dtype, name: str) -> "Tensor":
+        def read() -> np.ndarray:
+            stored = self.read()
+            with np.errstate(over="ignore"):
+                cast = stored.astype(dtype, copy=False)
+            narrows = dtype == np.float16 and stored.dtype != dtype
+            if narrows and np.isinf(cast).sum() > np.isinf(stored).sum():
+                raise ValueError(f"{name} has values too large for float16; use bfloat16")
+            return cast
+
+        return Tensor(self.shape, dtype, read)
+
+
+def exist(folder: Folder, stem: str) -> bool:
+    return folder.has(f"{stem}.safetensors") or folder.has(f"{stem}.safetensors.index.json")
+
+
+def read(folder: Folder, stem: str, ignored: Callable[[str], bool]) -> dict[str, Tensor]:
+    """Reads and checks the headers alone. An index, if there is one, decides what counts."""
+    index, single = f"{stem}.safetensors.index.json", f"{stem}.safetensors"
+    if not folder.has(index):
+        return _header(folder.path(single), lambda name: not ignored(name))
+    homes = folder.json(index).get("weight_map")
+    if not isinstance(homes, dict):
+        raise ValueError(f"{index} in {folder.label} has no weight_map")
+    for file in homes.values():
+        if not _inside(file):
+            raise ValueError(f"{index} names {file!r}, which is no safetensors file in its folder")
+    wanted = {name: file for name, file in homes.items() if not ignored(name)}
+    tensors: dict[str, Tensor] = {}
+    for file in sorted(set(wanted.values())):
+        names = {name for name, home in wanted.items() if home == file}
+        tensors |= _header(folder.path(file), names.__contains__)
+    for name in wanted.keys() - tensors.keys():
+        raise ValueError(f"{index} puts {name} in {wanted[name]}, which lacks it; download again")
+    return tensors
+
+
+def write(
+    folder: Path, stem: str, tensors: Mapping[str, Tensor], advance: Callable[[float], None]
+) -> None:
+    """Holds one shard in memory at a time. A tensor larger than a shard gets a file to itself."""
+    shards: list[list[str]] = []
+    room = 0
+    for name, tensor in tensors.items():
+        if tensor.nbytes > room:
+            shards.append([])
+            room = SHARD_BYTES
+        shards[-1].append(name)
+        room -= tensor.nbytes
+
+    homes: dict[str, str] = {}
+    for number, names in enumerate(shards, 1):
+        part = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        path = folder / f"{stem}{part}.safetensors"
+        arrays = {}
+        for name in names:
+            # safetensors writes an array's memory as it lies, whatever the strides.
+            arrays[name] = np.ascontiguousarray(tensors[name].read())
+            advance(tensors[name].nbytes)
+        path.touch()
+        mode = path.stat().st_mode  # it would make a file that only its owner can read
+        try:
+            safetensors.numpy.save_file(arrays, path, metadata={"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise OSError(f"could not write {path.name}: {error}") from None
+        path.chmod(mode)
+        homes |= dict.fromkeys(names, path.name)
+    if len(shards) > 1:
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        index = {"metadata": {"total_size": size}, "weight_map": homes}
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _header(path: Path, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+    def reader(name: str) -> Callable[[], np.ndarray]:
+        def read() -> np.ndarray:
+            with _open(path) as file:  # anew each time, so that no mapping of the file piles up
+                return file.get_tensor(name)
+
+        return read
+
+    tensors = {}
+    with _open(path) as file:
+        for name in filter(wanted, file.keys()):
+            entry = file.get_slice(name)
+            if (stored := entry.get_dtype()) not in TYPES:
+                raise ValueError(
+                    f"{name} in {path} is stored as {stored}, and jaxllm reads {', '.join(TYPES)}; "
+                    "if the checkpoint is quantised, use the one it was made from"
+                )
+            tensors[name] = Tensor(tuple(entry.get_shape()), jnp.dtype(TYPES[stored]), reader(name))
+    return tensors
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            yield file
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"{path} is truncated or damaged ({error}); copy or download it again"
+        ) from None
+
+
+def _inside(file: object) -> bool:
+    if not isinstance(file, str) or not file.endswith(".safetensors"):
+        return False
+    paths = (PurePosixPath(file), PureWindowsPath(file))
+    return not any(path.anchor or ".." in path.parts for path in paths)
+
+
+def check_shapes(
+    tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]], label: str
+) -> None:
+    """The files must hold just the tensors that the configuration describes."""
+
+    def listed(names: list[str]) -> str:
+        return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+    remedy = "check that the configuration and the weights belong together"
+    if missing := [name for name in shapes if name not in tensors]:
+        raise ValueError(f"{label} lacks {listed(missing)}; {remedy}")
+    if extra := [name for name in tensors if name not in shapes]:
+        raise ValueError(f"{label} has {listed(extra)}, which the model would not use; {remedy}")
+    for name, shape in shapes.items():
+        if (found := tensors[name].shape) != shape:
+            raise ValueError(f"{name} in {label} has shape {found}, not {shape}; {remedy}")

@@ -1,0 +1,71 @@
+"""`jaxllm bench`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import jax
+import typer
+
+from jaxllm import progress
+from jaxllm.checkpoint.load import load
+from jaxllm.cli.flags import Quiet, Values, grouped
+from jaxllm.engine.options import Options
+from jaxllm.evaluation import ceilings, speed
+from jaxllm.model.config import SHAPES, Config
+from jaxllm.model.params import init
+from pallas_kernels.backends import default_device
+
+
+@grouped
+def bench(
+    model: Annotated[
+        str, typer.Argument(help=f"A checkpoint, or random weights: {' or '.join(SHAPES)}.")
+    ],
+    *,
+    batch_size: Annotated[
+        list[int] | None, typer.Option(min=1, help="Sequences at a time. May be repeated.")
+    ] = None,
+    prompt_len: Annotated[int, typer.Option(min=1, help="Random tokens in each prompt.")] = 1024,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed runs; the median counts.")] = 3,
+    quiet: Quiet = False,
+    loading: Values,
+    sampling: Values,
+    engine: Values,
+) -> None:
+    """Time generation end to end, beside the ceilings of the device. It generates 128 tokens."""
+    new_tokens = sampling.pop("max_new_tokens", 128)
+    if model in SHAPES and not Path(model).is_dir():
+        params = init(Config.named(model), jax.random.key(0), dtype=loading.get("dtype"))
+    else:
+        params = load(model, **loading, progress=not quiet)
+    slot_bytes = Options(**engine).pool_format(params).bytes_per_slot
+    with progress.task("Measuring the ceilings", None, not quiet):
+        bandwidth, flops = ceilings.read_bytes_per_second(), ceilings.flops_per_second(params.dtype)
+    print(f"{model}, {params.dtype}, on {default_device().device_kind}, JAX {jax.__version__}")
+    print(f"ceilings: reading {bandwidth / 1e9:,.0f} GB/s, products {flops / 1e9:,.0f} GFLOP/s")
+    if engine.get("sparse") or engine.get("draft"):
+        print("decode's ceiling is that of dense attention without drafts")
+
+    for size in batch_size or [1]:
+        with progress.task(f"Compiling, checking and timing batch {size}", None, not quiet):
+            found = speed.measure(params, size, prompt_len, new_tokens, sampling, engine, repeats)
+        step_bytes = speed.decode_bytes(params, slot_bytes, size, prompt_len + new_tokens / 2)
+        print(f"batch {size}, {prompt_len} tokens in, {new_tokens} out")
+        print(f"  checked   logprobs within {found.logprob_error:.2g} of forward")
+        _rate("prefill", found.prefill, flops / speed.prefill_flops(params, prompt_len))
+        _rate("decode", found.decode, size * bandwidth / step_bytes)
+        if "draft" in engine:
+            accepted, drafted = found.stats.accepted_tokens, found.stats.drafted_tokens
+            share = accepted / max(drafted, 1)
+            print(f"  drafts    {accepted} of {drafted} accepted ({share:.0%}), on random prompts")
+        print(f"  generate  {found.generate:10,.1f} new tokens/s over the whole call", flush=True)
+
+
+def _rate(name: str, rate: float | None, ceiling: float) -> None:
+    if rate is None:
+        print(f"  {name:9} not timed: the sequences never all decoded together")
+    else:
+        print(
+            f"  {name:9} {rate:10,.1f} tokens/s, "
+            f"{rate / ceiling:.0%} of the ceiling of {ceiling:,.0f}"
+        )

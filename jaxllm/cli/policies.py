@@ -1,0 +1,60 @@
+"""Sparse policies as the command line spells them."""
+
+import dataclasses
+import runpy
+from pathlib import Path
+from typing import Any
+
+from jaxllm import arguments
+from jaxllm.sparse.baselines import RandomEviction, StreamingLLM
+from jaxllm.sparse.policy import Policy, check_policy
+from jaxllm.sparse.rocketkv import RocketKV, SnapKV
+
+POLICIES: dict[str, Any] = {
+    "dense": None,
+    "rocketkv": RocketKV,
+    "snapkv": SnapKV,
+    "streamingllm": StreamingLLM,
+    "random": RandomEviction,
+}
+HELP = f"{', '.join(POLICIES)}, as in rocketkv:prompt_budget=256,topk=16; or FILE.py:NAME."
+
+
+def parse_policy(text: str) -> Policy | None:
+    file, _, variable = text.rpartition(":")
+    if file.endswith(".py"):
+        return _from_file(Path(file), variable)
+    name, _, listed = text.partition(":")
+    kind = POLICIES[arguments.choice("a policy", name.strip().lower(), POLICIES)]
+    settings = dict(map(_setting, filter(str.strip, listed.split(","))))
+    if kind is None:
+        if settings:
+            raise ValueError(f"dense takes no settings, but {text!r} has some")
+        return None
+    arguments.known(f"{name} setting", settings, [f.name for f in dataclasses.fields(kind)])
+    return kind(**settings)
+
+
+def describe(policy: Policy) -> dict[str, Any]:
+    """Alike in every process, which a function's `repr` is not."""
+    fields = {name: getattr(value, "__name__", value) for name, value in vars(policy).items()}
+    plain = {
+        n: v if isinstance(v, int | str | None) else type(v).__name__ for n, v in fields.items()
+    }
+    return {type(policy).__name__: plain}
+
+
+def _setting(text: str) -> tuple[str, int | str | None]:
+    name, equals, value = (part.strip().lower() for part in text.partition("="))
+    if not equals:
+        raise ValueError(f"a policy's setting is NAME=VALUE, not {text!r}")
+    parsed = None if value == "none" else int(value) if value.isdecimal() else value
+    return name.replace("-", "_"), parsed
+
+
+def _from_file(path: Path, variable: str) -> Policy | None:
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no policy file {path}")
+    if (policy := runpy.run_path(str(path)).get(variable)) is None:
+        raise ValueError(f"{path} defines no policy named {variable!r}")
+    return check_policy(policy)

@@ -1,0 +1,105 @@
+"""Draws tokens on the device. Settings are arrays, a value per row, so they compile nothing."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float32, Int, PRNGKeyArray, UInt32
+
+DRAW, DRAFT, ACCEPT = range(3)  # a key's purposes; one key for two would bias speculation
+NOT_FINITE = -1  # stands for the token of a row whose logits hold NaN or infinity
+
+
+class Settings(NamedTuple):
+    temperature: Float32[Array, " rows"]  # 0 is greedy
+    top_k: Int[Array, " rows"]  # 0 keeps every token
+    top_p: Float32[Array, " rows"]
+    min_p: Float32[Array, " rows"]
+    seed: UInt32[Array, "rows 2"]
+    sample: Int[Array, " rows"]  # which of a prompt's n samples this is
+
+
+def penalise(
+    logits: Float32[Array, "rows vocab"],
+    seen: Bool[Array, "rows vocab"],
+    penalty: Float32[Array, " rows"],
+) -> Float32[Array, "rows vocab"]:
+    """Divides the positive logits of seen tokens by the penalty, and multiplies the negative."""
+    factor = jnp.where(seen, penalty[:, None], 1)
+    return jnp.where(logits > 0, logits / factor, logits * factor)
+
+
+@jax.named_scope("sampling")
+def sample(
+    logits: Float32[Array, "rows vocab"], settings: Settings, positions: Int[Array, " rows"]
+) -> tuple[Int[Array, " rows"], Float32[Array, " rows"]]:
+    """Returns each row's token for `positions`, and its logprob before the filters."""
+    greedy, scaled = settings.temperature == 0, tempered(logits, settings)
+    filtered = jnp.where(kept(jnp.exp(scaled), settings), scaled, -jnp.inf)
+    drawn = jax.vmap(jax.random.categorical)(keys(settings, positions, DRAW), filtered)
+    tokens = jnp.where(greedy, logits.argmax(axis=1), drawn).astype(jnp.int32)
+    chosen = jnp.take_along_axis(scaled, tokens[:, None], axis=1)[:, 0]
+    return tokens, chosen - jax.nn.logsumexp(scaled, axis=1)
+
+
+def tempered(
+    logits: Float32[Array, "rows vocab"], settings: Settings
+) -> Float32[Array, "rows vocab"]:
+    """After the temperature, which is 1 for a greedy row, and with a greatest value of 0."""
+    temperature = jnp.where(settings.temperature == 0, 1, settings.temperature)
+    return (logits - logits.max(axis=1, keepdims=True)) / temperature[:, None]
+
+
+def probabilities(
+    scaled: Float32[Array, "rows vocab"], settings: Settings
+) -> Float32[Array, "rows vocab"]:
+    """The distribution that `sample` draws from, given tempered logits."""
+    odds = jnp.exp(scaled)
+    odds = jnp.where(kept(odds, settings), odds, 0)
+    best = jax.nn.one_hot(scaled.argmax(axis=1), scaled.shape[1], dtype=jnp.float32)
+    greedy = settings.temperature[:, None] == 0
+    return jnp.where(greedy, best, odds / odds.sum(axis=1, keepdims=True))
+
+
+def kept(odds: Float32[Array, "rows vocab"], settings: Settings) -> Bool[Array, "rows vocab"]:
+    """Top-k, then top-p of what is left, then min-p. `odds` are relative to the likeliest token.
+
+    Tokens that tie with the last one kept are kept too.
+    """
+    top_k = jnp.where(settings.top_k > 0, settings.top_k, jnp.inf)
+    keep = odds >= _cutoff(odds, jnp.float32(1), top_k)
+    mass = jnp.where(keep, odds, 0)
+    top_p = jnp.where(settings.top_p < 1, settings.top_p * mass.sum(axis=1), jnp.inf)
+    return keep & (odds >= _cutoff(odds, mass, top_p)) & (odds >= settings.min_p[:, None])
+
+
+def _cutoff(
+    odds: Float32[Array, "rows vocab"],
+    weights: Float32[Array, "*#shape"],
+    target: Float32[Array, " rows"],
+) -> Float32[Array, "rows 1"]:
+    """The greatest value such that the weights of the odds from it up reach the target, or 0.
+
+    Floats from 0 to 1 order like their low 30 bits, so the answer is found a bit at a time,
+    without a sort.
+    """
+    bits = lax.bitcast_convert_type(odds, jnp.int32)
+
+    def try_bit(step: Int[Array, ""], found: Int[Array, " rows"]) -> Int[Array, " rows"]:
+        trial = found | (jnp.int32(1 << 29) >> step.astype(jnp.int32))
+        reached = jnp.where(bits >= trial[:, None], weights, 0).sum(axis=1)
+        return jnp.where((reached >= target) & (reached > 0), trial, found)
+
+    found = lax.fori_loop(0, 30, try_bit, jnp.zeros(len(odds), jnp.int32))
+    return lax.bitcast_convert_type(found, jnp.float32)[:, None]
+
+
+def keys(
+    settings: Settings, positions: Int[Array, " rows"], *purpose: Int[Array, "*#rows"] | int
+) -> PRNGKeyArray:
+    """A key for each row. Nothing depends on the row itself, so a request draws alike anywhere."""
+    found = jax.random.wrap_key_data(settings.seed, impl="threefry2x32")
+    for part in (settings.sample, positions, *purpose):
+        found = jax.vmap(jax.random.fold_in)(found, jnp.broadcast_to(part, positions.shape))
+    return found

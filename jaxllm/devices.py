@@ -1,0 +1,78 @@
+"""The device that jaxllm runs on: its memory, and the float type that suits it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+from jax.typing import DTypeLike
+
+from jaxllm import arguments
+from pallas_kernels.backends import default_device
+
+FLOATS = ("bfloat16", "float16", "float32")
+CACHE_TYPES = ("fp8", "float8_e4m3fn", "float8_e5m2", *FLOATS)
+
+
+def on_cpu() -> bool:
+    return default_device().platform == "cpu"
+
+
+def memory_bytes() -> int:
+    """All that JAX may use, whatever is free just now."""
+    stats = default_device().memory_stats() or {}
+    return stats.get("bytes_limit") or psutil.virtual_memory().total
+
+
+def nbytes(tree: Any) -> int:
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
+    return sum(array.size * array.dtype.itemsize for array in arrays)
+
+
+def gibibytes(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB"
+
+
+def float_type(dtype: DTypeLike) -> np.dtype:
+    try:
+        found = jnp.dtype(dtype)
+    except TypeError:
+        found = None
+    if found is None or found.name not in FLOATS:
+        raise ValueError(f"dtype must be one of {', '.join(FLOATS)}, not {dtype!r}")
+    return found
+
+
+def cache_type(name: str, dtype: DTypeLike) -> np.dtype:
+    try:
+        spelt = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
+    except TypeError:
+        spelt = repr(dtype)
+    spelt = arguments.choice(name, spelt, CACHE_TYPES)
+    return jnp.dtype("float8_e4m3fn" if spelt == "fp8" else spelt)
+
+
+def weight_type(dtype: DTypeLike | None, stored: DTypeLike = "bfloat16") -> np.dtype:
+    """The type asked for; else float32 on the CPU and a 16-bit type on an accelerator."""
+    if dtype is not None:
+        return float_type(dtype)
+    if on_cpu():
+        return jnp.dtype("float32")
+    return jnp.dtype("float16" if stored == jnp.float16 else "bfloat16")
+
+
+def check_weights_fit(count: int, dtype: np.dtype) -> None:
+    """Refuses a model of `count` weights before any of them is read or made."""
+    memory = memory_bytes()
+    if count * dtype.itemsize < memory:
+        return
+    remedy = f"At most {memory / 2e9:.1f} billion weights fit, in a 16-bit type"
+    if count * 2 < memory:
+        remedy = f"With dtype='bfloat16' it takes {gibibytes(count * 2)} and fits"
+    if not on_cpu():
+        remedy += "; JAX uses 75% of a GPU unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise"
+    raise ValueError(
+        f"The model's {count / 1e9:.1f} billion weights take {gibibytes(count * dtype.itemsize)} "
+        f"in {dtype}, and the device has {gibibytes(memory)}. {remedy}."
+    )

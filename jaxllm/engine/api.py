@@ -1,0 +1,57 @@
+"""`generate` and `stream`: each call gets an engine of its own, sized for its work."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from jaxllm import arguments
+from jaxllm.engine import options as engine_options
+from jaxllm.engine import sampling as sampling_options
+from jaxllm.engine.loop import Loop
+from jaxllm.engine.options import Options, settle
+from jaxllm.engine.prompts import Prompt, Submission, requests_of, submissions
+from jaxllm.engine.results import Completion
+from jaxllm.engine.sampling import Sampling
+from jaxllm.engine.speculative_runner import runner_for
+from jaxllm.model.params import Params, check_params
+
+
+def generate(
+    params: Params,
+    prompts: Iterable[Prompt] | str,
+    *,
+    sampling: Sampling | Sequence[Sampling | None] | None = None,
+    **options: Any,
+) -> list[Completion]:
+    """Completes every prompt, and returns the completions in the prompts' order.
+
+    Args:
+        prompts: Strings, lists of token ids or lists of chat messages. A bare string is one.
+        sampling: Settings for all prompts, or a list with those of each.
+        **options: The fields of `Sampling`, and the options of `Engine`.
+    """
+    settings, asked, longest = _split(params, options)
+    if not (work := submissions(params, prompts, sampling, asked, longest)):
+        return []
+    limits = settle(params, settings, [length for item in work for length in item.lengths])
+    requests = requests_of(work, limits)
+    return Loop(runner_for(params, settings, limits)).complete(requests, settings.progress)
+
+
+def stream(
+    params: Params, prompt: Prompt, *, sampling: Sampling | None = None, **options: Any
+) -> Iterator[str]:
+    """Yields one prompt's completion in pieces, which join to the text of `generate`."""
+    settings, asked, longest = _split(params, options)
+    work = Submission(params, prompt, sampling, asked, longest)
+    limits = settle(params, settings, work.lengths)
+    request = work.streamed(limits)
+    return Loop(runner_for(params, settings, limits)).pieces(request, settings.progress)
+
+
+def _split(params: Params, options: dict[str, Any]) -> tuple[Options, dict[str, Any], int]:
+    """The engine's options, the sampling options, and the longest sequence allowed."""
+    check_params(params)
+    arguments.known("option", options, sampling_options.FIELDS + engine_options.FIELDS)
+    asked = {name: options.pop(name) for name in sampling_options.FIELDS if name in options}
+    settings = Options(**options)
+    return settings, asked, settings.max_seq_len or params.config.context_length

@@ -1,0 +1,211 @@
+"""Turns what callers pass into checked requests."""
+
+import functools
+import numbers
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from jaxllm import arguments
+from jaxllm.engine.limits import Limits
+from jaxllm.engine.page_pool import digest
+from jaxllm.engine.request import Request
+from jaxllm.engine.sampling import FIELDS, MAX_NEW_TOKENS, Sampling
+from jaxllm.model.params import Params
+from jaxllm.model.tokenizer import Message, Tokenizer
+
+type Prompt = str | Sequence[int] | Sequence[Message]
+
+LONGEST_TOKEN = 256  # characters; longer text than this allows is refused without encoding it
+
+
+class Submission:
+    """A prompt's tokens and settings, before they meet an engine's limits."""
+
+    def __init__(
+        self,
+        params: Params,
+        prompt: Prompt,
+        sampling: Sampling | None,
+        options: Mapping[str, Any],
+        longest: int,
+        name: str = "the prompt",
+    ) -> None:
+        """A setting comes from `sampling`, else from `options`, else from the checkpoint."""
+        if not isinstance(sampling, Sampling | None):
+            raise TypeError(
+                f"sampling takes jaxllm.Sampling objects, not {arguments.brief(sampling)}"
+            )
+        arguments.known("sampling option", options, FIELDS)
+        asked = Sampling(**options).given() | (sampling.given() if sampling else {})
+        self.params, self.name = params, name
+        self.sampling = _over_defaults(params, asked)
+        self.exact = "max_new_tokens" in asked  # a default gives way to the limits
+        try:
+            self.tokens = _encode(params, prompt, longest)
+            _check_stops(params, self.sampling)
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"{name}: {error}") from None
+
+    @property
+    def lengths(self) -> list[int]:
+        """The greatest length of each sample."""
+        return [len(self.tokens) + (self.sampling.max_new_tokens or 0)] * (self.sampling.n or 1)
+
+    def requests(self, limits: Limits) -> list[Request]:
+        """One for each sample. The scheduler knows them by their one shared prompt."""
+        params, sampling, tokenizer = self.params, self.sampling, self.params.tokenizer
+        ends = set(sampling.stop_token_ids or ())
+        ends.update(() if sampling.ignore_eos else params.generation_config.eos_token_ids)
+        if tokenizer and sampling.stop:  # a special token leaves no text to match
+            ends.update(tokenizer.special_ids(sampling.stop))
+        request = functools.partial(
+            Request,
+            self.tokens,
+            self._fit(limits),
+            sampling,
+            seed=self._seed(),
+            end_tokens=frozenset(ends),
+            namespace=params.config.rope.rotation(len(self.tokens)).to_bytes(8),
+            name=self.name,
+            decode=tokenizer.decode if tokenizer else None,
+        )
+        return [request(sample=sample) for sample in range(sampling.n or 1)]
+
+    def streamed(self, limits: Limits) -> Request:
+        if (self.sampling.n or 1) > 1:
+            raise ValueError("a stream is one text, so n must be 1; use generate, or add and step")
+        if self.params.tokenizer is None:
+            raise ValueError("a stream of text needs a tokenizer; use generate, or add and step")
+        return self.requests(limits)[0]
+
+    def _seed(self) -> int:
+        """The prompt is mixed in, or prompts with one seed would all draw the same noise."""
+        if self.sampling.seed is None:
+            return secrets.randbits(64)
+        return int.from_bytes(digest(self.sampling.seed.to_bytes(8), self.tokens)[:8])
+
+    def _fit(self, limits: Limits) -> int:
+        """How many tokens to generate. Raises if the request could never finish."""
+        count, wanted = len(self.tokens), self.sampling.max_new_tokens or 0
+        longest, limit = limits.max_seq_len, f"the context (max_seq_len) is {limits.max_seq_len}"
+        evicted, peak = limits.evicted(count), limits.pages(count) + limits.survivor_pages(count)
+        if evicted and count < longest and peak > limits.num_pages:
+            raise ValueError(
+                f"{self.name} has {count} tokens, which take {peak} pages with those that survive "
+                f"eviction, but the pool has {limits.num_pages} (see num_pages and "
+                "kv_cache_fraction)"
+            )
+        if limits.pages_needed(longest - 1 - evicted) > limits.num_pages:
+            longest = limits.num_pages * limits.page_size + 1 + evicted - limits.overshoot
+            drafts = " beside the drafts" if limits.overshoot else ""
+            limit = (
+                f"the pool of {limits.num_pages} pages holds {max(longest - 1, 0)}{drafts} "
+                "(see num_pages and kv_cache_fraction)"
+            )
+        if count >= longest:
+            raise ValueError(f"{self.name} has {count} tokens, but {limit}, the output included")
+        if self.exact and count + wanted > longest:
+            raise ValueError(
+                f"{self.name} has {count} tokens and max_new_tokens is {wanted}, but {limit}; "
+                f"ask for at most {longest - count}"
+            )
+        return min(wanted, longest - count)
+
+
+def submissions(
+    params: Params,
+    prompts: Iterable[Prompt] | str,
+    sampling: Sampling | Sequence[Sampling | None] | None,
+    options: Mapping[str, Any],
+    longest: int,
+) -> list[Submission]:
+    """Checks every prompt before any of them runs."""
+    if isinstance(prompts, bytes | Mapping) or not isinstance(prompts, Iterable):
+        raise TypeError(f"prompts must be a list of prompts, not {arguments.brief(prompts)}")
+    listed = [prompts] if isinstance(prompts, str) else list(prompts)
+    each = list(sampling) if isinstance(sampling, Sequence) else [sampling] * len(listed)
+    if len(each) != len(listed):
+        raise ValueError(f"sampling has {len(each)} entries for {len(listed)} prompts")
+    return [
+        Submission(params, prompt, settings, options, longest, f"prompt {index}")
+        for index, (prompt, settings) in enumerate(zip(listed, each, strict=True))
+    ]
+
+
+def requests_of(work: Iterable[Submission], limits: Limits) -> list[Request]:
+    return [request for item in work for request in item.requests(limits)]
+
+
+def _over_defaults(params: Params, asked: Mapping[str, Any]) -> Sampling:
+    defaults = {"max_new_tokens": MAX_NEW_TOKENS, **params.generation_config.sampling_defaults()}
+    try:
+        return Sampling(**{**defaults, **asked})
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"in the model's generation_config.json, {error}; pass your own") from None
+
+
+def _encode(params: Params, prompt: Any, longest: int) -> list[int]:
+    if hasattr(prompt, "tolist"):
+        prompt = prompt.tolist()
+    if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
+        raise TypeError(
+            "a prompt is a string, a list of token ids or a list of chat messages, not "
+            f"{arguments.brief(prompt)}; wrap one prompt's ids or messages in a list"
+        )
+    if not prompt:
+        raise ValueError("it is empty; a prompt needs at least one token")
+    is_chat = isinstance(prompt[0], Mapping)
+    if is_chat or isinstance(prompt, str):
+        tokenizer = _tokenizer(params, "text")
+        text = tokenizer.render_chat(_messages(prompt)) if is_chat else str(prompt)
+        if len(text) > longest * LONGEST_TOKEN:
+            raise ValueError(f"its {len(text)} characters exceed the context of {longest} tokens")
+        if not (prompt := tokenizer.encode(text, add_special_tokens=not is_chat)):
+            raise ValueError("its text encodes to no tokens")
+    if not all(type(token) is int for token in prompt):
+        prompt = [_token(token) for token in prompt]
+    _check_ids(params, prompt, "token id")
+    return list(prompt)
+
+
+def _token(value: Any) -> int:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"token ids are integers, and {arguments.brief(value)} is not")
+    return int(value)
+
+
+def _messages(messages: Sequence[Any]) -> Sequence[Message]:
+    for index, message in enumerate(messages):
+        text_key = "role" if isinstance(message, Mapping) and "tool_calls" in message else "content"
+        if not isinstance(message, Mapping) or not all(
+            isinstance(message.get(key), str) for key in ("role", text_key)
+        ):
+            raise ValueError(f"message {index} needs a 'role' and a 'content', both strings")
+    return messages
+
+
+def _check_stops(params: Params, sampling: Sampling) -> None:
+    if sampling.stop:
+        _tokenizer(params, "a stop string")
+    if sampling.stop_token_ids:
+        _check_ids(params, sampling.stop_token_ids, "stop token id")
+
+
+def _check_ids(params: Params, ids: Sequence[int], what: str) -> None:
+    for token in (min(ids), max(ids)):
+        if not 0 <= token < params.config.vocab_size:
+            raise ValueError(
+                f"{what} {arguments.brief(token)} is outside the vocabulary "
+                f"(0 to {params.config.vocab_size - 1})"
+            )
+
+
+def _tokenizer(params: Params, use: str) -> Tokenizer:
+    if params.tokenizer is None:
+        raise ValueError(
+            f"{use} needs a tokenizer, and this model has no tokenizer.json; pass token ids"
+        )
+    return params.tokenizer

@@ -1,0 +1,64 @@
+"""What the engine hands back."""
+
+import dataclasses
+from typing import Literal
+
+type FinishReason = Literal["stop", "length", "cancelled"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Completion:
+    """One generated continuation.
+
+    Attributes:
+        text: Without special tokens, the end token or a stop string. Empty without a tokenizer.
+        token_ids: The generated tokens, with the one that ended them.
+        logprobs: One per generated token, if they were asked for.
+    """
+
+    text: str
+    token_ids: list[int]
+    prompt_token_ids: list[int]
+    finish_reason: FinishReason
+    logprobs: list[float] | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Update:
+    """What one sample of a request has gained since its last update.
+
+    Attributes:
+        request_id: What `Engine.add` returned.
+        sample: Which of the request's `n` samples this is.
+        completion: The whole result, in a sample's last update.
+    """
+
+    request_id: int
+    sample: int
+    text: str
+    token_ids: list[int]
+    completion: Completion | None
+
+
+@dataclasses.dataclass(kw_only=True)
+class Stats:
+    """Counts since the engine was made.
+
+    Attributes:
+        steps: Runs of the model.
+        computed_tokens: Tokens that went through the model, again after a preemption too.
+        prefix_hit_tokens: Tokens that did not have to, because their pages were cached.
+        drafted_tokens: Drafts that were verified; in a tree, those of every branch.
+        accepted_tokens: Drafts that became output.
+        pages_in_use: Pages that live requests hold now.
+    """
+
+    steps: int = 0
+    computed_tokens: int = 0
+    generated_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    pages_in_use: int = 0
+    peak_pages: int = 0

@@ -1,0 +1,254 @@
+"""Runs scheduled steps on the device. It alone holds the live pools, and donates them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float32, Int, UInt8
+
+from jaxllm.cache import eviction
+from jaxllm.cache.batch import Batch, SparseStep
+from jaxllm.cache.pools import Pools
+from jaxllm.decoding import sampling
+from jaxllm.decoding.steps import run_batch
+from jaxllm.engine import packing
+from jaxllm.engine.limits import Limits, bucket
+from jaxllm.engine.options import Options
+from jaxllm.engine.placement import Chunk, Drawn, Placement
+from jaxllm.model.params import Params
+from jaxllm.sparse.policy import Policy
+from pallas_kernels.backends import Backend, default_device
+
+FEW_ROWS = 8
+
+
+class Pending(Protocol):
+    """A step that the device may still be running."""
+
+    def wait(self) -> list[Drawn]: ...
+
+
+class Launched(NamedTuple):
+    chunks: list[Chunk]
+    tokens: Int[Array, " max_rows"]
+    logprobs: Float32[Array, " rows"] | None
+
+    def wait(self) -> list[Drawn]:
+        tokens = np.asarray(self.tokens).tolist()
+        logprobs = (
+            [0] * len(tokens) if self.logprobs is None else np.asarray(self.logprobs).tolist()
+        )
+        rows = zip(self.chunks, tokens, logprobs, strict=False)
+        return [Drawn(chunk, [token], [logprob]) for chunk, token, logprob in rows if chunk.draws]
+
+
+class ModelCall:
+    """A jitted function that runs a model and consumes its `pools`.
+
+    XLA's own matrix products beat cuBLAS for a few rows only, and tuning them slows compilation.
+    """
+
+    def __init__(self, function: Callable[..., Any], static: str) -> None:
+        jit = functools.partial(jax.jit, function, static_argnames=static, donate_argnames="pools")
+        self.by_default = jit()
+        self.in_cublas = jit(compiler_options={"xla_gpu_enable_triton_gemm": False})
+
+    def suited_to(self, device: jax.Device, tokens: int) -> Callable[..., Any]:
+        return self.in_cublas if device.platform == "gpu" and tokens > FEW_ROWS else self.by_default
+
+
+class Runner:
+    def __init__(self, params: Params, options: Options, limits: Limits) -> None:
+        self.limits, self._formats = limits, options.pool_formats(params)
+        self._backends = tuple(f.backend(options.backend, limits.page_size) for f in self._formats)
+        self._policy, self._layers = self._formats[0].policy, params.config.num_hidden_layers
+        self._seen = packing.SeenTokens(params.config.vocab_size)
+        self._nothing_seen: dict[int, UInt8[Array, "rows bytes"]] = {}
+        self._rows_before: dict[Placement, int] = {}
+        self._pools: tuple[Pools, ...] = ()
+        self.set_params(params)
+        self.restore()
+        self._drawn = jax.device_put(
+            np.zeros(bucket(limits.max_batch_size), np.int32), self._device
+        )
+        statics = jax.tree.structure((params, self._pools, options.draft)), params.dtype
+        self._warm = _warm_rows((statics, self._backends, limits, self._policy, self._device))
+        self.idle()
+
+    def set_params(self, params: Params) -> None:
+        """Commits the weights to the device they are on. Whether an array is committed is part
+        of what a compilation is keyed on, so the pools and the tokens always are too."""
+        leaf = params.weights["embedding"]
+        on_device = isinstance(leaf, jax.Array)
+        self._device = next(iter(leaf.devices())) if on_device else default_device()
+        self.params = jax.device_put(params, self._device)
+
+    def restore(self) -> None:
+        """Makes pools if there are none, as when an interrupted step has consumed them."""
+        if not self._pools or any(leaf.is_deleted() for leaf in jax.tree.leaves(self._pools)):
+            limits = self.limits
+            sizes = limits.num_pages, limits.page_size, limits.evictions
+            pools = sum((stored.empty(*sizes) for stored in self._formats), ())
+            self._pools = jax.device_put(pools, self._device)
+
+    def idle(self) -> None:
+        self._peak = 1  # rows for the most requests wanted at once since the engine was last idle
+        self._width = 0  # likewise, the widest table that sparse decode has needed
+
+    def launch(self, chunks: list[Chunk], demand: int) -> Pending:
+        """Starts a step and returns at once. `demand` counts the running and waiting requests."""
+        self._grow(chunks, demand)
+        return self._launch(chunks)
+
+    def _grow(self, chunks: list[Chunk], demand: int) -> None:
+        self._peak = bucket(min(demand, self.limits.max_batch_size), self._peak)
+        if self.limits.sparse_decode:
+            self._width = max(self._width, packing.decode_width(chunks, self.limits))
+
+    def _launch(self, chunks: list[Chunk]) -> Launched:
+        # Under a policy, a prompt's token differs from a generated one even if it comes alone.
+        decode_only = all(c.decodes if self._policy else c.stop - c.start == 1 for c in chunks)
+        rows = self._decode_rows(len(chunks), self._run) if decode_only else self._peak
+        self._drawn, logprobs = self._run(chunks, rows, decode_only)
+        self._rows_before = {chunk.placement: row for row, chunk in enumerate(chunks)}
+        for chunk in chunks:
+            self._evict(chunk.placement)
+            if chunk.copy:
+                self._pools = _copy_page(self._pools, *chunk.copy)
+        return Launched(chunks, self._drawn, logprobs)
+
+    def _decode_rows(self, count: int, run: Callable[[list[Chunk], int], object]) -> int:
+        """A draining batch shrinks by quarters. Those sizes are compiled together, by running
+        them empty, since which of them a call will meet depends on the tokens that it draws."""
+        peak = self._peak
+        sizes = [peak, *(peak >> i for i in range(2, 32, 2) if peak >> i >= FEW_ROWS)]
+        rows = min(size for size in sizes if size >= count)
+        for size in sizes:
+            shape = (run.__name__, size, self._width)
+            if size != rows and shape not in self._warm:
+                run([], size)
+            self._warm.add(shape)
+        return rows
+
+    def _evict(self, placement: Placement) -> None:
+        """A call for each layer, so that all layers share one compilation."""
+        if placement.eviction and placement.past_prompt:
+            pages, window = placement.eviction
+            source = packing.eviction_table(placement.pages, self.limits)
+            target = np.array(pages, np.int32)
+            prompt = jax.device_put((source, placement.computed, window, target), self._device)
+            self._pools = tuple(
+                _evict_layer(self._policy, pools, layer, *prompt)
+                for layer, pools in enumerate(self._pools)
+            )
+
+    def _run(
+        self, chunks: list[Chunk], rows: int, decode_only: bool = True
+    ) -> tuple[Int[Array, " max_rows"], Float32[Array, " rows"] | None]:
+        batch = packing.pack(chunks, rows, decode_only, self.limits, self._rows_before)
+        batch = dataclasses.replace(batch, sparse=self._sparse_step(chunks, decode_only))
+        own, others = self._pools[: self._layers], self._pools[self._layers :]
+        logits, inputs, drawn, own = step.suited_to(self._device, len(batch.tokens))(
+            self.params, own, batch, self._drawn, self._backends[0]
+        )
+        self._pools = own + others
+        self._cache(batch)
+        logprobs = None
+        # A new size goes through the sampler once regardless, so no setting compiles it later.
+        if rows not in self._nothing_seen or any(map(packing.needs_sampler, chunks)):
+            settings, penalties = packing.settings(chunks, rows)
+            seen = self._seen_tokens(chunks, rows, penalties)
+            drawn, logprobs = _sample(
+                logits, settings, batch.next_positions, penalties, seen, inputs, drawn
+            )
+            logprobs.copy_to_host_async()
+        drawn.copy_to_host_async()
+        return drawn, logprobs
+
+    def _sparse_step(self, chunks: list[Chunk], decode_only: bool) -> SparseStep | None:
+        if self._policy is None:
+            return None
+        return packing.sparse_step(chunks, self._policy, self._width, decode_only, self.limits)
+
+    def _cache(self, batch: Batch) -> None:
+        """Lets any other model that shares the pages cache the batch too."""
+
+    def _seen_tokens(self, chunks: Sequence[Chunk], rows: int, penalties: np.ndarray) -> Any:
+        if rows not in self._nothing_seen:
+            self._nothing_seen[rows] = jnp.asarray(self._seen.bits([], rows))
+        if (penalties == 1).all():
+            return self._nothing_seen[rows]
+        return jnp.asarray(self._seen.bits(chunks, rows))
+
+
+@functools.lru_cache(64)
+def _warm_rows(shapes: Hashable) -> set[tuple[str, int, int]]:
+    """The kinds, sizes and widths of decode that runners of these shapes have compiled."""
+    return set()
+
+
+@jax.jit(donate_argnames="pools")
+def _copy_page(pools: tuple[Pools, ...], source: int, target: int) -> tuple[Pools, ...]:
+    return tuple(layer.copy_page(source, target) for layer in pools)
+
+
+@jax.jit(static_argnames="policy", donate_argnames="pools")
+def _evict_layer(
+    policy: Policy,
+    pools: Pools,
+    layer: int,
+    source: Int[Array, " width"],
+    length: Int[Array, ""],
+    window: Int[Array, ""],
+    target: Int[Array, " pages"],
+) -> Pools:
+    k, v = eviction.survivors(policy, pools, layer, source, length, window)
+    return eviction.place(pools, (k[None], v[None]), target[None], length[None])
+
+
+def _step(
+    params: Params,
+    pools: tuple[Pools, ...],
+    batch: Batch,
+    drawn_before: Int[Array, " max_rows"],
+    backend: Backend,
+) -> tuple[Float32[Array, "rows vocab"], Int[Array, " rows"], Int[Array, " max_rows"], Any]:
+    """Returns the logits, each row's last input, the greedy tokens and the pools."""
+    tokens = jnp.where(batch.tokens < 0, drawn_before[~batch.tokens], batch.tokens)
+    batch = dataclasses.replace(batch, tokens=jnp.maximum(tokens, 0))
+    logits, pools = run_batch(params, pools, batch, backend)
+    greedy = _checked(logits.argmax(axis=1).astype(jnp.int32), logits)
+    return logits, tokens[batch.last_rows], drawn_before.at[: len(greedy)].set(greedy), pools
+
+
+step = ModelCall(_step, static="backend")
+
+
+@jax.jit
+def _sample(
+    logits: Float32[Array, "rows vocab"],
+    settings: sampling.Settings,
+    positions: Int[Array, " rows"],
+    penalties: Float32[Array, " rows"],
+    seen_bits: UInt8[Array, "rows bytes"],
+    inputs: Int[Array, " rows"],
+    drawn: Int[Array, " max_rows"],
+) -> tuple[Int[Array, " max_rows"], Float32[Array, " rows"]]:
+    """The newest input may not have reached the host, so it is added to `seen_bits` here."""
+    rows, vocab = logits.shape
+    seen = jnp.unpackbits(seen_bits, axis=1, count=vocab).astype(bool)
+    seen |= inputs[:, None] == jnp.arange(vocab)
+    tokens, logprobs = sampling.sample(
+        sampling.penalise(logits, seen, penalties), settings, positions
+    )
+    return drawn.at[:rows].set(_checked(tokens, logits)), logprobs
+
+
+def _checked(
+    tokens: Int[Array, " rows"], logits: Float32[Array, "rows vocab"]
+) -> Int[Array, " rows"]:
+    return jnp.where(jnp.isfinite(logits).all(axis=1), tokens, sampling.NOT_FINITE)

@@ -1,0 +1,86 @@
+"""What a caller asks of one prompt's generation."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jaxllm import arguments
+
+MAX_NEW_TOKENS = 256
+MAX_SAMPLES = 4096
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """Sampling settings. What is left as None follows the checkpoint's generation config.
+
+    Attributes:
+        max_new_tokens: By default 256, or as many as the context allows.
+        temperature: 0 is greedy.
+        top_k: Keeps the k likeliest tokens; 0 keeps all.
+        top_p: Keeps the fewest likeliest tokens whose probabilities reach this sum.
+        min_p: Keeps tokens at least this share as likely as the likeliest.
+        repetition_penalty: Above 1, lowers the logits of tokens in the prompt or the output.
+        seed: Makes sampling repeatable, whatever else is in the batch.
+        n: How many completions to draw.
+        stop: Strings that end the text, and are left out of it.
+        stop_token_ids: Tokens that end it, besides the model's end tokens.
+        ignore_eos: Goes on past the model's end tokens.
+        logprobs: Reports each token's log-probability, after the penalty and the temperature
+            (1 when greedy) and before the filters.
+    """
+
+    max_new_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    n: int | None = None
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool | None = None
+    logprobs: bool | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in self.given().items():
+            object.__setattr__(self, name, _check(name, value))
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+FIELDS = tuple(field.name for field in dataclasses.fields(Sampling))
+
+
+def _check(name: str, value: Any) -> Any:
+    match name:
+        case "max_new_tokens":
+            return arguments.integer(name, value)
+        case "n":
+            return arguments.integer(name, value, most=MAX_SAMPLES)
+        case "top_k":
+            return arguments.integer(name, value, least=0)
+        case "seed":
+            return arguments.integer(name, value, least=0, most=2**64 - 1)
+        case "temperature":
+            return arguments.number(name, value, zero=True, most=1e30)
+        case "top_p" | "min_p":
+            return arguments.number(name, value, zero=name == "min_p", most=1)
+        case "repetition_penalty":
+            return arguments.number(name, value, most=1e30)
+        case "stop":
+            strings = (value,) if isinstance(value, str) else _items(name, value)
+            if not all(isinstance(string, str) and string for string in strings):
+                raise ValueError(f"stop must hold non-empty strings, not {arguments.brief(value)}")
+            return strings
+        case "stop_token_ids":
+            return tuple(arguments.integer("a stop token", i, least=0) for i in _items(name, value))
+    return arguments.flag(name, value)
+
+
+def _items(name: str, value: Any) -> tuple[Any, ...]:
+    if not isinstance(value, Iterable) or isinstance(value, dict | bytes):
+        raise TypeError(f"{name} must be a list, not {arguments.brief(value)}")
+    return tuple(value.tolist() if hasattr(value, "tolist") else value)

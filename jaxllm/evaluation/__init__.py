@@ -1,0 +1,1 @@
+"""Measurements of a model: its speed, and the ceilings that bound it."""

@@ -1,0 +1,144 @@
+"""Times generation end to end, through the public API, after checking what it generates."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxllm import devices
+from jaxllm.decoding.forward import forward
+from jaxllm.engine.api import generate
+from jaxllm.engine.engine import Engine
+from jaxllm.engine.options import Options, settle
+from jaxllm.engine.results import Stats
+from jaxllm.model.params import Params
+
+CHECKED_TOKENS = 8
+# How far a logprob may lie from that of `forward`, by the size of the narrowest type in use. A
+# token drawn from unrelated logits is off by about 5.
+TOLERANCE = {4: 1e-3, 2: 0.5, 1: 1.5}
+
+
+@dataclasses.dataclass(frozen=True)
+class Speed:
+    """Rates are tokens per second.
+
+    Attributes:
+        prefill: Prompt tokens, until every sequence has its first new token.
+        decode: New tokens, while every sequence is decoding. None if that never happens.
+        generate: New tokens, over a whole call of `generate`.
+        stats: Those of the last run.
+    """
+
+    prefill: float
+    decode: float | None
+    generate: float
+    logprob_error: float
+    stats: Stats
+
+
+def measure(
+    params: Params,
+    batch_size: int,
+    prompt_len: int,
+    new_tokens: int,
+    sampling: Mapping[str, Any],
+    engine_options: Mapping[str, Any],
+    repeats: int,
+) -> Speed:
+    """Medians over `repeats` runs, each on fresh random prompts."""
+    rng = np.random.default_rng(0)
+
+    def prompts() -> list[list[int]]:
+        return rng.integers(params.config.vocab_size, size=(batch_size, prompt_len)).tolist()
+
+    # The sizes that `generate` would choose, so that an `Engine` shares its compilations.
+    options = {"max_batch_size": batch_size, **engine_options}
+    chosen = Options(**options)
+    limits = settle(params, chosen, [prompt_len + new_tokens] * batch_size)
+    options |= chosen.pinned(limits)
+    asked = {"temperature": 0, **sampling, "max_new_tokens": new_tokens, "ignore_eos": True}
+
+    checked = {**options, "max_new_tokens": min(CHECKED_TOKENS, new_tokens)}
+    if chosen.sparse:  # only the first token is that of dense attention
+        checked["max_new_tokens"] = 1
+    error = _check(params, prompts(), checked)
+    tolerance = TOLERANCE[min(params.dtype.itemsize, chosen.pool_format(params).dtype.itemsize)]
+    if not error <= tolerance:
+        raise ArithmeticError(
+            f"generated logprobs differ from those of forward by {error:.3g}, more than "
+            f"{tolerance}, so nothing was timed"
+        )
+
+    generate(params, prompts(), **asked, **options)
+    runs = []
+    for _ in range(repeats):
+        batch, start = prompts(), time.perf_counter()
+        generate(params, batch, **asked, **options)
+        whole = batch_size * new_tokens / (time.perf_counter() - start)
+        runs.append((*_phases(Engine(params, **options), prompts(), asked), whole))
+    prefill, decode, stats, calls = zip(*runs, strict=True)
+    return Speed(
+        prefill=statistics.median(prefill),
+        decode=None if None in decode else statistics.median(decode),
+        generate=statistics.median(calls),
+        logprob_error=error,
+        stats=stats[-1],
+    )
+
+
+def decode_bytes(params: Params, slot_bytes: int, batch_size: int, context: float) -> float:
+    """What a decode step must read: the cache, and the weights less an untied embedding."""
+    config = params.config
+    unread = 0 if config.tie_word_embeddings else params.weights["embedding"].nbytes
+    seen = min(context, config.sliding_window or context)
+    return devices.nbytes(params) - unread + batch_size * seen * slot_bytes
+
+
+def prefill_flops(params: Params, prompt_len: int) -> float:
+    """Per prompt token: the layers' products, and causal attention."""
+    config = params.config
+    layers = sum(leaf.size for leaf in jax.tree.leaves(params.weights["layer_0"]))
+    seen = min(prompt_len / 2, config.sliding_window or prompt_len)
+    attention = 2 * seen * config.num_attention_heads * config.head_dim
+    return 2 * config.num_hidden_layers * (layers + attention)
+
+
+def _check(params: Params, prompts: list[list[int]], options: Mapping[str, Any]) -> float:
+    """Compares the last sequence's greedy tokens with the model run without a cache."""
+    plain: dict[str, Any] = {
+        "temperature": 0,
+        "repetition_penalty": 1,
+        "ignore_eos": True,
+        "logprobs": True,
+    }
+    result = generate(params, prompts, **plain, **options)[-1]
+    tokens = np.array([result.prompt_token_ids + result.token_ids[:-1]])
+    count = len(result.token_ids)
+    expected = np.asarray(jax.nn.log_softmax(forward(params, tokens)[0, -count:]))
+    return float(np.abs(expected[range(count), result.token_ids] - result.logprobs).max())
+
+
+def _phases(
+    engine: Engine, prompts: list[list[int]], asked: Mapping[str, Any]
+) -> tuple[float, float | None, Stats]:
+    """The prefill and decode rates of one run, and its counts."""
+    start = time.perf_counter()
+    waiting = {engine.add(prompt, **asked) for prompt in prompts}
+    full_steps = []  # when each step ended that served every sequence, and its tokens
+    while engine.busy:
+        updates = engine.step()
+        served = {update.request_id for update in updates}
+        now = time.perf_counter()
+        if waiting and not (waiting := waiting - served):
+            prefill = sum(map(len, prompts)) / (now - start)
+        if len(served) == len(prompts):
+            full_steps.append((now, sum(len(update.token_ids) for update in updates)))
+    if len(full_steps) < 2:
+        return prefill, None, engine.stats
+    ends, tokens = zip(*full_steps, strict=True)
+    return prefill, sum(tokens[1:]) / (ends[-1] - ends[0]), engine.stats

@@ -1,0 +1,1 @@
+"""The Llama model: its configuration, its layers and its weights."""

@@ -1,0 +1,141 @@
+"""The Llama model. It knows nothing of caches: attention is a callable that it is handed.
+
+Matrices are `[outputs, inputs]`, as in Hugging Face checkpoints. The fused ones are laid out so
+that a share of the heads, or of the MLP's width, is a plain slice of one axis.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Float32, Int
+
+from jaxllm.model.config import Config
+from jaxllm.model.rope import Rotation
+
+# (q, k, v, a layer's state) -> (output, its new state), with arrays [*tokens, heads, d].
+# It must be a pytree, such as a `jax.tree_util.Partial`, because each layer is jitted.
+type Attend = Callable[[Array, Array, Array, Any], tuple[Array, Any]]
+
+normal = nn.initializers.normal(0.02)
+
+
+class Linear(nn.Module):
+    features: tuple[int, ...]
+    use_bias: bool = False
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "..."]:
+        weight = self.param("weight", normal, (*self.features, x.shape[-1]))
+        # As a matrix, because XLA would otherwise transpose a fused weight at every step.
+        y = jnp.tensordot(x, weight.reshape(-1, x.shape[-1]), axes=(-1, -1))
+        y = y.reshape(*x.shape[:-1], *self.features)
+        return y + self.param("bias", nn.initializers.zeros, self.features) if self.use_bias else y
+
+
+class RMSNorm(nn.Module):
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        wide = x.astype(jnp.float32)
+        wide *= lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
+        return (wide * scale).astype(x.dtype)
+
+
+class Attention(nn.Module):
+    config: Config
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "*tokens hidden"], rotate: Rotation, attend: Attend, state: Any
+    ) -> tuple[Float[Array, "*tokens hidden"], Any]:
+        config, tokens = self.config, x.shape[:-1]
+        kv_heads, d = config.num_key_value_heads, config.head_dim
+        group = config.num_attention_heads // kv_heads
+        # Each KV head's rows are its group's queries, then its key, then its value.
+        qkv = Linear((kv_heads, group + 2, d), config.qkv_bias, name="qkv")(x)
+        q = qkv[..., :group, :].reshape(*tokens, kv_heads * group, d)
+        k, v = qkv[..., group, :], qkv[..., group + 1, :]
+        if config.qk_norm:
+            q = RMSNorm(config.rms_norm_eps, name="q_norm")(q)
+            k = RMSNorm(config.rms_norm_eps, name="k_norm")(k)
+        out, state = attend(rotate(q), rotate(k), v, state)
+        out = out.reshape(*tokens, kv_heads * group * d)
+        return Linear((config.hidden_size,), config.out_bias, name="out")(out), state
+
+
+class MLP(nn.Module):
+    config: Config
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens hidden"]:
+        config = self.config
+        both = Linear((2, config.intermediate_size), config.mlp_bias, name="gate_up")(x)
+        gate, up = jnp.unstack(both.astype(jnp.float32), axis=-2)
+        inner = (nn.silu(gate) * up).astype(x.dtype)
+        return Linear((config.hidden_size,), config.mlp_bias, name="down")(inner)
+
+
+class Layer(nn.Module):
+    config: Config
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "*tokens hidden"], rotate: Rotation, attend: Attend, state: Any
+    ) -> tuple[Float[Array, "*tokens hidden"], Any]:
+        epsilon = self.config.rms_norm_eps
+        normed = RMSNorm(epsilon, name="attention_norm")(x)
+        out, state = Attention(self.config, name="attention")(normed, rotate, attend, state)
+        x += out
+        return x + MLP(self.config, name="mlp")(RMSNorm(epsilon, name="mlp_norm")(x)), state
+
+
+@jax.jit(static_argnums=0)
+def _run_layer(layer: Layer, weights: Any, *inputs: Any) -> Any:
+    """All layers share one trace and one lowering; XLA then unrolls them."""
+    return layer.apply({"params": weights}, *inputs)
+
+
+class Llama(nn.Module):
+    config: Config
+
+    @nn.compact
+    def __call__(
+        self,
+        tokens: Int[Array, "*tokens"],
+        rotate: Rotation,
+        attend: Attend,
+        states: Sequence[Any],
+        rows: Int[Array, " rows"] | None = None,
+    ) -> tuple[Float32[Array, "... vocab"], tuple[Any, ...]]:
+        """Returns the logits of every token, or of `rows` alone, and each layer's new state."""
+        config = self.config
+        table_shape = (config.vocab_size, config.hidden_size)
+        table = self.param("embedding", normal, table_shape)
+        # An id outside the vocabulary gives NaN, never another token's row.
+        x = table.at[tokens].get(mode="fill", wrap_negative_indices=False)
+
+        layer, new_states = Layer(config, parent=None), []
+        for index, state in enumerate(states):
+            inputs = (x, rotate, attend, state)
+            weights = self.variable("params", f"layer_{index}", self._init_layer, layer, inputs)
+            x, state = _run_layer(layer, weights.value, *inputs)
+            new_states.append(state)
+
+        x = RMSNorm(config.rms_norm_eps, name="norm")(x if rows is None else x[rows])
+        head = table if config.tie_word_embeddings else self.param("head", normal, table_shape)
+        logits = jnp.tensordot(x, head, axes=(-1, -1), preferred_element_type=jnp.float32)
+        return logits, tuple(new_states)
+
+    def _init_layer(self, layer: Layer, inputs: tuple[Any, ...]) -> Any:
+        return _init_layer(layer, self.make_rng("params"), *inputs)
+
+
+@jax.jit(static_argnums=0)
+def _init_layer(layer: Layer, key: Array, *inputs: Any) -> Any:
+    return layer.init(key, *inputs)["params"]

@@ -1,0 +1,1 @@
+"""Sparse policies: which prompt tokens to keep, and which of them each step reads."""

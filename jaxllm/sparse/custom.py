@@ -1,0 +1,78 @@
+"""A policy made of a researcher's own functions."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32, Int
+
+from jaxllm import arguments
+from jaxllm.sparse.inputs import CachedPrompt, Candidates
+from jaxllm.sparse.policy import Policy
+from pallas_kernels.xla.summaries import gather_pages
+
+
+@dataclasses.dataclass(frozen=True)
+class SparsePolicy(Policy):
+    """Evicts or selects by plain JAX functions, each written for one KV head of one sequence.
+
+    Attributes:
+        score_tokens: Takes a `CachedPrompt`, and returns a score for each of its rows. The
+            best `prompt_budget` survive, the last `window_size` always among them.
+        score_summaries: Takes a step's queries `[group, d]`, the summaries' least and greatest
+            keys `[n, d]`, and which summaries are candidates `[n]`. It returns a score for
+            each. With `topk` and without this function, RocketKV's score is used.
+    """
+
+    score_tokens: Callable[[CachedPrompt], Array] | None = None
+    _: dataclasses.KW_ONLY
+    prompt_budget: int | None = None
+    window_size: int = 32
+    score_summaries: Callable[[Array, Array, Array, Array], Array] | None = None
+    topk: int | None = None
+    page_size: int = 4
+    kt_cache_dtype: DTypeLike | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, size in (("score_tokens", "prompt_budget"), ("score_summaries", "topk")):
+            if (function := getattr(self, name)) is None:
+                continue
+            if not callable(function):
+                raise TypeError(f"{name} must be a function, not {arguments.brief(function)}")
+            if getattr(self, size) is None:
+                raise ValueError(f"{name} needs {size}, which says how many of the best to keep")
+        if self.score_tokens is None and (self.prompt_budget or not self.topk):
+            raise ValueError("give score_tokens and prompt_budget to evict, or topk to select")
+
+    def rank_tokens(self, prompt: CachedPrompt) -> Float32[Array, " n"]:
+        assert self.score_tokens is not None
+        return _checked("score_tokens", self.score_tokens(prompt), len(prompt.keys))
+
+    def rank_summaries(
+        self, q: Float[Array, "batch q_heads d"], candidates: Candidates
+    ) -> Float[Array, "batch kv_heads summaries"]:
+        if (score := self.score_summaries) is None:
+            return super().rank_summaries(q, candidates)
+
+        def head(
+            queries: Float32[Array, "group d"], rows: Float32[Array, "n 2*d"], count: Int[Array, ""]
+        ) -> Float32[Array, " n"]:
+            candidate = jnp.arange(len(rows)) < count
+            least, greatest = jnp.split(jnp.where(candidate[:, None], rows, 0), 2, axis=1)
+            scores = score(queries, least, greatest, candidate)
+            return _checked("score_summaries", scores, len(rows))
+
+        rows = gather_pages(candidates.pages, candidates.page_table).astype(jnp.float32)
+        grouped = q.reshape(*rows.shape[:2], -1, q.shape[2]).astype(jnp.float32)
+        return jax.vmap(jax.vmap(head, (0, 0, None)))(grouped, rows, candidates.counts)
+
+
+def _checked(name: str, scores: Any, count: int) -> Float32[Array, " n"]:
+    if (shape := getattr(scores, "shape", None)) != (count,):
+        found = arguments.brief(scores) if shape is None else f"an array of shape {shape}"
+        raise ValueError(f"{name} must return one score for each of its {count} rows, not {found}")
+    return jnp.asarray(scores, jnp.float32)

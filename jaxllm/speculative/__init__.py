@@ -1,0 +1,1 @@
+"""Speculative decoding: drafters, and the rule that accepts their drafts."""

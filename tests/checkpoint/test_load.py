@@ -1,0 +1,183 @@
+"""Folders as they are found, and what is said when one cannot be used."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import jaxllm
+from tests import models
+
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+
+
+def assert_loads_like(folder, name):
+    found, (expected, _) = jaxllm.load(folder, dtype="float32"), models.reference(name)
+    assert found.config == expected.config
+    jax.tree.map(np.testing.assert_array_equal, found.weights, expected.weights)
+
+
+@pytest.mark.parametrize("key", ["rope_type", "type"])
+@pytest.mark.parametrize("name", models.WRITTEN_BY_TRANSFORMERS)
+def test_the_older_spelling_of_rope(copy, name, key):
+    old = copy(name)
+    rope = old.config.pop("rope_parameters")
+    theta, kind = rope.pop("rope_theta"), rope.pop("rope_type")
+    scaling = None if kind == "default" else {key: kind, **rope}
+    assert_loads_like(old.write(rope_theta=theta, rope_scaling=scaling), name)
+
+
+def test_tied_embeddings(copy):
+    tied = copy("tied")
+    assert HEAD not in tied.tensors
+    with pytest.raises(ValueError, match=f"lacks {HEAD}"):
+        jaxllm.load(tied.write(tie_word_embeddings=False))
+    tied.tensors[HEAD] = tied.tensors[EMBEDDING].copy()
+    assert_loads_like(tied.write(), "tied")
+    embedding = tied.tensors.pop(EMBEDDING)
+    assert_loads_like(tied.write(), "tied")
+    tied.tensors[EMBEDDING] = -embedding
+    with pytest.raises(ValueError, match=f"its {HEAD} differs"):
+        jaxllm.load(tied.write())
+
+
+def test_the_index_decides(copy):
+    sharded = copy()
+    sharded.tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(8, np.float64)
+    sharded.shard()
+    for stray in ("model.safetensors", "consolidated.safetensors", "pytorch_model.bin"):
+        (sharded.path / stray).write_text("stray")
+    assert_loads_like(sharded.path, "llama3")
+
+
+def test_links_marks_and_stored_types(copy, tmp_path):
+    source = copy()
+    source.tensors = {name: x.astype(np.float32) for name, x in source.tensors.items()}
+    source.write()
+    (source.path / "config.json").write_text(json.dumps(source.config), "utf-8-sig")
+    (linked := tmp_path / "snapshot").mkdir()
+    for name in ("config.json", "model.safetensors"):
+        (linked / name).symlink_to(f"../llama3/{name}")
+    assert_loads_like(linked, "llama3")
+    assert jaxllm.load(linked, dtype="float16").dtype == np.float16
+    assert jaxllm.load(linked).tokenizer is None
+
+
+def test_end_tokens_of_both_files(copy):
+    folder = copy().write(eos_token_id=2)
+    generation = folder / "generation_config.json"
+    for listed, expected in (([2, 7], {2, 7}), (7, {2, 7}), (None, {2})):
+        generation.write_text(json.dumps({"eos_token_id": listed}))
+        assert set(jaxllm.load(folder).generation_config.eos_token_ids) == expected
+    generation.unlink()
+    assert jaxllm.load(folder).generation_config.eos_token_ids == (2,)
+
+
+def test_a_generation_setting_that_is_not_applied_is_named(copy):
+    folder = copy().path
+    (folder / "generation_config.json").write_text('{"num_beams": 4, "typical_p": 1.0}')
+    with pytest.warns(UserWarning, match="sets num_beams, which"):
+        jaxllm.load(folder)
+
+
+def test_an_unknown_rope_setting_is_named(copy):
+    yarn = copy("yarn")
+    yarn.config["rope_parameters"]["attn_factor"] = 0.9
+    with pytest.warns(UserWarning, match="'attn_factor' is unknown"):
+        assert_loads_like(yarn.write(), "yarn")
+
+
+def test_two_loads_share_their_compilations(folder, compilations):
+    first, second = jaxllm.load(folder), jaxllm.load(folder)
+    jaxllm.forward(first, [[1]])
+    compilations.clear()
+    jaxllm.forward(second, [[1]])
+    assert not compilations
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gemma2"}, "model_type 'gemma2' is not supported; jaxllm runs"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "architecture .* not supported"),
+        ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "never runs remote code"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"hidden_act": "gelu"}, "hidden_act must be"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor must be 1"),
+        ({"rope_interleaved": True}, "rope_interleaved=True"),
+        ({"rope_parameters": {"rope_type": "ntk"}}, "rope_type must be one of"),
+        ({"rope_parameters": {"rope_type": "linear"}}, "needs factor"),
+        ({"rope_scaling": {"factor": 2}}, "no rope_type"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "layers differ"),
+        ({"hidden_size": "32"}, "hidden_size must be an integer"),
+        ({"num_hidden_layers": 3}, "lacks model.layers.2"),
+        ({"num_hidden_layers": 1}, "has model.layers.1.*would not use"),
+        ({"intermediate_size": 25}, r"has shape \(\d+, \d+\), not"),
+        ({"vocab_size": 2**31 - 1}, "billion weights"),
+    ],
+)
+def test_unusable_configs(copy, changes, message):
+    with pytest.raises(ValueError, match=message):
+        jaxllm.load(copy().write(**changes))
+
+
+def test_a_window_in_some_layers_only(copy):
+    with pytest.raises(ValueError, match="layers differ"):
+        jaxllm.load(copy("qwen2_window").write(layer_types=None, max_window_layers=1))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("model.safetensors", lambda data: data[:-10], "truncated or damaged"),
+        ("model.safetensors", lambda data: b"", "truncated or damaged"),
+        ("model.safetensors", lambda data: data.replace(b'"BF16"', b'"I16" '), "stored as I16"),
+        ("model.safetensors", lambda _: b"version https://git-lfs.github.com/spec/v1", "lfs pull"),
+        ("config.json", lambda data: data[:-10], "config.json is not valid JSON"),
+        ("config.json", lambda _: b"[]", "must hold a JSON object"),
+        ("tokenizer.json", lambda _: b"{}", "tokenizer.json is not a tokenizer"),
+        ("jaxllm.json", lambda _: b'{"format_version": 99, "config": {}}', "upgrade jaxllm"),
+    ],
+)
+def test_damaged_files(copy, name, content, message):
+    path = copy().path / name
+    path.write_bytes(content(path.read_bytes() if path.exists() else b""))
+    with pytest.raises(ValueError, match=message):
+        jaxllm.load(path.parent)
+
+
+def test_bad_indexes(copy):
+    sharded = copy()
+    homes = sharded.shard()
+    other = next(file for file in homes.values() if file != homes[HEAD])
+    for home, message in {
+        "../llama3/part-0.safetensors": "no safetensors file in its folder",
+        str(sharded.path / "part-0.safetensors"): "no safetensors file in its folder",
+        "weights.bin": "no safetensors file in its folder",
+        "gone.safetensors": "has no file gone.safetensors",
+        other: f"puts {HEAD} in {other}, which lacks it",
+    }.items():
+        sharded.index(homes | {HEAD: home})
+        with pytest.raises((ValueError, OSError), match=message):
+            jaxllm.load(sharded.path)
+
+
+def test_what_is_no_checkpoint(copy, tmp_path):
+    folder = copy().path
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    for source, message in {
+        folder: "is a pickle, which can run code",
+        folder / "config.json": "is a file; give the checkpoint's folder",
+        tmp_path: "neither config.json nor jaxllm.json",
+        str(tmp_path / "missing"): "there is no folder",
+    }.items():
+        with pytest.raises(OSError, match=message):
+            jaxllm.load(source)
+
+
+def test_values_too_large_for_float16(copy):
+    loud = copy()
+    loud.tensors[HEAD][0, 0] = 1e6
+    with pytest.raises(ValueError, match="head has values too large for float16"):
+        jaxllm.load(loud.write(), dtype="float16")

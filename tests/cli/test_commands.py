@@ -1,0 +1,74 @@
+import re
+
+import pytest
+
+import jaxllm
+from jaxllm.cli.terminal import printable
+from jaxllm.evaluation import ceilings, speed
+
+FLAGS = ("--dtype", "float32", "--max-new-tokens", 12)
+
+
+def test_generate(cli, folder, params):
+    chat = [{"role": "user", "content": "hi"}]
+    plain, answer = jaxllm.generate(params, ["hi", chat], max_new_tokens=12)
+    run = cli("generate", folder, "hi", *FLAGS)
+    assert (run.status, run.out) == (0, plain.text + "\n")
+    assert "Loading" in run.err and "Compiling" in run.err
+    run = cli("generate", folder, "-", "--chat", "-q", *FLAGS, stdin="hi")
+    assert (run.out, run.err) == (answer.text + "\n", "")
+
+
+def test_chat_keeps_its_history_and_reuses_its_pages(cli, folder, params):
+    history, replies = [], []
+    for line in ("first", "second"):
+        history.append({"role": "user", "content": line})
+        replies.append(jaxllm.generate(params, [history], max_new_tokens=12)[0].text)
+        history.append({"role": "assistant", "content": replies[-1]})
+    lines = f"first\n\n{'long' * 99}\nsecond\n/reset\nfirst\n"
+    run = cli("chat", folder, *FLAGS, "--page-size", 4, stdin=lines)
+    assert run.out == "".join(printable(reply) + "\n" for reply in [*replies, replies[0]])
+    assert re.findall(r"(\d+) reused", run.err) == ["0", "32", "20"]
+    assert "The message was not sent" in run.err
+
+
+def test_escape_codes_are_spelled_out():
+    text = "[bold]é\x1b[2J\r\x9b\u202e\n\t"
+    assert printable(text) == "[bold]é\\x1b[2J\\r\\x9b\\u202e\n\t"
+
+
+def test_bench_checks_before_it_times(cli, folder, monkeypatch):
+    monkeypatch.setattr(ceilings, "_seconds", lambda *args: 1.0)
+    flags = (*FLAGS, "--prompt-len", 9, "--batch-size", 2, "--repeats", 1)
+    run = cli("bench", folder, *flags)
+    assert run.status == 0 and len(re.findall(r"tokens/s, \d+% of the ceiling", run.out)) == 2
+    monkeypatch.setattr(speed, "forward", lambda *args: -jaxllm.forward(*args))
+    run = cli("bench", folder, *flags)
+    assert run.status == 2 and "nothing was timed" in run.err and "tokens/s" not in run.out
+
+
+def test_a_draft_model_keeps_the_text_and_bench_reports_its_acceptance(cli, folder, monkeypatch):
+    draft = ("--draft", folder, "--num-drafts", 2)
+    plain = cli("generate", folder, "abcabc", *FLAGS).out
+    assert cli("generate", folder, "abcabc", *FLAGS, *draft).out == plain
+    monkeypatch.setattr(ceilings, "_seconds", lambda *args: 1.0)
+    run = cli("bench", folder, *FLAGS, "--prompt-len", 9, "--repeats", 1, *draft)
+    assert re.search(r"drafts +[1-9]\d* of \d+ accepted", run.out)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["generate", "./missing", "hi", "--num-drafts", "2"], "needs --draft"),
+        (["generate", "MODEL", "hi", "--draft", "./missing"], "there is no folder"),
+        (["generate", "./missing", "hi"], "there is no folder"),
+        (["generate", "./missing", "hi", "--top-p", "2"], "top_p must be"),
+        (["generate", "MODEL", ""], "the prompt is empty"),
+        (["generate", "MODEL", "long" * 99], "the context"),
+        (["generate", "MODEL", "hi", "--dtype", "int8"], "dtype must be one of"),
+        (["convert", "MODEL", "MODEL"], "--overwrite"),
+    ],
+)
+def test_mistakes_get_a_message(cli, folder, args, message):
+    run = cli(*(folder if arg == "MODEL" else arg for arg in args))
+    assert run.status == 2 and message in run.err and run.out == ""

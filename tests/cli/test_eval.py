@@ -1,0 +1,100 @@
+"""`jaxllm eval`, and the questions that it asks."""
+
+import json
+import re
+
+import pytest
+
+import jaxllm
+from jaxllm.cli.policies import parse_policy
+from jaxllm.evaluation import quality, tasks
+from tests import models
+
+SNAP = "snapkv:prompt_budget=40,window-size=8"
+
+
+@pytest.mark.parametrize("task", tasks.TASKS)
+def test_generated_questions_hold_their_answers_at_their_depth(params, task):
+    first, middle, last = tasks.questions(params.tokenizer, task, 3000, 3, seed=0)
+    assert [first, middle, last] == tasks.questions(params.tokenizer, task, 3000, 3, seed=0)
+    for question in (first, middle, last):
+        text = params.tokenizer.decode(question.prompt)
+        assert 2950 < len(question.prompt) <= 3000
+        assert abs(text.index(question.answers[0]) / len(text) - question.depth) < 0.12
+        _, body, asked = text.split("\n\n")
+        assert question.answered_by(body) and not any(a in asked for a in question.answers)
+        if task == "variables":
+            chain = re.findall(r"Let (\w+) = (\w+)", body)
+            assert [old for _, old in chain[1:]] == question.answers[:-1]
+
+
+def test_wilson_intervals():
+    assert quality.wilson(8, 10) == pytest.approx((0.4902, 0.9433), abs=1e-4)
+    assert quality.wilson(0, 20) == pytest.approx((0, 0.1611), abs=1e-4)
+
+
+def test_policies_by_name(tmp_path):
+    assert parse_policy("Dense") is None
+    found = parse_policy("RocketKV: prompt_budget=None, topk=16,kt_cache_dtype=fp8")
+    assert found == jaxllm.RocketKV(prompt_budget=None, topk=16, kt_cache_dtype="fp8")
+    (tmp_path / "mine.py").write_text("import jaxllm\nbest = jaxllm.SnapKV()")
+    assert parse_policy(f"{tmp_path}/mine.py:best") == jaxllm.SnapKV()
+
+
+def test_a_file_of_questions(cli, folder, params, tmp_path):
+    (prompt,) = models.prompts(150)
+    (dense,) = jaxllm.generate(params, [prompt], max_new_tokens=6)
+    rows = [
+        {"token_ids": prompt, "outputs": [dense.text.upper()], "depth": 0.1},
+        {"Input Context": "a" * 140, "input_query": "?", "outputs": "never said", "index": 7},
+    ]
+    (tmp_path / "mine.jsonl").write_text("\r\n".join(map(json.dumps, rows)), encoding="utf-8-sig")
+    files = ["--input", tmp_path / "mine.jsonl", "-o", tmp_path / "o.json"]
+    flags = ["--policy", "dense", "--policy", SNAP, "--max-new-tokens", 6, "-q"]
+    result = cli("eval", folder, *files, *flags, "--plot", tmp_path / "o.png")
+    assert result.status == 0 and re.search(
+        r"mine +\| 256 +\| dense +\| 1/2 +\| 9% to 91%", result.out
+    )
+    report = json.loads((tmp_path / "o.json").read_text())
+    assert [a["correct"] for a in report["answers"]] == [True, False, False, False]
+    page = 64 * 2 * 2 * 2 * 8 * 4
+    assert [s["kv_bytes"] for s in report["summaries"]] == [3 * page, page]
+    assert report["complete"] and (tmp_path / "o.png").read_bytes().startswith(b"\x89PNG")
+    assert "pass --overwrite" in cli("eval", folder, *files, *flags).err
+
+
+def test_generated_tasks(cli, folder):
+    flags = ["--task", "needle", "--length", 240, "--depths", 2, "--max-new-tokens", 6]
+    result = cli("eval", folder, "--policy", SNAP, *flags, "-q")
+    assert re.search(rf"needle \| 240 +\| {SNAP} \| 0/2", result.out)
+
+
+@pytest.mark.parametrize(
+    ("flags", "row", "message"),
+    [
+        (["--policy", "rocket"], None, "a policy must be one of"),
+        (["--policy", "snapkv:budget=9"], None, "did you mean 'prompt_budget'"),
+        (["--policy", "rocketkv:kernel_size=4"], None, "must be odd"),
+        (["--policy", "absent.py:x"], None, "no policy file"),
+        (["--task", "haystack"], None, "--task must be one of"),
+        (["--length", 20], None, "too short"),
+        (["--length", 256], None, "room for a reply, must be at most 216"),
+        (
+            ["--task", "needle", "--policy", "dense", "--policy", "rocketkv:page_size=3"],
+            None,
+            "must divide",
+        ),
+        (["--plot", "out.txt"], None, "must end in"),
+        (["-o", "absent/out.json"], None, "cannot be written"),
+        ([], {"prompt": "a"}, "line 1: outputs must list"),
+        ([], {"input_context": "a", "outputs": ["b"]}, "line 1: input_context and input_query"),
+        ([], {"prompt": "a" * 300, "outputs": ["b"]}, "line 1 has 301 tokens"),
+        (["--depths", 2], {}, "not with --input"),
+    ],
+)
+def test_refusals(cli, folder, tmp_path, flags, row, message):
+    if row is not None:
+        (tmp_path / "in.jsonl").write_text(json.dumps(row))
+        flags = [*flags, "--input", tmp_path / "in.jsonl"]
+    result = cli("eval", folder, *flags, "-q")
+    assert (result.status, result.out) == (2, "") and message in result.err

@@ -1,0 +1,53 @@
+import jax
+import pytest
+
+import jaxllm
+from tests import models
+
+HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HOPPER:
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(autouse=True)
+def exact_float32(request):
+    """A GPU multiplies float32 in TF32 unless told otherwise."""
+    native = request.node.get_closest_marker("gpu") or jax.default_backend() == "cpu"
+    with jax.default_matmul_precision(None if native else "highest"):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def quick_compilation(request):
+    """Tiny models take longer to compile than to run. A real one gets the usual machine code."""
+    tiny = jax.default_backend() == "cpu" and not request.node.get_closest_marker("hub")
+    jax.config.update("jax_disable_most_optimizations", tiny)
+
+
+@pytest.fixture(scope="session")
+def params():
+    return models.tiny()
+
+
+@pytest.fixture(scope="session")
+def folder(params, tmp_path_factory):
+    path = tmp_path_factory.mktemp("model")
+    jaxllm.save(params, path, format="hf")
+    return path
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains the name of everything that XLA compiles."""
+    names = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)

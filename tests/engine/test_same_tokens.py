@@ -1,0 +1,151 @@
+"""In float32, how a request is scheduled never changes its tokens."""
+
+import jax
+import pytest
+
+import jaxllm
+from tests import models
+from tests.models import tokens_of
+
+(SHARED,) = models.prompts(37, seed=1)
+PROMPTS = [SHARED + tail for tail in models.prompts(1, 9, 30)] + models.prompts(1, 5, 70, seed=2)
+SAMPLING = [
+    jaxllm.Sampling(max_new_tokens=30),
+    jaxllm.Sampling(max_new_tokens=25, temperature=0.9, seed=1),
+    jaxllm.Sampling(max_new_tokens=40, repetition_penalty=1.5),
+    jaxllm.Sampling(max_new_tokens=35, temperature=1.2, top_p=0.9, top_k=20, seed=2),
+    jaxllm.Sampling(max_new_tokens=1),
+    jaxllm.Sampling(max_new_tokens=20, temperature=1, min_p=0.1, repetition_penalty=2, seed=3),
+]
+
+
+@pytest.fixture(scope="module")
+def alone(params):
+    results = [
+        jaxllm.generate(params, [prompt], sampling=sampling)[0]
+        for prompt, sampling in zip(PROMPTS, SAMPLING, strict=True)
+    ]
+    models.assert_greedy(params, [results[0], results[4]])
+    return tokens_of(results)
+
+
+@pytest.mark.parametrize(
+    ("options", "fired"),
+    [
+        ({"prefix_cache": False}, lambda s: s.steps == 40 and not s.prefix_hit_tokens),
+        ({"max_num_tokens": 1}, lambda s: s.steps == s.computed_tokens),
+        ({"max_num_tokens": 7, "prefix_cache": False}, lambda s: s.steps > s.computed_tokens / 7),
+        ({"page_size": 8, "num_pages": 128}, lambda s: s.prefix_hit_tokens == 64),
+        ({"page_size": 8, "num_pages": 16}, lambda s: s.preemptions and s.prefix_hit_tokens),
+        ({"page_size": 8, "num_pages": 16, "prefix_cache": False}, lambda s: s.preemptions),
+        ({"cache_layout": "contiguous", "max_batch_size": 2}, lambda s: s.peak_pages == 2),
+    ],
+    ids=["batched", "chunks of 1", "chunks of 7", "hits", "both", "preempted", "contiguous"],
+)
+def test_like_alone(params, alone, options, fired):
+    engine = jaxllm.Engine(params, **{"max_batch_size": 8} | options)
+    assert tokens_of(engine.generate(PROMPTS, sampling=SAMPLING)) == alone
+    assert fired(engine.stats), engine.stats
+    assert engine.stats.pages_in_use == 0
+
+
+def test_first_and_last_of_eight(params, alone):
+    prompts = [PROMPTS[1], *models.prompts(*range(2, 8)), PROMPTS[1]]
+    results = tokens_of(jaxllm.generate(params, prompts, sampling=SAMPLING[1]))
+    assert results[0] == results[-1] == alone[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "peak_pages"),
+    [
+        ({"page_size": 8, "num_pages": 128}, 4 + 8 * 2),
+        ({"page_size": 8, "num_pages": 128, "prefix_cache": False}, 4 + 8 * 2),
+        ({"cache_layout": "contiguous"}, 8),
+    ],
+)
+def test_eight_samples_differ_repeat_and_share_one_prefill(params, options, peak_pages):
+    engine = jaxllm.Engine(params, max_batch_size=8, **options)
+    asked = {"n": 8, "temperature": 1, "seed": 5, "max_new_tokens": 6, "repetition_penalty": 1.5}
+    samples = tokens_of(engine.generate([SHARED], **asked))
+    assert len(set(map(tuple, samples))) == 8
+    assert (engine.stats.computed_tokens, engine.stats.peak_pages) == (37 + 8 * 5, peak_pages)
+    one_by_one = jaxllm.generate(params, [[1], SHARED], max_batch_size=1, **asked)
+    assert tokens_of(one_by_one)[8:] == samples
+
+
+def test_two_requests_finish_in_a_pool_that_holds_one(params):
+    engine = jaxllm.Engine(params, page_size=16, num_pages=4)
+    with pytest.raises(ValueError, match="prompt 0 has 70 tokens, but the pool of 4 pages"):
+        engine.generate(models.prompts(70))
+    results = engine.generate(models.prompts(30, 30), max_new_tokens=20)
+    assert [len(result.token_ids) for result in results] == [20, 20]
+    models.assert_greedy(params, results)
+
+
+def test_a_sliding_window_frees_the_pages_behind_it():
+    params = models.tiny(sliding_window=12)
+    engine = jaxllm.Engine(params, page_size=8, num_pages=4, max_num_tokens=32, max_batch_size=2)
+    results = engine.generate(models.prompts(90, 3), max_new_tokens=38)
+    assert [len(result.token_ids) for result in results] == [38, 38]
+    models.assert_greedy(params, results)
+
+
+def test_pages_that_held_nan_are_safe_to_reuse(params, alone):
+    engine = jaxllm.Engine(params, max_batch_size=8, page_size=8, num_pages=16)
+    engine.update_params(jax.tree.map(lambda w: w * float("nan"), params))
+    with pytest.raises(FloatingPointError, match=r"prompt 0 was cancelled.*not finite"):
+        engine.generate(models.prompts(120))
+    engine.update_params(params)
+    runner = engine._loop.runner
+    runner._pools = jax.tree.map(lambda pool: pool * float("nan"), runner._pools)
+    assert tokens_of(engine.generate(PROMPTS, sampling=SAMPLING)) == alone
+
+
+def test_new_weights_drop_old_prefixes_and_compile_nothing(params, compilations):
+    other, options = models.tiny(seed=1), {"max_batch_size": 8, "page_size": 8, "num_pages": 128}
+    cold = jaxllm.Engine(other, **options).generate([SHARED], max_new_tokens=8)
+    engine = jaxllm.Engine(params, **options)
+    before = engine.generate([SHARED], max_new_tokens=8)
+    committed = jax.device_put(other, jax.devices()[0])
+    compilations.clear()
+    engine.update_params(committed)
+    assert engine.generate([SHARED], max_new_tokens=8) == cold != before
+    assert engine.stats.prefix_hit_tokens == 0 and not compilations
+    with pytest.raises(ValueError, match="shapes and the type"):
+        engine.update_params(jax.tree.map(lambda w: w.astype("bfloat16"), params))
+
+
+def test_fifty_calls_compile_once(params, compilations):
+    weights = [params, models.tiny(seed=1)]
+    jaxllm.generate(params, models.prompts(3, 4, 5), max_new_tokens=2)
+    compilations.clear()
+    for call in range(50):
+        prompts = models.prompts(2 + call % 9, 1 + call % 5, 7, *[3] * (call % 2), seed=call)
+        options = {"temperature": call % 3 / 2, "top_k": call % 4, "top_p": 1 - call / 100}
+        options |= {"repetition_penalty": 1 + call % 2, "stop_token_ids": range(call)}
+        jaxllm.generate(weights[call % 2], prompts, seed=call, max_new_tokens=2 + call, **options)
+    assert not compilations
+
+
+def test_how_a_batch_drains_compiles_nothing(params, compilations):
+    prompts = models.prompts(*[4] * 32)
+    jaxllm.generate(params, prompts, max_new_tokens=3)
+    compilations.clear()
+    for seed in range(3):
+        options = {"temperature": 2, "seed": seed, "stop_token_ids": range(30)}
+        results = jaxllm.generate(params, prompts, max_new_tokens=40, **options)
+        assert len({len(result.token_ids) for result in results}) > 3
+    assert not compilations
+
+
+def test_an_fp8_cache_gives_what_it_gives_in_the_core(params):
+    options = {"max_new_tokens": 1, "logprobs": True, "kv_scales": (0.1, 0.3)}
+    (done,) = jaxllm.generate(params, [SHARED], kv_cache_dtype="fp8", **options)
+
+    def logprob(**options):
+        cache = jaxllm.KVCache.create(params, 1, 64, **options)
+        logits, _ = jaxllm.prefill(params, cache, [SHARED], [len(SHARED)])
+        return float(jax.nn.log_softmax(logits[0])[done.token_ids[0]])
+
+    assert done.logprobs[0] == pytest.approx(logprob(dtype="fp8", kv_scales=(0.1, 0.3)), abs=1e-4)
+    assert done.logprobs[0] != pytest.approx(logprob(), abs=1e-3)

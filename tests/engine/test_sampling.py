@@ -1,0 +1,114 @@
+"""Which tokens are drawn, how often, and where generation ends."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special, stats
+
+import jaxllm
+from jaxllm.decoding import sampling
+from tests import models
+
+DRAWS = 20_000
+
+
+def settings(rows, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+    columns = (jnp.full(rows, value) for value in (temperature, top_k, top_p, min_p))
+    return sampling.Settings(*columns, jnp.zeros((rows, 2), jnp.uint32), jnp.zeros(rows, int))
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0.2, 0.5, 0.3]),
+        ({"temperature": 0.5}, [0.04, 0.25, 0.09]),
+        ({"top_k": 2}, [0, 5, 3]),
+        ({"top_k": 99}, [2, 5, 3]),
+        ({"top_p": 0.7}, [0, 5, 3]),
+        ({"top_p": 0.81}, [2, 5, 3]),
+        ({"min_p": 0.5}, [0, 5, 3]),
+        ({"top_k": 2, "top_p": 0.6}, [0, 1, 0]),
+        ({"temperature": 0.0}, [0, 1, 0]),
+        ({"temperature": 1e-30}, [0, 1, 0]),
+        ({"top_p": 1e-45}, [0, 1, 0]),
+    ],
+    ids=str,
+)
+def test_frequencies(options, expected):
+    logits = jnp.log(jnp.tile(jnp.array([0.2, 0.5, 0.3]), (DRAWS, 1))) + 7
+    tokens, _ = jax.jit(sampling.sample)(logits, settings(DRAWS, **options), jnp.arange(DRAWS))
+    counts, expected = np.bincount(tokens, minlength=3), np.array(expected) / sum(expected)
+    possible = expected > 0
+    assert not counts[~possible].any()
+    if possible.sum() > 1:
+        assert stats.chisquare(counts[possible], expected[possible] * DRAWS).pvalue > 1e-3
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(50, 1.0), (0, 0.9), (300, 0.5), (1, 1.0)])
+def test_filters_equal_those_by_sorting(top_k, top_p):
+    logits = np.random.default_rng(0).normal(0, 3, (8, 5000))
+    odds = np.exp(logits - logits.max(1, keepdims=True)).astype(np.float32)
+    kept = np.asarray(sampling.kept(jnp.asarray(odds), settings(8, top_k=top_k, top_p=top_p)))
+    for row, found in zip(odds, kept, strict=True):
+        order = np.argsort(-row)[: top_k or None]
+        mass = np.cumsum(row[order], dtype=np.float64)
+        count = np.searchsorted(mass, top_p * mass[-1]) + 1
+        assert set(np.flatnonzero(found)) == set(order[:count])
+
+
+def test_the_engine_draws_from_the_models_distribution(params):
+    options = {"temperature": 1.3, "n": 2048, "seed": 0, "max_new_tokens": 1}
+    counts = np.bincount([c.token_ids[0] for c in jaxllm.generate(params, [[65]], **options)])
+    shares = np.asarray(jax.nn.softmax(jaxllm.forward(params, [[65]])[0, 0] / 1.3), np.float64)
+    groups = np.array_split(np.argsort(shares), 16)
+    counts = np.pad(counts, (0, len(shares) - len(counts)))
+    expected = [2048 * shares[group].sum() / shares.sum() for group in groups]
+    assert stats.chisquare([counts[group].sum() for group in groups], expected).pvalue > 1e-3
+
+
+def test_logprobs_follow_penalty_and_temperature_but_not_filters(params):
+    options = {"temperature": 0.6, "top_k": 3, "repetition_penalty": 1.4, "seed": 0}
+    (done,) = jaxllm.generate(params, "hello", max_new_tokens=20, logprobs=True, **options)
+    tokens = done.prompt_token_ids + done.token_ids
+    logits = np.array(jaxllm.forward(params, [tokens])[0])
+    for index, logprob in enumerate(done.logprobs, len(done.prompt_token_ids)):
+        row, seen = logits[index - 1], list(set(tokens[:index]))
+        row[seen] *= np.where(row[seen] > 0, 1 / 1.4, 1.4)
+        assert tokens[index] in np.argsort(-row)[:3]
+        assert logprob == pytest.approx(special.log_softmax(row / 0.6)[tokens[index]], abs=1e-4)
+
+
+def test_end_tokens(params):
+    (free,) = jaxllm.generate(params, "hello", max_new_tokens=12)
+    end = free.token_ids[5]
+    cut = free.token_ids.index(end)
+    ending = models.with_defaults(params, eos_token_id=[models.EOS, end])
+    for model, options in ((ending, {}), (params, {"stop_token_ids": [end]})):
+        (done,) = jaxllm.generate(model, "hello", max_new_tokens=12, **options)
+        assert (done.token_ids, done.text) == (free.token_ids[: cut + 1], free.text[:cut])
+        assert done.finish_reason == "stop"
+    assert jaxllm.generate(ending, "hello", max_new_tokens=12, ignore_eos=True) == [free]
+
+
+def test_the_checkpoint_fills_in_what_is_left_out(params):
+    def run(model, **options):
+        return jaxllm.generate(model, "hello", seed=0, **options)[0].token_ids
+
+    values = {"temperature": 0.7, "top_k": 5, "max_new_tokens": 9}
+    sampled, greedy = run(params, **values), run(params, max_new_tokens=9)
+    assert run(models.with_defaults(params, do_sample=True, **values)) == sampled != greedy
+    assert run(models.with_defaults(params, do_sample=True, **values), temperature=0) == greedy
+    assert run(models.with_defaults(params, **values)) == greedy
+    assert run(models.with_defaults(params, **values), temperature=0.7) == sampled
+
+
+def test_one_seed_does_not_tie_prompts_together(params):
+    options = {"temperature": 1e6, "seed": 0, "max_new_tokens": 8}
+    a, b, again = models.tokens_of(jaxllm.generate(params, ["a", "b", "a"], **options))
+    assert a == again != b
+
+
+def test_unseeded_samples_differ(params):
+    a, b = jaxllm.generate(params, ["a", "a"], temperature=2, max_new_tokens=20)
+    assert a.token_ids != b.token_ids

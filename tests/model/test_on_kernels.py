@@ -1,0 +1,151 @@
+"""The model and the engine on the Mosaic kernels."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxllm
+from jaxllm.cache.batch import Batch
+from jaxllm.cache.format import PoolFormat
+from jaxllm.engine import runner
+from jaxllm.model.params import nest, weight_shapes
+from tests import models
+from tests.models import similar
+
+
+def abstract_step(config, pages, rows, tokens, dtype=None):
+    """The arguments of an engine's step, without their memory."""
+    half, ints = jnp.dtype("bfloat16"), lambda *shape: jax.ShapeDtypeStruct(shape, jnp.int32)
+    weights = {n: jax.ShapeDtypeStruct(shape, half) for n, shape in weight_shapes(config).items()}
+    stored = PoolFormat.checked(config, half, dtype, None)
+    lens = [ints(rows)] * 3
+    batch = Batch(ints(tokens), ints(rows + 1), *lens, ints(rows, 32), decode_only=rows == tokens)
+    pools = jax.eval_shape(functools.partial(stored.empty, pages, 64))
+    return jaxllm.Params(nest(weights), config), pools, batch, ints(rows)
+
+
+@pytest.mark.parametrize("tokens", [8, 512])
+def test_a_whole_step_lowers_for_cuda(tokens):
+    args = abstract_step(jaxllm.Config.named("llama-3.1-8b"), 256, 8, tokens)
+    traced = runner.step.by_default.trace(*args, "mosaic")
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("custom_call @mosaic_gpu") == (1 if tokens == 8 else 2)
+
+
+def compare_with_float32(backend, lengths, count, **options):
+    """Returns the engine's stats. Each logprob must be as near to float32's as bfloat16 allows."""
+    window = options.pop("sliding_window", None)
+    shape = {"hidden_size": 128, "head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    params = models.tiny(0, "bfloat16", **shape, max_position_embeddings=512, sliding_window=window)
+    if tree := options.pop("tree", None):
+        options["draft"] = jaxllm.DraftModel(similar(params), tree=tree)
+    engine = jaxllm.Engine(params, backend=backend, max_batch_size=2 * len(lengths), **options)
+    (text,) = models.prompts(max(lengths))
+    results = engine.generate([text[:n] for n in lengths], max_new_tokens=count, logprobs=True, n=2)
+    wide = jax.tree.map(lambda w: w.astype(jnp.float32), params)
+    for result in results:
+        length = len(result.prompt_token_ids)
+        tokens = result.prompt_token_ids + result.token_ids
+        logits = jaxllm.forward(wide, [tokens + [0] * (512 - len(tokens))])[0]
+        rows = np.asarray(jax.nn.log_softmax(logits))[length - 1 :]
+        error = np.abs(rows[range(count), result.token_ids] - result.logprobs)
+        assert error.max() < (0.4 if "kv_cache_dtype" in options else 0.08)
+    return engine.stats
+
+
+def test_engine_on_the_interpreter():
+    if jax.__version_info__ < (0, 12, 1) or jax.default_backend() != "cpu":
+        pytest.skip("kernels are interpreted on the CPU, with JAX 0.12.1 or later")
+    stats = compare_with_float32("interpret", [3, 40], 3, num_pages=8, max_num_tokens=32)
+    assert stats.steps == 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"page_size": 16, "num_pages": 30},
+        {"cache_layout": "contiguous"},
+        {"page_size": 32, "num_pages": 64, "kv_cache_dtype": "fp8", "kv_scales": (0.5, 0.25)},
+        {"page_size": 16, "num_pages": 16, "sliding_window": 50},
+        {"page_size": 16, "num_pages": 40, "tree": (2, 2, 1)},
+        {"page_size": 16, "num_pages": 18, "sliding_window": 50, "tree": (1, 1, 1)},
+        {
+            "num_pages": 12,
+            "sparse": jaxllm.RocketKV(topk=100, kt_cache_dtype="fp8"),
+            "tree": (1, 1),
+        },
+    ],
+    ids=["starved", "contiguous", "fp8", "window", "tree", "chain", "covering policy"],
+)
+def test_engine_on_the_gpu(options):
+    stats = compare_with_float32("mosaic", [1, 70, 300, 200], 90, max_num_tokens=128, **options)
+    assert stats.pages_in_use == 0
+    assert ("tree" in options) == (0 < stats.accepted_tokens < stats.drafted_tokens)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [None, "fp8"])
+def test_rocketkv_on_the_gpu(dtype):
+    """Rounding can tip a selection, so it is most of the logprobs that must agree with XLA's."""
+    shape = {"hidden_size": 128, "head_dim": 128, "max_position_embeddings": 512}
+    params = models.tiny(0, "float16", **shape)
+    policy = jaxllm.RocketKV(
+        prompt_budget=100, kernel_size=5, topk=12, topr=64, kt_cache_dtype=dtype
+    )
+    (prompt,) = models.prompts(300)
+    options = {"sparse": policy, "kv_cache_dtype": dtype, "max_num_tokens": 128, "logprobs": True}
+    done, _ = jaxllm.generate(params, [prompt, [1]], max_new_tokens=40, backend="mosaic", **options)
+
+    def errors(sparse):
+        cache = jaxllm.KVCache.create(params, 1, 512, dtype=dtype, sparse=sparse, backend="xla")
+        logits, cache = jaxllm.prefill(params, cache, [prompt], [300])
+        for token, logprob in zip(done.token_ids, done.logprobs, strict=True):
+            yield abs(jax.nn.log_softmax(logits)[0, token] - logprob)
+            logits, cache = jaxllm.decode_step(params, cache, [token])
+
+    found, dense = (np.median(list(errors(sparse))) for sparse in (policy, None))
+    print(f"median logprob error: {found:.4f}, and {dense:.4f} from dense attention")
+    assert found < 0.03 and dense > 5 * found
+
+
+@pytest.mark.gpu
+def test_core_inside_jit_and_scan():
+    params = models.tiny(0, "float16", hidden_size=128, head_dim=128)
+    tokens = np.array(models.prompts(40, 40))
+
+    @jax.jit
+    def run(params):
+        cache = jaxllm.KVCache.create(params, 2, 64, backend="mosaic")
+        _, cache = jaxllm.prefill(params, cache, tokens, np.array([30, 30]))
+        step = lambda cache, column: jaxllm.decode_step(params, cache, column)[::-1]  # noqa: E731
+        return jax.lax.scan(step, cache, tokens.T[30:])[1].swapaxes(0, 1)
+
+    expected = jaxllm.forward(jax.tree.map(lambda w: w.astype(jnp.float32), params), tokens)
+    np.testing.assert_allclose(run(params), expected[:, 30:], atol=0.03)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [None, "fp8"])
+def test_decode_temporaries_at_batch_64(dtype):
+    def temporaries(pages):
+        args = abstract_step(jaxllm.Config.named("llama-3.1-8b"), pages, 64, 64, dtype)
+        compiled = runner.step.in_cublas.lower(*args, "mosaic").compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    small, large = temporaries(256), temporaries(4096)
+    print(f"temporaries: {small / 2**20:.1f} and {large / 2**20:.1f} MiB")
+    assert small == large < 256 * 2**20
+
+
+@pytest.mark.parametrize("device", ["any", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_eviction_copies_no_pool(params, device):
+    policy = jaxllm.RocketKV(prompt_budget=64)
+    stored = PoolFormat.checked(params.config, params.dtype, None, None, policy)
+    pools = jax.eval_shape(functools.partial(stored.empty, 2**14, 64, 1))[0]
+    args = (0, np.arange(8), 500, 0, np.arange(1))
+    memory = runner._evict_layer.lower(policy, pools, *args).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < pools.stored_k.size // 4

@@ -1,0 +1,89 @@
+"""Tiny models for the tests, with a tokenizer of one token per byte."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import tokenizers
+
+import jaxllm
+from jaxllm.model.generation_config import GenerationConfig
+from jaxllm.model.tokenizer import Tokenizer
+
+REFERENCE = Path(__file__).parent / "reference"
+WRITTEN_BY_TRANSFORMERS = sorted(path.name for path in (REFERENCE / "models").iterdir())
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BOS, EOS, VOCAB = 256, 257, 258
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+
+def byte_tokenizer():
+    vocab = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], byte_fallback=True))
+    core.add_special_tokens(["<s>", "</s>"])
+    core.decoder = tokenizers.decoders.ByteFallback()
+    core.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", BOS)]
+    )
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    return Tokenizer(
+        {
+            "tokenizer.json": core.to_str().encode(),
+            "tokenizer_config.json": json.dumps(settings).encode(),
+        }
+    )
+
+
+def tiny(seed=0, dtype="float32", **changes):
+    """Its weights are large enough for every token of the context to matter. It has no end token,
+    and speaks ASCII."""
+    shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
+    config = jaxllm.Config(vocab_size=VOCAB, **shape | heads | changes)
+    params = jaxllm.init(config, jax.random.key(seed), dtype=dtype)
+    gain = 60 / config.hidden_size**0.5
+    params = jax.tree.map(lambda w: w * gain if w.ndim > 1 else w, params)
+    params.weights["head"] = params.weights["head"].at[128:].set(0)
+    return params.replace(tokenizer=byte_tokenizer())
+
+
+def similar(params):
+    """A model that often agrees with `params`."""
+    rng = np.random.default_rng(0)
+
+    def shaken(w):
+        return (np.asarray(w) * (1 + 0.15 * rng.standard_normal(w.shape))).astype(w.dtype)
+
+    return jax.tree.map(shaken, params)
+
+
+def with_defaults(params, **values):
+    return params.replace(generation_config=GenerationConfig.from_dict(values))
+
+
+def prompts(*lengths, seed=0):
+    rng = np.random.default_rng(seed)
+    return [rng.integers(32, 127, length).tolist() for length in lengths]
+
+
+def tokens_of(completions):
+    return [completion.token_ids for completion in completions]
+
+
+def assert_greedy(params, completions):
+    """Checks each token against the model run without a cache."""
+    for done in completions:
+        tokens = done.prompt_token_ids + done.token_ids
+        logits = jaxllm.forward(params, [tokens + [0] * (-len(tokens) % 128)])[0]
+        expected = np.argmax(logits, axis=1)[len(done.prompt_token_ids) - 1 : len(tokens) - 1]
+        assert done.token_ids == expected.tolist()
+
+
+def reference(name):
+    """A checkpoint that transformers wrote, and the logits that it gave."""
+    folder = REFERENCE / "models" / name
+    return jaxllm.load(folder, dtype="float32"), np.load(folder / "expected.npz")

@@ -1,0 +1,138 @@
+"""Writes the tiny checkpoints and the expected values in this folder, with transformers.
+
+It needs torch, which the tests do not: pip install torch transformers; python make.py
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+
+HERE = Path(__file__).parent
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LENGTH = 48
+PROMPT_LENS = (9, 29)  # on either side of the window and of the original context
+ORIGINAL = {"original_max_position_embeddings": 16}
+BASE = {
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 64,
+}
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 100.0, **settings}}
+
+
+MODELS = {
+    "llama2": ("llama", {"num_key_value_heads": 2}),
+    "llama3": (
+        "llama",
+        rope("llama3", factor=8.0, low_freq_factor=0.5, high_freq_factor=2.0, **ORIGINAL),
+    ),
+    "tied": (
+        "llama",
+        {"tie_word_embeddings": True, "hidden_size": 48, "num_attention_heads": 6}
+        | {"num_key_value_heads": 2},
+    ),
+    "head_dim": ("llama", {"hidden_size": 80, "num_attention_heads": 4, "head_dim": 32}),
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "mistral": ("mistral", {"sliding_window": 12}),
+    "qwen2": ("qwen2", {"num_attention_heads": 4, "num_key_value_heads": 2}),
+    "qwen2_window": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 0},
+    ),
+    "qwen3": ("qwen3", {"head_dim": 24, "tie_word_embeddings": True}),
+    "linear": ("llama", rope("linear", factor=4.0)),
+    "dynamic": ("llama", rope("dynamic", factor=4.0) | {"max_position_embeddings": 16}),
+    "yarn": ("qwen2", rope("yarn", factor=4.0, **ORIGINAL)),
+    "yarn_mscale": (
+        "llama",
+        rope(
+            "yarn",
+            **{"factor": 4.0, "mscale": 1.2, "mscale_all_dim": 0.7, "truncate": False},
+            **{"beta_fast": 2.0, "beta_slow": 0.25, **ORIGINAL},
+        ),
+    ),
+    "yarn_factor": ("llama", rope("yarn", factor=4.0, attention_factor=0.8, **ORIGINAL)),
+    "longrope": (
+        "llama",
+        rope(
+            "longrope",
+            short_factor=[1 + i / 8 for i in range(8)],
+            long_factor=[1.5 + i for i in range(8)],
+            **ORIGINAL,
+        ),
+    ),
+}
+PROMPTS = [
+    "The capital of France is",
+    "def fibonacci(n):",
+    "1",
+    "Water boils at a lower temperature on a mountain than at sea level. " * 6 + "The reason is",
+    [{"role": "user", "content": "Say hello."}],
+]
+
+
+def fresh(source):
+    """A new model each time, since dynamic RoPE remembers the longest input it has seen."""
+    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+
+
+def tiny(name, family, settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **BASE | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for key, weight in model.named_parameters():
+        weight.normal_(1 if "norm" in key else 0, 0.2)
+    folder = HERE / "models" / name
+    model.to(torch.bfloat16).save_pretrained(folder)
+
+    tokens = torch.randint(3, 64, (1, LENGTH))
+    expected = {"tokens": tokens[0], "forward": fresh(folder)(tokens).logits[0]}
+    for start in PROMPT_LENS:
+        model = fresh(folder)
+        out = model(tokens[:, :start])
+        logits = [out.logits[0, -1]]
+        for index in range(start, LENGTH):
+            out = model(tokens[:, index : index + 1], past_key_values=out.past_key_values)
+            logits.append(out.logits[0, -1])
+        expected[f"cached_{start}"] = torch.stack(logits)
+    np.savez(folder / "expected.npz", **{key: value.numpy() for key, value in expected.items()})
+
+
+def smollm():
+    """Token ids come from tokenizer.json, since AutoTokenizer drops its splitting of digits."""
+    model, chat = fresh(SMOLLM), transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download(SMOLLM, "tokenizer.json"))
+    for penalty, prompt in [*((1.0, prompt) for prompt in PROMPTS), (1.3, PROMPTS[0])]:
+        text = prompt
+        if not isinstance(prompt, str):
+            text = chat.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True)
+        ids = torch.tensor([tokenizer.encode(text).ids])
+        options = {"max_new_tokens": 32, "do_sample": False, "repetition_penalty": penalty}
+        out = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        new = out[0, ids.shape[1] :].tolist()
+        yield {
+            "prompt": prompt,
+            "repetition_penalty": penalty,
+            "prompt_token_ids": ids[0].tolist(),
+            "token_ids": new,
+            "text": chat.decode(new, skip_special_tokens=True),
+        }
+
+
+if __name__ == "__main__":
+    torch.set_grad_enabled(False)
+    for name, (family, settings) in MODELS.items():
+        tiny(name, family, settings)
+    (HERE / "smollm2.jsonl").write_text("".join(json.dumps(row) + "\n" for row in smollm()))

@@ -1,0 +1,193 @@
+"""Drafters in the engine change how many steps it takes, and nothing else."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxllm
+from jaxllm.engine.options import Options, settle
+from jaxllm.speculative import step
+from tests import models
+from tests.models import similar, tokens_of
+from tests.sparse.test_engine import ROCKET
+
+(TEXT,) = models.prompts(60)
+PROMPTS = [TEXT[:41], TEXT[:1], TEXT, TEXT[:6] * 5, TEXT[:41]]
+SIZES = {"page_size": 8, "max_batch_size": 4, "max_seq_len": 128, "num_pages": 18}
+ASKED = {"max_new_tokens": 50, "logprobs": True}
+
+
+DRAFTERS = {
+    "ngram": lambda params: jaxllm.NGram(),
+    "chain": lambda params: jaxllm.DraftModel(similar(params), num_drafts=3),
+    "tree": lambda params: jaxllm.DraftModel(similar(params), tree=(2, 2, 1)),
+}
+
+
+@pytest.fixture
+def moved(monkeypatch):
+    """A list that gains the number of rows that each rewind moves."""
+    counts, rewind = [], step.rewind
+
+    def spy(*args, rows, accepted, **options):
+        places = np.arange(accepted.path.shape[1])
+        live = (places < np.asarray(accepted.counts)[:, None]) & (rows.seats[:, None] >= 0)
+        counts.append((live & (np.asarray(accepted.path) != places)).sum())
+        return rewind(*args, rows=rows, accepted=accepted, **options)
+
+    monkeypatch.setattr(step, "rewind", spy)
+    return counts
+
+
+def assert_like_plain(params, drafter, asked=ASKED, **options):
+    expected = jaxllm.Engine(params, **SIZES | options).generate(PROMPTS, **asked)
+    engine = jaxllm.Engine(params, draft=drafter, **SIZES | options)
+    found = engine.generate(PROMPTS, **asked)
+    assert tokens_of(found) == tokens_of(expected)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours.text, ours.finish_reason) == (theirs.text, theirs.finish_reason)
+        np.testing.assert_allclose(ours.logprobs or 0, theirs.logprobs or 0, atol=1e-4)
+    stats = engine.stats
+    assert 0 < stats.accepted_tokens < stats.drafted_tokens and stats.pages_in_use == 0
+    return stats
+
+
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_greedy_output_with_prefix_hits_and_preemption(params, name, moved):
+    stats = assert_like_plain(params, DRAFTERS[name](params), max_num_tokens=48)
+    assert stats.preemptions and stats.prefix_hit_tokens
+    assert (sum(moved) > 10) == (name == "tree")
+    # Without logprobs, the step's own argmax decides.
+    assert_like_plain(params, DRAFTERS[name](params), {"max_new_tokens": 50}, max_num_tokens=48)
+
+
+@pytest.mark.parametrize("name", ["ngram", "chain"])
+def test_chains_under_rocketkv(params, name):
+    stats = assert_like_plain(params, DRAFTERS[name](params), sparse=ROCKET, max_num_tokens=48)
+    assert stats.preemptions and stats.prefix_hit_tokens
+
+
+def test_a_tree_with_a_sliding_window_and_a_penalty(moved):
+    params = models.tiny(sliding_window=12)
+    asked = ASKED | {"repetition_penalty": 1.3, "n": 2}
+    assert_like_plain(params, DRAFTERS["tree"](params), asked, max_num_tokens=48)
+    assert sum(moved)
+
+
+def test_a_contiguous_cache_up_to_the_last_position(params):
+    options = {"cache_layout": "contiguous", "max_seq_len": 128, "draft": DRAFTERS["tree"](params)}
+    (done,) = jaxllm.generate(params, [TEXT], **options)
+    assert len(done.token_ids) == 68
+    models.assert_greedy(params, [done])
+
+
+class Oracle(jaxllm.Drafter):
+    """Drafts a known text, in the second branch."""
+
+    text: jax.Array
+    tree: tuple = (2, 1, 1, 1)
+    nonsense: int = 10**6
+
+    def propose(self, tokens, length):
+        return jnp.full(8, self.nonsense).at[1::2].set(self.text[length + jnp.arange(4)])
+
+
+def test_output_counts_and_cache_end_at_an_accepted_end_token(params):
+    (plain,) = jaxllm.generate(params, [TEXT[:13]], max_new_tokens=12)
+    end = plain.token_ids[2]
+    assert end not in plain.token_ids[:2]
+    drafter = Oracle(jnp.array(TEXT[:13] + plain.token_ids))
+    engine = jaxllm.Engine(params, draft=drafter, **SIZES | {"page_size": 2})
+    (done,) = engine.generate([TEXT[:13]], stop_token_ids=[end])
+    assert (done.token_ids, done.finish_reason) == (plain.token_ids[:3], "stop")
+    stats = engine.stats
+    assert (stats.generated_tokens, stats.drafted_tokens, stats.accepted_tokens) == (3, 4, 2)
+    again = engine.generate([TEXT[:13] + plain.token_ids[:8]], max_new_tokens=4)
+    assert engine.stats.prefix_hit_tokens == 16 and again[0].token_ids == plain.token_ids[8:]
+    (cut,) = engine.generate([TEXT[:13]], stop=plain.text[2:4])
+    assert cut.text == plain.text[:2]
+
+
+def test_a_model_drafting_for_itself_is_always_right_even_when_sampling(params):
+    engine = jaxllm.Engine(params, draft=jaxllm.DraftModel(params, num_drafts=3), **SIZES)
+    engine.generate([TEXT[:9]], max_new_tokens=41, temperature=0.8, seed=0)
+    assert engine.stats.accepted_tokens == engine.stats.drafted_tokens == 30
+
+
+def test_settings_compile_nothing_and_seeds_repeat(params, compilations):
+    def run(**asked):
+        drafter = DRAFTERS["chain"](params)
+        return tokens_of(jaxllm.generate(params, [TEXT], draft=drafter, max_new_tokens=9, **asked))
+
+    run()
+    compilations.clear()
+    asked = {"temperature": 1.2, "top_p": 0.9, "repetition_penalty": 1.1}
+    assert run(**asked, seed=1) == run(**asked, seed=1) != run(**asked, seed=2)
+    assert not compilations
+
+
+@pytest.mark.parametrize(("tokens", "rows"), [(5, 1), (19, 2), (20, 4), (512, 64)])
+def test_every_running_sequence_can_verify_in_one_step(params, tokens, rows):
+    assert (
+        settle(params, Options(draft=jaxllm.NGram(), max_num_tokens=tokens)).max_batch_size == rows
+    )
+
+
+def test_new_weights_keep_live_requests(params):
+    engine = jaxllm.Engine(params, draft=DRAFTERS["chain"](params), **SIZES)
+    engine.add(TEXT[:9], max_new_tokens=30)
+    for _ in range(4):
+        engine.step()
+    engine.update_params(params)
+    while engine.busy:
+        updates = engine.step()
+    models.assert_greedy(params, [updates[-1].completion])
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ([1, 2, 3, 4, 5, 9, 2, 7, 7, 1, 2], [3, 4, 5]),  # the longest match
+        ([2, 3, 4, 5, 2, 6, 7, 8, 2], [6, 7, 8]),  # the latest
+        ([5, 1, 2, 1, 2], [1, 2, 1]),  # a text that repeats itself
+        ([1, 2, 3], [-1, -1, -1]),
+        ([0], [-1, -1, -1]),
+    ],
+)
+def test_ngram(text, expected):
+    tokens = jnp.array([*text, *text, *[0] * 30][:24])
+    assert jaxllm.NGram(num_drafts=3).propose(tokens, len(text)).tolist() == expected
+
+
+def test_refusals(params):
+    def engine(draft, **options):
+        return jaxllm.Engine(params, draft=draft, **SIZES | options)
+
+    class Short(jaxllm.Drafter):
+        tree = (2, 1)
+
+        def propose(self, tokens, length):
+            return tokens[:2]
+
+    wider = params.replace(config=dataclasses.replace(params.config, vocab_size=300))
+    files = dict(params.tokenizer.files)
+    files["tokenizer.json"] = files["tokenizer.json"].replace(b"<0x41>", b"A")
+    renamed = params.replace(tokenizer=type(params.tokenizer)(files))
+    for call, message in [
+        (lambda: engine(jaxllm.DraftModel(wider)), "another vocabulary: 300 tokens"),
+        (lambda: engine(jaxllm.DraftModel(renamed)), "another vocabulary: token 65 is 'A'"),
+        (lambda: engine(params), "must be a drafter"),
+        (lambda: engine(DRAFTERS["tree"](params), sparse=ROCKET), "chains only"),
+        (lambda: engine(jaxllm.NGram(), max_num_tokens=4), "its drafts are 5"),
+        (lambda: engine(Short()).generate([[1]]), "array of 4 integers"),
+        (lambda: engine(jaxllm.Drafter()), "tree lists how many children"),
+        (lambda: jaxllm.NGram(num_drafts=0), "at least 1"),
+        (lambda: jaxllm.DraftModel(params, tree=(9, 9, 9)), "more than 127 drafts"),
+        (lambda: jaxllm.DraftModel(params, num_drafts=4, tree=(2, 2)), "give one"),
+        (lambda: jaxllm.DraftModel("a/name"), "must come from jaxllm.load"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()

@@ -1,0 +1,52 @@
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+import jaxllm
+
+PROMPT = "The capital of France is"
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"), [("generate.py", str), ("decode_loop.py", lambda text: repr(text)[1:-1])]
+)
+def test_examples_print_the_greedy_text(name, shown, folder, monkeypatch, capsys):
+    (expected,) = jaxllm.generate(jaxllm.load(folder), PROMPT, max_new_tokens=4)
+    run(monkeypatch, name, folder)
+    assert shown(PROMPT + expected.text) in capsys.readouterr().out
+
+
+def run(monkeypatch, name, *args):
+    monkeypatch.setattr(sys, "argv", [name, *map(str, args)])
+    runpy.run_path(str(Path(__file__).parents[1] / "examples" / name), run_name="__main__")
+
+
+def test_a_policy_of_ones_own_frees_pages(folder, monkeypatch, capsys):
+    run(monkeypatch, "own_policy.py", folder)
+    dense, ours = capsys.readouterr().out.splitlines()
+    assert dense.endswith("from 31 pages") and ours.endswith("from 2 pages")
+
+
+def test_a_drafter_of_ones_own_keeps_the_text(folder, monkeypatch, capsys):
+    prompt = "The months of the year are January, February,"
+    (expected,) = jaxllm.generate(jaxllm.load(folder), prompt, max_new_tokens=20)
+    run(monkeypatch, "own_drafter.py", folder)
+    assert prompt + expected.text in capsys.readouterr().out
+
+
+def test_sparse_attention(folder, monkeypatch, capsys, tmp_path):
+    row = json.dumps({"input_context": "x" * 90, "input_query": "Why?", "outputs": ["Because"]})
+    (tmp_path / "in").write_text(f"{row}\r\n\r\n{row}\r\nbroken", encoding="utf-16")
+    flags = f"""--model_path {folder} --input_file {tmp_path / "in"} --algo rocketkv
+        --attention_backend vanilla --window_size 8 --kernel_size 5 --prompt_budget 40
+        --max_seq_len 128 --max_batch_size 2 --max_new_tokens 3 --max_num_tokens 256
+        --tensor_parallel_size 1 --kv_cache_dtype FP8 --kv_cache_fraction 0.1""".split()
+    run(monkeypatch, "sparse_attention.py", *flags, "--num_samples", 2)
+    out = capsys.readouterr().out
+    assert out.count("Kept 40 of 94 prompt tokens") == out.count("Reference: ['Because']") == 2
+    with pytest.raises(SystemExit):
+        run(monkeypatch, "sparse_attention.py", *flags)
+    assert "line 4: a row is a JSON object" in capsys.readouterr().err
