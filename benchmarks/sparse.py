@@ -1,0 +1,107 @@
+"""RocketKV at its default settings beside dense attention, on random Llama-3.1-8B weights.
+
+XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 python benchmarks/sparse.py
+"""
+
+import contextlib
+import gc
+import itertools
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxllm
+from jaxllm.engine.options import Options
+
+LONG, BATCH = 32768, 8
+REQUESTS, PROMPT, OUTPUT = 48, 16384, 1024
+OPTIONS: dict[str, Any] = {
+    "max_batch_size": REQUESTS,
+    "max_seq_len": LONG + OUTPUT,
+    "kv_cache_fraction": 0.95,
+    "page_size": 64,
+}
+rng = np.random.default_rng(0)
+
+
+def prompts(engine: jaxllm.Engine, count: int, length: int) -> list[list[int]]:
+    return rng.integers(engine.params.config.vocab_size, size=(count, length)).tolist()
+
+
+@contextlib.contextmanager
+def compile_seconds() -> Iterator[list[float]]:
+    spent: list[float] = []
+
+    def listen(event: str, duration_secs: float, **_: Any) -> None:
+        if "/compile/" in event:
+            spent.append(duration_secs)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield spent
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def second_token(engine: jaxllm.Engine) -> float:
+    """The first token is drawn before eviction, so the wait for it could hide that cost."""
+    (prompt,) = prompts(engine, 1, LONG)
+    start = time.perf_counter()
+    engine.add(prompt, max_new_tokens=2)
+    while engine.busy:
+        engine.step()
+    return time.perf_counter() - start
+
+
+def decode_step(engine: jaxllm.Engine, batch: int, length: int) -> tuple[float, float]:
+    """The median seconds of a step that serves all sequences, and the pages that each holds."""
+    for prompt in prompts(engine, batch, length):
+        engine.add(prompt, max_new_tokens=64)
+    ends, pages = [], []
+    while engine.busy:
+        if len(engine.step()) == batch:
+            ends.append(time.perf_counter())
+            pages.append(engine.stats.pages_in_use / batch)
+    return statistics.median(b - a for a, b in itertools.pairwise(ends)), pages[0]
+
+
+def throughput(engine: jaxllm.Engine) -> float:
+    """Output tokens/s. The work is too long to run twice, so compiling is taken off its time."""
+    work = prompts(engine, REQUESTS, PROMPT)
+    with compile_seconds() as spent:
+        start = time.perf_counter()
+        results = engine.generate(work, max_new_tokens=OUTPUT)
+        seconds = time.perf_counter() - start - sum(spent)
+    if any(len(result.token_ids) != OUTPUT for result in results) or engine.stats.pages_in_use:
+        raise AssertionError(f"a request was cut short, or a page leaked: {engine.stats}")
+    return REQUESTS * OUTPUT / seconds
+
+
+def measure(params: jaxllm.Params, sparse: jaxllm.RocketKV | None) -> dict[str, float]:
+    gc.collect()  # the engine before this one must have freed its pool
+    engine = jaxllm.Engine(params, sparse=sparse, **OPTIONS)
+    page_bytes = OPTIONS["page_size"] * Options(sparse=sparse).pool_format(params).bytes_per_slot
+    step, pages = decode_step(engine, BATCH, LONG)
+    found = {
+        "ms a decode step": step * 1e3,
+        "MiB held by a sequence": pages * page_bytes / 2**20,
+        "ms to the second token": statistics.median(second_token(engine) for _ in range(3)) * 1e3,
+    }
+    print(sparse or "dense", found, flush=True)
+    found["output tokens/s"] = throughput(engine)
+    print(found["output tokens/s"], "output tokens/s;", engine.stats, flush=True)
+    return found
+
+
+def compare(params: jaxllm.Params) -> None:
+    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
+    sparse, dense = measure(params, jaxllm.RocketKV()), measure(params, None)
+    for name, value in dense.items():
+        ours = sparse[name]
+        print(f"{name}: dense {value:.2f}, RocketKV {ours:.2f}, ratio {value / ours:.3f}")
+
+
+if __name__ == "__main__":
+    compare(jaxllm.init(jaxllm.Config.named("llama-3.1-8b"), jax.random.key(0)))
