@@ -11,14 +11,14 @@ from pathlib import Path
 import filelock
 
 from jaxllm import devices
-from jaxllm.checkpoint.folder import CONFIGS, Source
+from jaxllm.checkpoint.folder import CONFIGS, GENERATION, Source
 from jaxllm.model.tokenizer import FILES
 
 # What a save writes, and so all that overwriting may remove.
 OURS = (
     *CONFIGS,
     *FILES,
-    "generation_config.json",
+    GENERATION,
     *(
         f"{stem}{end}"
         for stem in ("model", "weights")

@@ -8,7 +8,8 @@ from typing import Any
 
 from jaxllm import progress as bars
 
-CONFIGS = ("config.json", "jaxllm.json")
+MANIFEST, HF_CONFIG, GENERATION = "jaxllm.json", "config.json", "generation_config.json"
+CONFIGS = (HF_CONFIG, MANIFEST)
 LFS_POINTER = b"version https://git-lfs"
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxllm.checkpoint import hf_config, hf_weights, shards
-from jaxllm.checkpoint.folder import Folder
+from jaxllm.checkpoint.folder import GENERATION, HF_CONFIG, MANIFEST, Folder
 from jaxllm.checkpoint.shards import Tensor
 from jaxllm.model import tokenizer as tokenizer_files
 from jaxllm.model.config import Config
@@ -19,7 +19,6 @@ from jaxllm.model.params import weight_shapes
 from jaxllm.model.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
-MANIFEST, HF_CONFIG, GENERATION = "jaxllm.json", "config.json", "generation_config.json"
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
