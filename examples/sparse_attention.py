@@ -5,6 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import jax
+
 import jaxllm
 
 BACKENDS = {"VANILLA": "xla", "TRTLLM": "auto"}
@@ -33,7 +35,7 @@ def arguments() -> argparse.ArgumentParser:
     add("--max_batch_size", type=int, help="the most sequences at a time")
     add("--max_new_tokens", type=int, default=32, help="the most tokens to generate")
     add("--max_num_tokens", type=int, help="the most tokens in a step")
-    add("--tensor_parallel_size", type=int, choices=[1], default=1, help="devices for the model")
+    add("--tensor_parallel_size", type=int, default=1, help="devices for the model")
     add("--kv_cache_dtype", type=str.lower, default="auto", help="auto, fp8 or a float type")
     add("--kv_cache_fraction", type=float, help="the cache's share of the memory that is left")
     add("--num_samples", type=int, default=10, help="the most rows to read")
@@ -65,7 +67,11 @@ def answer(args: argparse.Namespace) -> None:
         window_size=args.window_size, kernel_size=args.kernel_size, prompt_budget=args.prompt_budget
     )
     rows = read_rows(args.input_file, args.num_samples)
-    params = jaxllm.load(args.model_path)
+    size, available = args.tensor_parallel_size, jax.device_count()
+    if not 1 <= size <= available:
+        raise ValueError(f"--tensor_parallel_size is {size}, but JAX sees {available} device(s)")
+    mesh = jax.make_mesh((size,), ("model",), devices=jax.devices()[:size]) if size > 1 else None
+    params = jaxllm.load(args.model_path, mesh=mesh)
     if params.tokenizer is None:
         raise ValueError(f"{args.model_path} has no tokenizer.json")
     completions = jaxllm.generate(

@@ -4,7 +4,8 @@ from jaxllm.cache.kv_cache import KVCache
 from jaxllm.checkpoint.load import load
 from jaxllm.checkpoint.save import save
 from jaxllm.decoding.drafts import rewind, verify
-from jaxllm.decoding.forward import forward
+from jaxllm.decoding.forward import forward, score
+from jaxllm.decoding.rollout import Rollout, rollout
 from jaxllm.decoding.steps import decode_step, prefill
 from jaxllm.engine.api import generate, stream
 from jaxllm.engine.engine import Engine
@@ -31,6 +32,7 @@ __all__ = [
     "Params",
     "RandomEviction",
     "RocketKV",
+    "Rollout",
     "Sampling",
     "SnapKV",
     "SparsePolicy",
@@ -43,7 +45,9 @@ __all__ = [
     "load",
     "prefill",
     "rewind",
+    "rollout",
     "save",
+    "score",
     "stream",
     "verify",
 ]

@@ -25,6 +25,20 @@ def memory_bytes() -> int:
     return stats.get("bytes_limit") or psutil.virtual_memory().total
 
 
+def tracing() -> bool:
+    """Arrays that are made under a trace may be meant for another machine."""
+    return isinstance(jnp.zeros(()), jax.core.Tracer)
+
+
+def readable(array: Any) -> bool:
+    """Whether this process can read the array's values now."""
+    if isinstance(array, jax.core.Tracer):
+        return False
+    return (
+        not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated
+    )
+
+
 def nbytes(tree: Any) -> int:
     arrays = (leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
     return sum(array.size * array.dtype.itemsize for array in arrays)
@@ -62,17 +76,19 @@ def weight_type(dtype: DTypeLike | None, stored: DTypeLike = "bfloat16") -> np.d
     return jnp.dtype("float16" if stored == jnp.float16 else "bfloat16")
 
 
-def check_weights_fit(count: int, dtype: np.dtype) -> None:
-    """Refuses a model of `count` weights before any of them is read or made."""
+def check_weights_fit(count: int, dtype: np.dtype, shared: bool = False) -> None:
+    """Refuses a model, or a device's share of one, before any weight is read or made."""
     memory = memory_bytes()
-    if count * dtype.itemsize < memory:
+    if count * dtype.itemsize < memory or tracing():
         return
     remedy = f"At most {memory / 2e9:.1f} billion weights fit, in a 16-bit type"
     if count * 2 < memory:
         remedy = f"With dtype='bfloat16' it takes {gibibytes(count * 2)} and fits"
     if not on_cpu():
         remedy += "; JAX uses 75% of a GPU unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise"
+        remedy += ", and mesh= (--tensor-parallel-size) spreads a model over several"
+    owner = "Each device's" if shared else "The model's"
     raise ValueError(
-        f"The model's {count / 1e9:.1f} billion weights take {gibibytes(count * dtype.itemsize)} "
+        f"{owner} {count / 1e9:.1f} billion weights take {gibibytes(count * dtype.itemsize)} "
         f"in {dtype}, and the device has {gibibytes(memory)}. {remedy}."
     )

@@ -4,6 +4,8 @@ import pytest
 import jaxllm
 from tests import models
 
+jax.config.update("jax_num_cpu_devices", 4)
+
 HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
 
 

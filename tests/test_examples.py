@@ -3,6 +3,8 @@ import runpy
 import sys
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
 import jaxllm
@@ -37,13 +39,21 @@ def test_a_drafter_of_ones_own_keeps_the_text(folder, monkeypatch, capsys):
     assert prompt + expected.text in capsys.readouterr().out
 
 
+def test_grpo_compiles_once_and_its_reward_rises(folder, monkeypatch, capsys, compilations):
+    run(monkeypatch, "grpo.py", folder, "--updates", 100, "--learning-rate", 0.01)
+    rewards = [float(line.split()[3]) for line in capsys.readouterr().out.splitlines()]
+    assert len(rewards) == 100 and np.mean(rewards[:5]) < 0.3 < 0.8 < np.mean(rewards[-5:])
+    assert compilations.count("jit(update)") == 1
+
+
 def test_sparse_attention(folder, monkeypatch, capsys, tmp_path):
     row = json.dumps({"input_context": "x" * 90, "input_query": "Why?", "outputs": ["Because"]})
     (tmp_path / "in").write_text(f"{row}\r\n\r\n{row}\r\nbroken", encoding="utf-16")
     flags = f"""--model_path {folder} --input_file {tmp_path / "in"} --algo rocketkv
         --attention_backend vanilla --window_size 8 --kernel_size 5 --prompt_budget 40
         --max_seq_len 128 --max_batch_size 2 --max_new_tokens 3 --max_num_tokens 256
-        --tensor_parallel_size 1 --kv_cache_dtype FP8 --kv_cache_fraction 0.1""".split()
+        --tensor_parallel_size {min(jax.device_count(), 2)}
+        --kv_cache_dtype FP8 --kv_cache_fraction 0.1""".split()
     run(monkeypatch, "sparse_attention.py", *flags, "--num_samples", 2)
     out = capsys.readouterr().out
     assert out.count("Kept 40 of 94 prompt tokens") == out.count("Reference: ['Because']") == 2

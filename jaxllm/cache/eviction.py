@@ -41,7 +41,8 @@ def survivors(
         return policy.rank_tokens(prompt)
 
     groups = queries.reshape(len(queries), heads, -1, d).swapaxes(0, 1)
-    scores = jax.vmap(rank)(real(pools.k, 0), real(pools.v, 1), groups, jnp.arange(heads))
+    numbers = pools.split.own_index() * heads + jnp.arange(heads)
+    scores = jax.vmap(rank)(real(pools.k, 0), real(pools.v, 1), groups, numbers)
     # The window first, then the others by score, then the padding. NaN sorts last.
     tiers = jnp.where(positions < length, positions < length - len(queries), 2)
     tiers, order = jnp.broadcast_arrays(tiers, positions, scores)[:2]

@@ -3,8 +3,10 @@
 import dataclasses
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Shaped
 from numpy.typing import ArrayLike
@@ -12,6 +14,8 @@ from numpy.typing import ArrayLike
 from jaxllm import arguments, devices
 from jaxllm.cache.pools import Pools
 from jaxllm.model.config import Config
+from jaxllm.model.params import Params, split_of
+from jaxllm.model.sharding import Split
 from jaxllm.sparse.policy import Policy, check_policy, try_out
 from pallas_kernels import backends
 
@@ -23,21 +27,27 @@ class PoolFormat:
     dtype: np.dtype
     scales: Float32[np.ndarray, "layers 2"] | None
     policy: Policy | None
+    split: Split
 
     @classmethod
     def checked(
         cls,
-        config: Config,
-        model_dtype: np.dtype,
+        params: Params,
         dtype: DTypeLike | None,
         scales: ArrayLike | None,
         policy: Policy | None = None,
     ) -> Self:
+        config, model_dtype = params.config, params.dtype
         stored = model_dtype if dtype is None else devices.cache_type("the cache's dtype", dtype)
         table = None if scales is None else _checked_scales(scales, stored, config)
         if policy := check_policy(policy, config):
             try_out(policy, config, model_dtype)
-        return cls(config, model_dtype, stored, table, policy)
+        return cls(config, model_dtype, stored, table, policy, split_of(params))
+
+    @property
+    def devices(self) -> int:
+        """Those that share a slot's bytes."""
+        return self.split.parts if self.split.mesh else 1
 
     @property
     def bytes_per_slot(self) -> int:
@@ -76,21 +86,28 @@ class PoolFormat:
 
         def pool(rows: int, width: int, dtype: np.dtype) -> Shaped[Array, "pages heads rows width"]:
             held = jnp.uint8 if dtype.itemsize == 1 and devices.on_cpu() else dtype
-            return jnp.zeros((pages, heads, rows, width), held)
+            return self._zeros((pages, heads, rows, width), held, head_axis=1)
 
         def layer(index: int) -> Pools:
             shape = (windows, self._window_size, config.num_attention_heads, d)
             return Pools(
                 stored_k=pool(page_size, d, self.dtype),
                 stored_v=pool(page_size, d, self.dtype),
-                scales=None if self.scales is None else jnp.asarray(self.scales[index]),
+                scales=None
+                if self.scales is None
+                else self.split.place(jnp.asarray(self.scales[index])),
                 dtype=self.dtype,
                 stored_summaries=pool(page_size // size, 2 * d, summary_dtype) if size else None,
                 summary_dtype=summary_dtype if size else None,
-                windows=jnp.zeros(shape, self.model_dtype) if all(shape) else None,
+                windows=self._zeros(shape, self.model_dtype, head_axis=2) if all(shape) else None,
+                split=self.split,
             )
 
         return tuple(map(layer, range(config.num_hidden_layers)))
+
+    def _zeros(self, shape: tuple[int, ...], dtype: DTypeLike, head_axis: int) -> Array:
+        sharding = self.split.sharding(self.split.spec(head_axis))
+        return jnp.zeros(shape, dtype) if sharding is None else _zeros_on(sharding, shape, dtype)
 
     @property
     def _summary(self) -> tuple[int, np.dtype]:
@@ -102,6 +119,12 @@ class PoolFormat:
     @property
     def _window_size(self) -> int:
         return self.policy.window_size if self.policy and self.policy.prompt_budget else 0
+
+
+@jax.jit(static_argnums=(0, 1, 2))
+def _zeros_on(sharding: NamedSharding, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """No device ever holds more than its share."""
+    return jax.device_put(jnp.zeros(shape, dtype), sharding)
 
 
 def _checked_scales(

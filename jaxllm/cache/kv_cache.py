@@ -2,25 +2,36 @@
 
 import dataclasses
 import functools
+import numbers
 from typing import Self
 
 import flax.struct
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int
 from numpy.typing import ArrayLike
 
 from jaxllm import arguments, devices
-from jaxllm.cache import eviction
+from jaxllm.cache import branches, eviction
 from jaxllm.cache.format import PoolFormat
-from jaxllm.cache.pools import Pools
+from jaxllm.cache.pools import Pools, over_heads
+from jaxllm.inputs import concrete, integers
 from jaxllm.model.params import Params, check_params
 from jaxllm.sparse.policy import Policy
 from pallas_kernels.backends import Backend
 
 PAGE_SIZE = 64
+
+
+@flax.struct.dataclass
+class Branch:
+    """Each row may write `room` slots from its start on. The pages before those are shared."""
+
+    starts: Int[Array, " batch"]
+    room: int = flax.struct.field(pytree_node=False)
 
 
 @flax.struct.dataclass
@@ -44,6 +55,7 @@ class KVCache:
     backend: Backend = flax.struct.field(pytree_node=False)
     sparse: Policy | None = flax.struct.field(pytree_node=False, default=None)
     max_prompt_len: int | None = flax.struct.field(pytree_node=False, default=None)
+    branch: Branch | None = None
 
     @classmethod
     def create(
@@ -73,7 +85,7 @@ class KVCache:
         batch_size = arguments.integer("batch_size", batch_size)
         max_len = arguments.integer("max_len", max_len)
         page_size = arguments.integer("page_size", page_size)
-        stored = PoolFormat.checked(params.config, params.dtype, dtype, kv_scales, sparse)
+        stored = PoolFormat.checked(params, dtype, kv_scales, sparse)
         backend = stored.backend(backend, page_size, traced=True)
         if max_prompt_len is not None:
             max_prompt_len = arguments.integer("max_prompt_len", max_prompt_len, most=max_len)
@@ -81,25 +93,43 @@ class KVCache:
             max_prompt_len = None
         pages = batch_size * -(-(max_prompt_len or max_len) // page_size)
         size = pages * page_size * stored.bytes_per_slot + batch_size * stored.bytes_per_window
-        memory = devices.memory_bytes()
-        if size > memory and not isinstance(
-            jnp.zeros(()), jax.core.Tracer
-        ):  # a traced cache may be meant for elsewhere
+        size, memory = size // stored.devices, devices.memory_bytes()
+        if size > memory and not devices.tracing():
             raise ValueError(
                 f"the cache would take {devices.gibibytes(size)}, and the device has "
                 f"{devices.gibibytes(memory)}; lower batch_size or max_len"
             )
+        place = stored.split.place
         return cls(
             pools=stored.empty(pages, page_size, windows=batch_size),
-            page_table=jnp.arange(pages, dtype=jnp.int32).reshape(batch_size, -1),
-            kv_lens=jnp.zeros(batch_size, jnp.int32),
-            positions=jnp.zeros(batch_size, jnp.int32),
-            overflowed=jnp.zeros(batch_size, bool),
+            page_table=place(jnp.arange(pages, dtype=jnp.int32).reshape(batch_size, -1)),
+            kv_lens=place(jnp.zeros(batch_size, jnp.int32)),
+            positions=place(jnp.zeros(batch_size, jnp.int32)),
+            overflowed=place(jnp.zeros(batch_size, bool)),
             max_len=max_len,
             backend=backend,
             sparse=stored.policy,
             max_prompt_len=max_prompt_len,
         )
+
+    def fork(
+        self, rows: int | Int[Array | np.ndarray, " rows"], *, max_new_tokens: int | None = None
+    ) -> Self:
+        """A cache whose row i goes on from this one's `rows[i]`, independently of the others.
+
+        Args:
+            rows: Indices, in any order and number; or a count, to repeat every row that often.
+            max_new_tokens: Without it, each row gets a copy of its pages. With it, rows share
+                their full pages, and each has room for just this many more tokens.
+        """
+        if isinstance(rows, numbers.Integral):
+            rows = np.arange(self.batch_size).repeat(arguments.integer("rows", rows))
+        rows = integers("rows", rows, rows=None)
+        if concrete(rows) and not 0 <= rows.min() <= rows.max() < self.batch_size:
+            raise ValueError(f"rows must lie in 0..{self.batch_size - 1}, not {rows.tolist()}")
+        if max_new_tokens is not None:
+            max_new_tokens = arguments.integer("max_new_tokens", max_new_tokens)
+        return _fork(self, rows, max_new_tokens)
 
     @property
     def batch_size(self) -> int:
@@ -125,26 +155,52 @@ def check_cache(cache: object) -> None:
         raise TypeError(f"cache must be a jaxllm.KVCache, not a {type(cache).__name__}")
 
 
+@jax.jit(static_argnames="room")
+def _fork(cache: KVCache, rows: Int[Array, " rows"], room: int | None) -> KVCache:
+    asked = cache.pools[0].split.place(rows)
+    rows = asked.clip(0, cache.batch_size - 1)
+    new = dataclasses.replace(
+        cache,
+        kv_lens=cache.kv_lens[rows],
+        positions=cache.positions[rows],
+        overflowed=cache.overflowed[rows] | (rows != asked),
+        max_len=cache.max_len + (room or 0),
+        branch=None if room is None else Branch(cache.kv_lens[rows], room),
+    )
+    parents = (cache.pools, rows, cache.page_table[rows])
+    if room is None:
+        table, pools = branches.copied(*parents)
+    else:
+        width = -(-new.max_slots // cache.pools[0].page_size)
+        table, pools = branches.shared(*parents, new.kv_lens, room, width)
+    return dataclasses.replace(new, page_table=table, pools=pools)
+
+
 def evict(cache: KVCache) -> KVCache:
     """The cache of the survivors, in new pools. Positions go on counting."""
     policy = cache.sparse
     assert policy is not None and policy.prompt_budget is not None
     bare = tuple(dataclasses.replace(pools, windows=None) for pools in cache.pools)
-    new = dataclasses.replace(cache, pools=bare)
+    new = dataclasses.replace(cache, pools=bare, branch=None)
     pages = cache.batch_size * -(-new.max_slots // bare[0].page_size)
-    table = jnp.arange(pages, dtype=jnp.int32).reshape(cache.batch_size, -1)
-    prompts = (cache.page_table, cache.kv_lens, jnp.arange(cache.batch_size))
+    table = bare[0].split.place(jnp.arange(pages, dtype=jnp.int32).reshape(cache.batch_size, -1))
+
+    def move(
+        pools: tuple[Pools, Pools], layer: Array, table: Array, old_table: Array, lens: Array
+    ) -> tuple[None, tuple[Pools, Pools]]:
+        old, target = pools
+        survivors = functools.partial(eviction.survivors, policy, old, layer)
+        kept = lax.map(lambda prompt: survivors(*prompt), (old_table, lens, jnp.arange(len(lens))))
+        target = target.map_pages(lambda pool: jnp.zeros_like(pool, shape=(pages, *pool.shape[1:])))
+        return None, (old, eviction.place(target, kept, table, lens))
 
     @jax.jit  # one trace for all layers
-    def move(layer: Int[Array, ""], old: Pools, target: Pools) -> Pools:
-        survivors = functools.partial(eviction.survivors, policy, old, layer)
-        kept = lax.map(lambda prompt: survivors(*prompt), prompts)
-        target = target.map_pages(lambda pool: jnp.zeros_like(pool, shape=(pages, *pool.shape[1:])))
-        return eviction.place(target, kept, table, cache.kv_lens)
+    def moved(layer: Int[Array, ""], *pools: Pools) -> Pools:
+        return over_heads(move, pools, layer, table, cache.page_table, cache.kv_lens)[1][1]
 
     return dataclasses.replace(
         new,
-        pools=tuple(map(move, range(len(bare)), cache.pools, bare)),
+        pools=tuple(map(moved, range(len(bare)), cache.pools, bare)),
         page_table=table,
         kv_lens=jnp.minimum(cache.kv_lens, policy.prompt_budget),
     )

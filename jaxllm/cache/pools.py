@@ -3,16 +3,18 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Float32, Int, Shaped
 
 import pallas_kernels
 from jaxllm.cache.batch import sequence_of_rows
+from jaxllm.model.sharding import ONE_DEVICE, Split
 from pallas_kernels.backends import Backend
 
 
@@ -35,6 +37,7 @@ class Pools:
     stored_summaries: Shaped[Array, "pages kv_heads rows 2*d"] | None = None
     summary_dtype: np.dtype | None = flax.struct.field(pytree_node=False, default=None)
     windows: Float[Array, "prompts window q_heads d"] | None = None
+    split: Split = flax.struct.field(pytree_node=False, default=ONE_DEVICE)  # of the heads
 
     @property
     def k(self) -> Float[Array, "pages kv_heads page_size d"]:
@@ -98,6 +101,37 @@ class Pools:
     def copy_page(self, source: Int[Array, ""] | int, target: Int[Array, ""] | int) -> Self:
         return self.map_pages(lambda pool: pool.at[target].set(pool[source]))
 
+    def specs(self) -> Self:
+        """The same pytree, with each array's `PartitionSpec` in its place."""
+        axes = {"stored_k": 1, "stored_v": 1, "stored_summaries": 1, "windows": 2, "scales": None}
+        held = {name: axis for name, axis in axes.items() if getattr(self, name) is not None}
+        changes: dict[str, Any] = {name: self.split.spec(axis) for name, axis in held.items()}
+        return dataclasses.replace(self, **changes)
+
+
+def over_heads(
+    function: Callable[..., tuple[Any, tuple[Pools, ...]]],
+    pools: tuple[Pools, ...],
+    *others: Any,
+    specs: tuple[Any, ...] = (),
+) -> tuple[Any, tuple[Pools, ...]]:
+    """Calls `function(pools, *others)` with each device's share of the heads.
+
+    It returns something that all devices agree on, and pools like those that it was given.
+    `specs` are those of the first of `others`; the rest go whole to every device.
+    """
+    split, layout = pools[0].split, tuple(layer.specs() for layer in pools)
+
+    def marked(pools: tuple[Pools, ...], split: Split) -> tuple[Pools, ...]:
+        return tuple(dataclasses.replace(layer, split=split) for layer in pools)
+
+    def on_device(pools: tuple[Pools, ...], *others: Any) -> tuple[Any, tuple[Pools, ...]]:
+        found, pools = function(marked(pools, split.inside), *others)
+        return found, marked(pools, split)
+
+    in_specs = (layout, *specs, *[P()] * (len(others) - len(specs)))
+    return split.run(on_device, (pools, *others), in_specs, (P(), layout))
+
 
 def keep_accepted(
     pools: tuple[Pools, ...],
@@ -116,12 +150,17 @@ def keep_accepted(
     offsets = jnp.pad(jnp.cumsum(counts.clip(0, accepted.shape[1]), dtype=jnp.int32), (1, 0))
     owners = sequence_of_rows(offsets, accepted.size)
     indices = accepted[owners, jnp.arange(accepted.size) - offsets[owners]]
-    stored = [layer.stored_k for layer in pools], [layer.stored_v for layer in pools]
-    keys, values, kv_lens = pallas_kernels.rewind(
-        *stored, page_table, kv_lens, offsets, indices, num_drafts, backend=backend
-    )
-    layers = zip(pools, keys, values, strict=True)
-    return tuple(dataclasses.replace(p, stored_k=k, stored_v=v) for p, k, v in layers), kv_lens
+
+    def rewind(
+        pools: tuple[Pools, ...], moves: tuple[Array, Array, Array, Array]
+    ) -> tuple[Array, tuple[Pools, ...]]:
+        stored = [layer.stored_k for layer in pools], [layer.stored_v for layer in pools]
+        keys, values, lens = pallas_kernels.rewind(*stored, *moves, num_drafts, backend=backend)
+        layers = zip(pools, keys, values, strict=True)
+        return lens, tuple(dataclasses.replace(p, stored_k=k, stored_v=v) for p, k, v in layers)
+
+    kv_lens, pools = over_heads(rewind, pools, (page_table, kv_lens, offsets, indices))
+    return pools, kv_lens
 
 
 def _saturate(x: Float[Array, "*shape"], dtype: np.dtype | None) -> Float[Array, "*shape"]:

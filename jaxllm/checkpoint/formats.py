@@ -46,7 +46,7 @@ class Checkpoint:
         return Tokenizer(files) if "tokenizer.json" in files else None
 
 
-def read(folder: Folder, check: Callable[[Config], None] = lambda config: None) -> Checkpoint:
+def read(folder: Folder, check: Callable[[Config], object] = lambda config: None) -> Checkpoint:
     """`check` sees the configuration before any weight is downloaded."""
     converted = folder.has(MANIFEST)
     if not converted and not folder.has(HF_CONFIG):

@@ -3,19 +3,23 @@
 import warnings
 
 import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
 from jaxllm import devices
 from jaxllm import progress as bars
 from jaxllm.checkpoint import formats
 from jaxllm.checkpoint.folder import Source, open_folder
-from jaxllm.model.params import Params, count_weights, nest
+from jaxllm.model.params import Params, checked_split, nest
+from jaxllm.model.sharding import Split
 
 
 def load(
     source: Source,
     *,
     dtype: DTypeLike | None = None,
+    mesh: Mesh | None = None,
     revision: str | None = None,
     progress: bool | None = None,
 ) -> Params:
@@ -24,13 +28,14 @@ def load(
     Args:
         source: A Hub id, a Hugging Face folder or a converted folder.
         dtype: By default float32 on the CPU, and the checkpoint's 16-bit type on a GPU.
+        mesh: Splits the weights over its `"model"` axis. It may have a `"data"` axis too.
         revision: A branch, tag or commit on the Hub.
         progress: Whether to show progress; by default, if standard error is a terminal.
     """
     sized_as = devices.weight_type(dtype)
     checkpoint = formats.read(
         open_folder(source, revision, progress),
-        check=lambda config: devices.check_weights_fit(count_weights(config), sized_as),
+        check=lambda config: checked_split(config, sized_as, mesh),
     )
     checkpoint = checkpoint.astype(devices.weight_type(dtype, checkpoint.dtype))
     tokenizer = checkpoint.tokenizer()
@@ -40,10 +45,18 @@ def load(
             "apply, so its output can differ from that of transformers.",
             stacklevel=2,
         )
-    weights = {}
+    split, weights = Split.checked(checkpoint.config, mesh), {}
     with bars.task("Loading the weights", checkpoint.nbytes, progress) as advance:
         for name, weight in checkpoint.weights.items():
+            sharding = split.sharding(split.weight_spec(checkpoint.config, name))
             # Waiting keeps host copies from piling up behind a slow transfer.
-            weights[name] = jax.device_put(weight.read()).block_until_ready()
+            weights[name] = _put(weight.read(), sharding).block_until_ready()
             advance(weight.nbytes)
-    return Params(nest(weights), checkpoint.config, tokenizer, checkpoint.generation_config)
+    return Params(nest(weights), checkpoint.config, tokenizer, checkpoint.generation_config, mesh)
+
+
+def _put(weight: np.ndarray, sharding: NamedSharding | None) -> jax.Array:
+    """Each process fills its own devices, without hearing from the others."""
+    if sharding is None:
+        return jax.device_put(weight)
+    return jax.make_array_from_callback(weight.shape, sharding, weight.__getitem__)

@@ -31,6 +31,11 @@ def save(
     """
     check_params(params)
     arguments.choice("format", format, FORMATS)
+    if not all(map(devices.readable, flatten(params.weights).values())):
+        raise ValueError(
+            "some weights lie with other processes; call multihost_utils.process_allgather("
+            "params, tiled=True) in every process, and save its result in one"
+        )
     weights = {
         name: shards.Tensor(x.shape, devices.float_type(x.dtype), functools.partial(_to_host, x))
         for name, x in flatten(params.weights).items()

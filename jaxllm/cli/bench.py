@@ -1,5 +1,6 @@
 """`jaxllm bench`"""
 
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -19,7 +20,7 @@ from pallas_kernels.backends import default_device
 @grouped
 def bench(
     model: Annotated[
-        str, typer.Argument(help=f"A checkpoint, or random weights: {' or '.join(SHAPES)}.")
+        str, typer.Argument(help=f"A checkpoint, or random weights: {', '.join(SHAPES)}.")
     ],
     *,
     batch_size: Annotated[
@@ -27,6 +28,10 @@ def bench(
     ] = None,
     prompt_len: Annotated[int, typer.Option(min=1, help="Random tokens in each prompt.")] = 1024,
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs; the median counts.")] = 3,
+    profile: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Trace one more run of each batch size into this folder."),
+    ] = None,
     quiet: Quiet = False,
     loading: Values,
     sampling: Values,
@@ -34,21 +39,29 @@ def bench(
 ) -> None:
     """Time generation end to end, beside the ceilings of the device. It generates 128 tokens."""
     new_tokens = sampling.pop("max_new_tokens", 128)
+    if profile:
+        _check_writable(profile)
     if model in SHAPES and not Path(model).is_dir():
-        params = init(Config.named(model), jax.random.key(0), dtype=loading.get("dtype"))
+        how = {name: loading.get(name) for name in ("dtype", "mesh")}
+        params = init(Config.named(model), jax.random.key(0), **how)
     else:
         params = load(model, **loading, progress=not quiet)
     slot_bytes = Options(**engine).pool_format(params).bytes_per_slot
     with progress.task("Measuring the ceilings", None, not quiet):
         bandwidth, flops = ceilings.read_bytes_per_second(), ceilings.flops_per_second(params.dtype)
-    print(f"{model}, {params.dtype}, on {default_device().device_kind}, JAX {jax.__version__}")
+    count = params.mesh.size if params.mesh else 1
+    bandwidth, flops = count * bandwidth, count * flops
+    where = (f"{count} x " if count > 1 else "") + default_device().device_kind
+    print(f"{model}, {params.dtype}, on {where}, JAX {jax.__version__}")
     print(f"ceilings: reading {bandwidth / 1e9:,.0f} GB/s, products {flops / 1e9:,.0f} GFLOP/s")
     if engine.get("sparse") or engine.get("draft"):
         print("decode's ceiling is that of dense attention without drafts")
 
     for size in batch_size or [1]:
         with progress.task(f"Compiling, checking and timing batch {size}", None, not quiet):
-            found = speed.measure(params, size, prompt_len, new_tokens, sampling, engine, repeats)
+            found = speed.measure(
+                params, size, prompt_len, new_tokens, sampling, engine, repeats, profile
+            )
         step_bytes = speed.decode_bytes(params, slot_bytes, size, prompt_len + new_tokens / 2)
         print(f"batch {size}, {prompt_len} tokens in, {new_tokens} out")
         print(f"  checked   logprobs within {found.logprob_error:.2g} of forward")
@@ -59,6 +72,16 @@ def bench(
             share = accepted / max(drafted, 1)
             print(f"  drafts    {accepted} of {drafted} accepted ({share:.0%}), on random prompts")
         print(f"  generate  {found.generate:10,.1f} new tokens/s over the whole call", flush=True)
+    if profile:
+        print(f"profile in {profile}: open its perfetto_trace.json.gz in Perfetto, or it in XProf")
+
+
+def _check_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise OSError(f"--profile cannot write to the folder {folder}: {error.strerror}") from None
 
 
 def _rate(name: str, rate: float | None, ceiling: float) -> None:

@@ -1,5 +1,6 @@
 """`jaxllm convert`"""
 
+import functools
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +11,7 @@ from jaxllm.cli.flags import Model, Quiet, Values, grouped
 from jaxllm.cli.terminal import tell
 
 
-@grouped
+@functools.partial(grouped, without=["tensor_parallel_size"])
 def convert(
     source: Model,
     dest: Annotated[Path, typer.Argument(help="The folder to write.")],

@@ -5,12 +5,16 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
+import jax
 import typer
+from jax.sharding import Mesh
 
+from jaxllm import arguments, devices
 from jaxllm.checkpoint.load import load
 from jaxllm.cli import policies
 from jaxllm.engine.options import Options
 from jaxllm.engine.sampling import Sampling
+from jaxllm.model.sharding import MODEL
 from jaxllm.speculative.draft_model import DraftModel
 from jaxllm.speculative.drafter import Drafter, NGram
 
@@ -24,6 +28,7 @@ GROUPS: dict[str, dict[str, tuple[Any, str]]] = {
     "loading": {
         "dtype": (str, "bfloat16, float16 or float32."),
         "revision": (str, "A branch, tag or commit on the Hub."),
+        "tensor_parallel_size": (int, "Split the model over this many devices."),
     },
     "sampling": {
         "max_new_tokens": (int, "The most tokens to generate."),
@@ -78,6 +83,8 @@ def grouped(command: Callable[..., None], without: Sequence[str] = ()) -> Callab
             flags = {name: values.pop(name, None) for name in GROUPS[group]}
             values[group] = {name: value for name, value in flags.items() if value is not None}
         Sampling(**values.get("sampling", {}))
+        if (size := values.get("loading", {}).pop("tensor_parallel_size", None)) is not None:
+            values["loading"]["mesh"] = _mesh(size)
         engine = values.get("engine", {})
         if "sparse" in engine:
             engine["sparse"] = policies.parse_policy(engine["sparse"])
@@ -93,6 +100,14 @@ def grouped(command: Callable[..., None], without: Sequence[str] = ()) -> Callab
     wrapper.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
     return wrapper
+
+
+def _mesh(size: int) -> Mesh | None:
+    found = jax.local_devices()
+    if arguments.integer("--tensor-parallel-size", size) > len(found):
+        hint = f"; JAX_NUM_CPU_DEVICES={size} makes more of a CPU" if devices.on_cpu() else ""
+        raise ValueError(f"--tensor-parallel-size is {size}, but JAX sees {len(found)}{hint}")
+    return jax.make_mesh((size,), (MODEL,), devices=found[:size]) if size > 1 else None
 
 
 def _drafter(name: str, ngram: NGram, values: Values) -> Drafter:

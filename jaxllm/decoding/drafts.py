@@ -11,7 +11,7 @@ from jaxllm import arguments
 from jaxllm.cache.kv_cache import KVCache, check_cache
 from jaxllm.cache.pools import keep_accepted
 from jaxllm.decoding import steps
-from jaxllm.decoding.inputs import check_tokens, concrete, integers
+from jaxllm.inputs import check_tokens, concrete, integers
 from jaxllm.model.params import Params
 
 
@@ -77,6 +77,16 @@ def rewind(
             raise ValueError(
                 f"sequence {held.argmin()} holds {held.min()} tokens, not {num_drafts} drafts"
             )
+        if (
+            cache.branch
+            and (held - np.asarray(cache.branch.starts) < num_drafts)[
+                ~np.asarray(cache.overflowed)
+            ].any()
+        ):
+            raise ValueError(
+                "the drafts came before a fork, and lie in shared pages; rewind first, or fork "
+                "without max_new_tokens"
+            )
     return _rewind(cache, num_drafts, accepted[:, :most], counts)
 
 
@@ -87,6 +97,10 @@ def _rewind(
     accepted: Int[Array, "batch most"],
     counts: Int[Array, " batch"],
 ) -> KVCache:
+    accepted, counts = cache.pools[0].split.place((accepted, counts))
+    if cache.branch:
+        shared = cache.kv_lens - num_drafts < cache.branch.starts
+        cache = dataclasses.replace(cache, overflowed=cache.overflowed | shared)
     lens = jnp.where(cache.overflowed, 0, cache.kv_lens)  # those rows took no drafts
     pools, kept = keep_accepted(
         cache.pools, cache.page_table, lens, num_drafts, accepted, counts, cache.backend

@@ -32,11 +32,14 @@ def penalise(
 
 @jax.named_scope("sampling")
 def sample(
-    logits: Float32[Array, "rows vocab"], settings: Settings, positions: Int[Array, " rows"]
+    logits: Float32[Array, "rows vocab"],
+    settings: Settings,
+    positions: Int[Array, " rows"],
+    filters: bool = True,
 ) -> tuple[Int[Array, " rows"], Float32[Array, " rows"]]:
     """Returns each row's token for `positions`, and its logprob before the filters."""
     greedy, scaled = settings.temperature == 0, tempered(logits, settings)
-    filtered = jnp.where(kept(jnp.exp(scaled), settings), scaled, -jnp.inf)
+    filtered = jnp.where(kept(jnp.exp(scaled), settings), scaled, -jnp.inf) if filters else scaled
     drawn = jax.vmap(jax.random.categorical)(keys(settings, positions, DRAW), filtered)
     tokens = jnp.where(greedy, logits.argmax(axis=1), drawn).astype(jnp.int32)
     chosen = jnp.take_along_axis(scaled, tokens[:, None], axis=1)[:, 0]

@@ -11,11 +11,10 @@ from jaxtyping import Array, Float32, Int
 from jaxllm.cache.attention import PagedAttention
 from jaxllm.cache.batch import Batch, Frontier, SparseStep, sequence_of_rows
 from jaxllm.cache.kv_cache import KVCache, check_cache, evict
-from jaxllm.cache.pools import Pools
+from jaxllm.cache.pools import Pools, over_heads
 from jaxllm.cache.sparse_attention import SparseAttention
-from jaxllm.decoding.inputs import check_tokens, concrete, integers
-from jaxllm.model.llama import Llama
-from jaxllm.model.params import Params, check_params
+from jaxllm.inputs import check_tokens, concrete, integers, padded_rows
+from jaxllm.model.params import Params, as_share, check_params, run_model, specs, split_of
 from jaxllm.model.rope import rotation
 from pallas_kernels.backends import Backend
 
@@ -27,15 +26,17 @@ def run_batch(
 
     In a batch that only decodes, it returns those after every token.
     """
-    config = params.config
-    rotate = rotation(config, batch.positions, batch.prompt_lens[batch.sequences])
-    dense = (batch, config.window_left, backend)
-    attend = SparseAttention(*dense, batch.sparse) if batch.sparse else PagedAttention(*dense)
-    rows = None if batch.decode_only else batch.last_rows
-    out: Any = Llama(config).apply(
-        {"params": params.weights}, batch.tokens, rotate, attend, pools, rows
-    )
-    return out
+
+    def run(pools: tuple[Pools, ...], params: Params, batch: Batch) -> tuple[Array, Any]:
+        config = params.config
+        rotate = rotation(config, batch.positions, batch.prompt_lens[batch.sequences])
+        dense = (batch, config.window_left, backend)
+        attend = SparseAttention(*dense, batch.sparse) if batch.sparse else PagedAttention(*dense)
+        rows = None if batch.decode_only else batch.last_rows
+        out, pools = run_model(as_share(params), batch.tokens, rotate, attend, pools, rows)
+        return out.logits(), pools
+
+    return over_heads(run, pools, params, batch, specs=(specs(params),))
 
 
 def prefill(
@@ -58,14 +59,7 @@ def prefill(
             chunk that is not final needs them.
     """
     check_model(params, cache)
-    tokens = integers("tokens", tokens, batch=cache.batch_size, length=None)
-    lengths = integers("lengths", lengths, batch=cache.batch_size)
-    if concrete(lengths):
-        if lengths.min() < 0 or lengths.max() > tokens.shape[1]:
-            raise ValueError(f"lengths must lie in 0..{tokens.shape[1]}, not {lengths.tolist()}")
-        check_tokens(
-            tokens, params.config.vocab_size, lengths[:, None] > np.arange(tokens.shape[1])
-        )
+    tokens, lengths = padded_rows(tokens, lengths, params.config.vocab_size, cache.batch_size)
     _check_room(cache, lengths)
     if total_lengths is not None:
         total_lengths = integers("total_lengths", total_lengths, batch=cache.batch_size)
@@ -100,6 +94,7 @@ def _prefill(
     lengths: Int[Array, " batch"],
     total_lengths: Int[Array, " batch"] | None,
 ) -> tuple[Float32[Array, "batch vocab"], KVCache]:
+    tokens, lengths, total_lengths = split_of(params).place((tokens, lengths, total_lengths))
     lengths, cache = _extend(cache, jnp.clip(lengths, 0, tokens.shape[1]))
     q_starts = jnp.pad(jnp.cumsum(lengths, dtype=jnp.int32), (1, 0))
     rows, sequences = jnp.arange(tokens.size), sequence_of_rows(q_starts, tokens.size)
@@ -124,7 +119,7 @@ def append(
     parents: Int[Array, " nodes"] | None,
 ) -> tuple[Float32[Array, "batch ... vocab"], KVCache]:
     """Decodes the same number of tokens in every sequence."""
-    nodes = tokens.reshape(len(tokens), -1)
+    nodes = split_of(params).place(tokens).reshape(len(tokens), -1)
     lengths, extended = _extend(cache, jnp.full(len(nodes), nodes.shape[1], jnp.int32))
     slots = jnp.where(lengths > 0, cache.kv_lens, -1)
     sparse = _sparse(cache, decodes=jnp.int32(len(nodes)))
@@ -141,6 +136,8 @@ def _extend(cache: KVCache, lengths: Int[Array, " batch"]) -> tuple[Int[Array, "
     """Advances the counts. A row without room takes no token and is flagged instead."""
     overflowed = cache.overflowed | (cache.positions + lengths > cache.max_len)
     overflowed |= cache.kv_lens + lengths > cache.max_slots
+    if cache.branch:
+        overflowed |= cache.kv_lens + lengths > cache.branch.starts + cache.branch.room
     lengths = jnp.where(overflowed, 0, lengths)
     return lengths, dataclasses.replace(
         cache,
@@ -167,6 +164,8 @@ def check_model(params: Params, cache: KVCache) -> None:
             f"the cache was made for another model: its layers, KV heads and head size are "
             f"{found}, and this model's are {wanted}"
         )
+    if (mesh := cache.pools[0].split.mesh) != params.mesh:
+        raise ValueError(f"the cache was made for the mesh {mesh}, and params has {params.mesh}")
 
 
 def check_decodable(cache: KVCache, count: int) -> None:
@@ -179,6 +178,13 @@ def check_decodable(cache: KVCache, count: int) -> None:
 
 
 def _check_room(cache: KVCache, lengths: Int[Array, " batch"] | int) -> None:
+    if cache.branch and concrete(cache.kv_lens, cache.branch.starts, lengths):
+        gains = np.asarray(cache.kv_lens) + np.asarray(lengths) - np.asarray(cache.branch.starts)
+        if gains.max() > cache.branch.room:
+            raise ValueError(
+                f"sequence {gains.argmax()} would gain {gains.max()} tokens after its fork, which "
+                f"gave it room for {cache.branch.room}; fork with a larger max_new_tokens"
+            )
     if concrete(cache.positions, lengths):
         ends = np.asarray(cache.positions) + np.asarray(lengths)
         if ends.max() > cache.max_len:

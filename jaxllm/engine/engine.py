@@ -105,7 +105,7 @@ class Engine:
         weights.
         """
         check_params(params)
-        for field in ("config", "tokenizer", "generation_config"):
+        for field in ("config", "tokenizer", "generation_config", "mesh"):
             if getattr(params, field) != getattr(self.params, field):
                 raise ValueError(f"the new params have another {field}; make a new Engine for them")
         old, new = (

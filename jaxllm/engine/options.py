@@ -5,6 +5,7 @@ import heapq
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
@@ -12,7 +13,7 @@ from jaxllm import arguments, devices
 from jaxllm.cache.format import PoolFormat
 from jaxllm.cache.kv_cache import PAGE_SIZE
 from jaxllm.engine.limits import MAX_EVICTIONS, SHORTEST, Limits, bucket
-from jaxllm.model.params import Params
+from jaxllm.model.params import Params, bytes_per_device
 from jaxllm.sparse.policy import Policy, check_policy
 from jaxllm.speculative.drafter import Drafter
 from jaxllm.speculative.tree import Tree
@@ -99,7 +100,7 @@ class Options:
         if drafter and (model := drafter.cached_model):
             stored = (self.kv_cache_dtype, None, self.sparse)
             try:
-                formats.append(PoolFormat.checked(model.config, model.dtype, *stored))
+                formats.append(PoolFormat.checked(model, *stored))
             except ValueError as error:
                 raise ValueError(
                     f"the draft model shares the target's options, and {error}"
@@ -112,9 +113,7 @@ class Options:
         return {"max_seq_len": limits.max_seq_len, **pool}
 
     def pool_format(self, params: Params) -> PoolFormat:
-        return PoolFormat.checked(
-            params.config, params.dtype, self.kv_cache_dtype, self.kv_scales, self.sparse
-        )
+        return PoolFormat.checked(params, self.kv_cache_dtype, self.kv_scales, self.sparse)
 
 
 FIELDS = tuple(field.name for field in dataclasses.fields(Options))
@@ -127,8 +126,13 @@ def settle(params: Params, options: Options, work: Sequence[int] | None = None) 
         work: Each request's greatest length, if all are known. The engine is then no larger
             than they need, rounded up so that similar calls get the same shapes.
     """
+    if isinstance(params.mesh, Mesh) and params.mesh.is_multi_process:
+        raise ValueError(
+            "the engine runs in one process, and the mesh spans several; use jaxllm.rollout, or a "
+            "mesh of jax.local_devices()"
+        )
     config, formats, tree = params.config, options.pool_formats(params), options.tree
-    slot_bytes, policy = sum(stored.bytes_per_slot for stored in formats), formats[0].policy
+    slot_bytes, policy = sum(f.bytes_per_slot // f.devices for f in formats), formats[0].policy
     overshoot = tree.size - 1
     budget = policy.prompt_budget if policy else None
     batch_size = options.max_batch_size or MAX_BATCH_SIZE
@@ -140,9 +144,9 @@ def settle(params: Params, options: Options, work: Sequence[int] | None = None) 
     step_tokens = min(step_tokens, bucket(batch_size * (seq_len + overshoot)))
     if overshoot:  # a step verifies every row of its bucket, so that must fit its budget
         batch_size = min(batch_size, bucket(step_tokens // tree.size + 1) // 2)
-    windows = min(MAX_EVICTIONS, batch_size) * sum(f.bytes_per_window for f in formats)
+    windows = min(MAX_EVICTIONS, batch_size) * sum(f.bytes_per_window // f.devices for f in formats)
     spare = _spare_bytes(params, step_tokens, batch_size * tree.size) - windows
-    room = max(spare - devices.nbytes(options.draft), 0) // slot_bytes
+    room = max(spare - _drafter_bytes(options.draft), 0) // slot_bytes
     slots = int(room * (options.kv_cache_fraction or (0.1 if devices.on_cpu() else 0.9)))
 
     page_size = options.page_size or PAGE_SIZE
@@ -185,7 +189,12 @@ def _spare_bytes(params: Params, step_tokens: int, logit_rows: int) -> int:
     config = params.config
     widths = 3 * config.intermediate_size + 6 * config.hidden_size
     temporaries = step_tokens * widths * params.dtype.itemsize + logit_rows * config.vocab_size * 16
-    return devices.memory_bytes() - devices.nbytes(params) - temporaries
+    return devices.memory_bytes() - bytes_per_device(params) - temporaries
+
+
+def _drafter_bytes(drafter: Drafter | None) -> int:
+    model = drafter and drafter.cached_model
+    return bytes_per_device(model) if model else devices.nbytes(drafter)
 
 
 def _coarse(count: int) -> int:

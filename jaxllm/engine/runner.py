@@ -8,18 +8,19 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float32, Int, UInt8
 
 from jaxllm.cache import eviction
 from jaxllm.cache.batch import Batch, SparseStep
-from jaxllm.cache.pools import Pools
+from jaxllm.cache.pools import Pools, over_heads
 from jaxllm.decoding import sampling
 from jaxllm.decoding.steps import run_batch
 from jaxllm.engine import packing
 from jaxllm.engine.limits import Limits, bucket
 from jaxllm.engine.options import Options
 from jaxllm.engine.placement import Chunk, Drawn, Placement
-from jaxllm.model.params import Params
+from jaxllm.model.params import Params, specs, split_of
 from jaxllm.sparse.policy import Policy
 from pallas_kernels.backends import Backend, default_device
 
@@ -72,20 +73,27 @@ class Runner:
         self._pools: tuple[Pools, ...] = ()
         self.set_params(params)
         self.restore()
-        self._drawn = jax.device_put(
-            np.zeros(bucket(limits.max_batch_size), np.int32), self._device
-        )
+        self._drawn = self._put(np.zeros(bucket(limits.max_batch_size), np.int32))
         statics = jax.tree.structure((params, self._pools, options.draft)), params.dtype
         self._warm = _warm_rows((statics, self._backends, limits, self._policy, self._device))
         self.idle()
 
     def set_params(self, params: Params) -> None:
-        """Commits the weights to the device they are on. Whether an array is committed is part
-        of what a compilation is keyed on, so the pools and the tokens always are too."""
-        leaf = params.weights["embedding"]
-        on_device = isinstance(leaf, jax.Array)
-        self._device = next(iter(leaf.devices())) if on_device else default_device()
-        self.params = jax.device_put(params, self._device)
+        """Commits the weights to their mesh, or else to the device they are on."""
+        leaf, self._split = params.weights["embedding"], split_of(params)
+        if isinstance(params.mesh, Mesh):
+            self._device = params.mesh.devices.flat[0]
+        else:
+            on_device = isinstance(leaf, jax.Array)
+            self._device = next(iter(leaf.devices())) if on_device else default_device()
+        self.params = self._put(params, specs(params))
+
+    def _put(self, tree: Any, layout: Any = None) -> Any:
+        """Whether an array is committed is part of what a compilation is keyed on, so all that
+        the runner keeps on the device always is."""
+        if self._split.mesh is None:
+            return jax.device_put(tree, self._device)
+        return self._split.place(tree, layout)
 
     def restore(self) -> None:
         """Makes pools if there are none, as when an interrupted step has consumed them."""
@@ -93,7 +101,7 @@ class Runner:
             limits = self.limits
             sizes = limits.num_pages, limits.page_size, limits.evictions
             pools = sum((stored.empty(*sizes) for stored in self._formats), ())
-            self._pools = jax.device_put(pools, self._device)
+            self._pools = self._put(pools, tuple(layer.specs() for layer in pools))
 
     def idle(self) -> None:
         self._peak = 1  # rows for the most requests wanted at once since the engine was last idle
@@ -140,7 +148,7 @@ class Runner:
             pages, window = placement.eviction
             source = packing.eviction_table(placement.pages, self.limits)
             target = np.array(pages, np.int32)
-            prompt = jax.device_put((source, placement.computed, window, target), self._device)
+            prompt = self._put((source, placement.computed, window, target))
             self._pools = tuple(
                 _evict_layer(self._policy, pools, layer, *prompt)
                 for layer, pools in enumerate(self._pools)
@@ -206,8 +214,11 @@ def _evict_layer(
     window: Int[Array, ""],
     target: Int[Array, " pages"],
 ) -> Pools:
-    k, v = eviction.survivors(policy, pools, layer, source, length, window)
-    return eviction.place(pools, (k[None], v[None]), target[None], length[None])
+    def move(pools: tuple[Pools], target: Array, *prompt: Array) -> tuple[None, tuple[Pools]]:
+        k, v = eviction.survivors(policy, pools[0], *prompt)
+        return None, (eviction.place(pools[0], (k[None], v[None]), target[None], prompt[2][None]),)
+
+    return over_heads(move, (pools,), target, layer, source, length, window)[1][0]
 
 
 def _step(
@@ -221,7 +232,8 @@ def _step(
     tokens = jnp.where(batch.tokens < 0, drawn_before[~batch.tokens], batch.tokens)
     batch = dataclasses.replace(batch, tokens=jnp.maximum(tokens, 0))
     logits, pools = run_batch(params, pools, batch, backend)
-    greedy = _checked(logits.argmax(axis=1).astype(jnp.int32), logits)
+    with jax.named_scope("sampling"):
+        greedy = _checked(logits.argmax(axis=1).astype(jnp.int32), logits)
     return logits, tokens[batch.last_rows], drawn_before.at[: len(greedy)].set(greedy), pools
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float32, Int
 
 from jaxllm.cache.batch import Batch
@@ -15,7 +16,7 @@ from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Options
 from jaxllm.engine.placement import Chunk, Drawn
 from jaxllm.engine.runner import ModelCall, Pending, Runner
-from jaxllm.model.params import Params
+from jaxllm.model.params import Params, specs
 from jaxllm.speculative import step
 
 _verify = ModelCall(step.verify, static="backends")
@@ -50,14 +51,19 @@ class SpeculativeRunner(Runner):
         drafter = options.drafter(params)
         assert drafter is not None
         super().__init__(params, options, limits)
-        self._drafter, self._tree = jax.device_put(drafter, self._device), drafter.shape
+        layout = jax.tree.map(
+            lambda x: specs(x) if isinstance(x, Params) else P(),
+            drafter,
+            is_leaf=lambda x: isinstance(x, Params),
+        )
+        self._drafter, self._tree = self._put(drafter, layout), drafter.shape
         self._sampled: set[int] = set()
 
     def restore(self) -> None:
         super().restore()
         seats, width = self.limits.max_batch_size, self.limits.max_seq_len + self.limits.max_gain
-        zeros = functools.partial(jnp.zeros, dtype=jnp.int32, device=self._device)
-        self._history = step.History(zeros((seats, width)), zeros(seats))
+        zeros = functools.partial(jnp.zeros, dtype=jnp.int32)
+        self._history = self._put(step.History(zeros((seats, width)), zeros(seats)))
 
     def launch(self, chunks: list[Chunk], demand: int) -> Pending:
         """The speculative rows go first, since a prompt may read a page that they complete."""

@@ -4,6 +4,7 @@ import dataclasses
 import statistics
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -49,8 +50,9 @@ def measure(
     sampling: Mapping[str, Any],
     engine_options: Mapping[str, Any],
     repeats: int,
+    profile: Path | None = None,
 ) -> Speed:
-    """Medians over `repeats` runs, each on fresh random prompts."""
+    """Medians over `repeats` runs, each on fresh random prompts. One more is profiled."""
     rng = np.random.default_rng(0)
 
     def prompts() -> list[list[int]]:
@@ -81,6 +83,9 @@ def measure(
         generate(params, batch, **asked, **options)
         whole = batch_size * new_tokens / (time.perf_counter() - start)
         runs.append((*_phases(Engine(params, **options), prompts(), asked), whole))
+    if profile:
+        with jax.profiler.trace(profile, create_perfetto_trace=True):
+            generate(params, prompts(), **asked, **options)
     prefill, decode, stats, calls = zip(*runs, strict=True)
     return Speed(
         prefill=statistics.median(prefill),

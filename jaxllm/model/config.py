@@ -81,7 +81,7 @@ class Config:
 
     @classmethod
     def named(cls, name: str) -> Self:
-        """The shape of a published model: `"llama-3.1-8b"` or `"llama-3.2-1b"`."""
+        """A published shape: `"llama-3.1-8b"`, `"llama-3.1-70b"`, `"llama-3.2-1b"`."""
         return cls(**SHAPES[arguments.choice("the shape's name", name, SHAPES)])
 
     @property
@@ -110,7 +110,7 @@ class Config:
 
 def _llama3(factor: float, **shape: Any) -> dict[str, Any]:
     scaling = {"factor": factor, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    return shape | {
+    common = {
         "vocab_size": 128_256,
         "num_attention_heads": 32,
         "num_key_value_heads": 8,
@@ -122,10 +122,18 @@ def _llama3(factor: float, **shape: Any) -> dict[str, Any]:
             **scaling,
         },
     }
+    return common | shape
 
 
 SHAPES = {
     "llama-3.1-8b": _llama3(8.0, hidden_size=4096, intermediate_size=14_336, num_hidden_layers=32),
+    "llama-3.1-70b": _llama3(
+        8.0,
+        hidden_size=8192,
+        intermediate_size=28_672,
+        num_hidden_layers=80,
+        num_attention_heads=64,
+    ),
     "llama-3.2-1b": _llama3(
         32.0,
         hidden_size=2048,

@@ -1,6 +1,9 @@
 """A model's weights, with everything else that is needed to run them."""
 
+import dataclasses
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import flax.struct
@@ -8,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -16,6 +21,7 @@ from jaxllm.model import llama
 from jaxllm.model.config import Config
 from jaxllm.model.generation_config import GenerationConfig
 from jaxllm.model.rope import rotation
+from jaxllm.model.sharding import DATA, MODEL, ONE_DEVICE, SHARED_OUT, AnyMesh, Split
 from jaxllm.model.tokenizer import Tokenizer
 
 
@@ -29,6 +35,9 @@ class Params:
     generation_config: GenerationConfig = flax.struct.field(
         pytree_node=False, default=GenerationConfig()
     )
+    mesh: AnyMesh | None = flax.struct.field(pytree_node=False, default=None)
+    # How many shares the layers come in, where that is not the size of the mesh's "model" axis.
+    _parts: int | None = flax.struct.field(pytree_node=False, default=None, repr=False)
 
     @property
     def dtype(self) -> np.dtype:
@@ -40,29 +49,107 @@ def check_params(params: object) -> None:
         raise TypeError(
             f"params must come from jaxllm.load or jaxllm.init, but it is a {type(params).__name__}"
         )
+    if params._parts is None:
+        Split.checked(params.config, params.mesh)
 
 
-def init(config: Config, key: PRNGKeyArray, *, dtype: DTypeLike | None = None) -> Params:
-    """Random weights, made on the device: float32 on the CPU, else bfloat16, by default."""
+def split_of(params: Params) -> Split:
+    return Split(params.mesh, params._parts or (params.mesh.shape[MODEL] if params.mesh else 1))
+
+
+def whole_on(params: Params, mesh: AnyMesh) -> Params:
+    """A model that every device of the mesh runs whole."""
+    return dataclasses.replace(params, mesh=mesh, _parts=1)
+
+
+def specs(params: Params) -> Params:
+    """The same pytree, with each weight's `PartitionSpec` in its place."""
+    split = split_of(params)
+    flat = {name: split.weight_spec(params.config, name) for name in flatten(params.weights)}
+    return dataclasses.replace(params, weights=nest(flat))
+
+
+def as_share(params: Params) -> Params:
+    """Inside `Split.run`, the weights as the smaller model that they are there."""
+    if params.mesh is None:
+        return params
+    parts = split_of(params).parts
+    sizes = {name: getattr(params.config, name) // parts for name in SHARED_OUT}
+    config = dataclasses.replace(params.config, **sizes)
+    return dataclasses.replace(params, config=config, mesh=None, _parts=parts)
+
+
+def over_rows(function: Callable[..., Any], params: Params, rows: Any, *whole: Any) -> Any:
+    """Calls `function(share, rows, *whole)` on each device's weights and part of the batch.
+
+    The first axis of every array in `rows` is the batch, and that of every result a multiple of it.
+    """
+    split, count = split_of(params), len(jax.tree.leaves(rows)[0])
+    by_row = P(DATA) if split.data_parts > 1 else P()
+    found = split.run(
+        lambda params, *rest: function(as_share(params), *rest),
+        (params, jax.tree.map(split.pad_rows, rows), *whole),
+        (specs(params), by_row, *[P()] * len(whole)),
+        by_row,
+    )
+    if missing := -count % split.data_parts:
+        return jax.tree.map(lambda x: x[: len(x) // (count + missing) * count], split.place(found))
+    return found
+
+
+def run_model(params: Params, *inputs: Any, remat: bool = False) -> Any:
+    """`params` are those of one device."""
+    model = llama.Llama(params.config, split_of(params), remat)
+    return model.apply({"params": params.weights}, *inputs)
+
+
+def cast(params: Params, dtype: np.dtype | None) -> Params:
+    return params if dtype is None else jax.tree.map(lambda w: w.astype(dtype), params)
+
+
+def init(
+    config: Config,
+    key: PRNGKeyArray,
+    *,
+    dtype: DTypeLike | None = None,
+    mesh: AnyMesh | None = None,
+) -> Params:
+    """Random weights, made on the device: float32 on the CPU, else bfloat16, by default.
+
+    A `mesh` spreads them over its devices, and changes none of their values.
+    """
     if not isinstance(config, Config):
         raise TypeError(f"config must be a jaxllm.Config, not a {type(config).__name__}")
-    dtype, shapes = devices.weight_type(dtype), weight_shapes(config)
-    devices.check_weights_fit(count_weights(config), dtype)
-    flat = {
-        name: _random(key, index, name.rpartition(".")[2], shape, dtype)
-        for index, (name, shape) in enumerate(shapes.items())
-    }
-    return Params(nest(flat), config)
+    dtype, flat = devices.weight_type(dtype), {}
+    split = checked_split(config, dtype, mesh)
+    for index, (name, shape) in enumerate(weight_shapes(config).items()):
+        sharding = split.sharding(split.weight_spec(config, name))
+        flat[name] = _random(key, index, name.rpartition(".")[2], shape, dtype, sharding)
+    return Params(nest(flat), config, mesh=mesh)
 
 
-@jax.jit(static_argnums=(2, 3, 4))
+def checked_split(config: Config, dtype: np.dtype, mesh: object) -> Split:
+    """Raises unless the model divides over the mesh, and each device has room for its share."""
+    split = Split.checked(config, mesh)
+    devices.check_weights_fit(count_weights(config, split), dtype, shared=split.parts > 1)
+    return split
+
+
+@jax.jit(static_argnums=(2, 3, 4, 5))
 def _random(
-    key: PRNGKeyArray, index: int, role: str, shape: tuple[int, ...], dtype: np.dtype
+    key: PRNGKeyArray,
+    index: int,
+    role: str,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    sharding: NamedSharding | None,
 ) -> Float[Array, "..."]:
     """One weight at a time, so that equal shapes compile once and no float32 model is made."""
     if role in ("scale", "bias"):
-        return jnp.full(shape, role == "scale", dtype)
-    return llama.normal(jax.random.fold_in(key, index), shape, jnp.float32).astype(dtype)
+        weight = jnp.full(shape, role == "scale", dtype)
+    else:
+        weight = llama.normal(jax.random.fold_in(key, index), shape, jnp.float32).astype(dtype)
+    return weight if sharding is None else jax.device_put(weight, sharding)
 
 
 @functools.cache
@@ -80,8 +167,16 @@ def weight_shapes(config: Config) -> dict[str, tuple[int, ...]]:
 _NO_ATTENTION = jax.tree_util.Partial(lambda q, k, v, state: (q, state))
 
 
-def count_weights(config: Config) -> int:
-    return sum(int(np.prod(shape)) for shape in weight_shapes(config).values())
+def count_weights(config: Config, split: Split = ONE_DEVICE) -> int:
+    """On each device."""
+    return sum(
+        math.prod(shape) // (split.parts if MODEL in split.weight_spec(config, name) else 1)
+        for name, shape in weight_shapes(config).items()
+    )
+
+
+def bytes_per_device(params: Params) -> int:
+    return count_weights(params.config, split_of(params)) * params.dtype.itemsize
 
 
 def flatten(weights: dict[str, Any]) -> dict[str, Any]:

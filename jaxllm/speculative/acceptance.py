@@ -20,6 +20,7 @@ class Accepted(NamedTuple):
     logprobs: Float32[Array, "batch levels"]
 
 
+@jax.named_scope("sampling")
 def greedy(
     tree: Tree, tokens: Int[Array, "batch nodes"], logits: Float32[Array, "batch nodes vocab"]
 ) -> Accepted:
@@ -36,6 +37,7 @@ def greedy(
     return Accepted(path, counts, best[rows[:, None], path], jnp.zeros(path.shape, jnp.float32))
 
 
+@jax.named_scope("sampling")
 def sampled(
     tree: Tree,
     drafts: Drafts,

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float32, Int
 from jaxllm.cache.pools import Pools
 from jaxllm.decoding import sampling
 from jaxllm.decoding.steps import run_batch
-from jaxllm.model.params import Params, check_params
+from jaxllm.model.params import Params, check_params, whole_on
 from jaxllm.speculative.drafter import Context, Drafter, Drafts
 from jaxllm.speculative.tree import Tree
 from pallas_kernels.backends import Backend
@@ -93,6 +93,13 @@ class DraftModel(Drafter):
             raise ValueError(
                 f"the draft model has another vocabulary: {why} in the target. Use a smaller "
                 "model of the same family, or NGram"
+            )
+        if ours.mesh is None and theirs.mesh is not None:
+            ours = whole_on(ours, theirs.mesh)
+        if ours.mesh != theirs.mesh:
+            raise ValueError(
+                f"the draft model has the mesh {ours.mesh}, and the target has {theirs.mesh}. Load "
+                "it with the target's mesh, or with none"
             )
         windows = [p.config.sliding_window for p in (ours, theirs) if p.config.sliding_window]
         config = dataclasses.replace(ours.config, sliding_window=min(windows, default=None))

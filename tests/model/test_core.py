@@ -80,7 +80,7 @@ def test_fp8_cache_and_its_scales(params):
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
 def test_fp8_writes_saturate(params, dtype):
-    pools = PoolFormat.checked(params.config, params.dtype, dtype, None).empty(1, 4)[0]
+    pools = PoolFormat.checked(params, dtype, None).empty(1, 4)[0]
     huge = jnp.array([1e6, -1e6])[:, None, None] * jnp.ones((2, 2, 8))
     pools = pools.write(huge, huge, jnp.zeros(2, int), jnp.arange(2))
     most = float(jnp.finfo(dtype).max)

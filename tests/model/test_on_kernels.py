@@ -20,11 +20,12 @@ def abstract_step(config, pages, rows, tokens, dtype=None):
     """The arguments of an engine's step, without their memory."""
     half, ints = jnp.dtype("bfloat16"), lambda *shape: jax.ShapeDtypeStruct(shape, jnp.int32)
     weights = {n: jax.ShapeDtypeStruct(shape, half) for n, shape in weight_shapes(config).items()}
-    stored = PoolFormat.checked(config, half, dtype, None)
+    params = jaxllm.Params(nest(weights), config)
+    stored = PoolFormat.checked(params, dtype, None)
     lens = [ints(rows)] * 3
     batch = Batch(ints(tokens), ints(rows + 1), *lens, ints(rows, 32), decode_only=rows == tokens)
     pools = jax.eval_shape(functools.partial(stored.empty, pages, 64))
-    return jaxllm.Params(nest(weights), config), pools, batch, ints(rows)
+    return params, pools, batch, ints(rows)
 
 
 @pytest.mark.parametrize("tokens", [8, 512])
@@ -42,14 +43,15 @@ def compare_with_float32(backend, lengths, count, **options):
     params = models.tiny(0, "bfloat16", **shape, max_position_embeddings=512, sliding_window=window)
     if tree := options.pop("tree", None):
         options["draft"] = jaxllm.DraftModel(similar(params), tree=tree)
-    engine = jaxllm.Engine(params, backend=backend, max_batch_size=2 * len(lengths), **options)
+    served = params.replace(mesh=options.pop("mesh", None))
+    engine = jaxllm.Engine(served, backend=backend, max_batch_size=2 * len(lengths), **options)
     (text,) = models.prompts(max(lengths))
     results = engine.generate([text[:n] for n in lengths], max_new_tokens=count, logprobs=True, n=2)
     wide = jax.tree.map(lambda w: w.astype(jnp.float32), params)
     for result in results:
         length = len(result.prompt_token_ids)
         tokens = result.prompt_token_ids + result.token_ids
-        logits = jaxllm.forward(wide, [tokens + [0] * (512 - len(tokens))])[0]
+        logits = jaxllm.forward(wide, [tokens + [0] * (512 - len(tokens))], backend="xla")[0]
         rows = np.asarray(jax.nn.log_softmax(logits))[length - 1 :]
         error = np.abs(rows[range(count), result.token_ids] - result.logprobs)
         assert error.max() < (0.4 if "kv_cache_dtype" in options else 0.08)
@@ -124,8 +126,45 @@ def test_core_inside_jit_and_scan():
         step = lambda cache, column: jaxllm.decode_step(params, cache, column)[::-1]  # noqa: E731
         return jax.lax.scan(step, cache, tokens.T[30:])[1].swapaxes(0, 1)
 
-    expected = jaxllm.forward(jax.tree.map(lambda w: w.astype(jnp.float32), params), tokens)
+    expected = jaxllm.forward(params, tokens, dtype="float32", backend="xla")
     np.testing.assert_allclose(run(params), expected[:, 30:], atol=0.03)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("on_mesh", [False, True])
+def test_rollout_and_score_with_master_weights(on_mesh):
+    """A mesh of one GPU runs the kernels under `shard_map`."""
+    plain = models.tiny(hidden_size=128, head_dim=128)
+    mesh = jax.make_mesh((1, 1), ("data", "model"), devices=jax.devices()[:1])
+    params = plain.replace(mesh=mesh if on_mesh else None)
+    tokens, lengths = np.array(models.prompts(150, 150)), np.array([150, 64])
+
+    def scores(params, out, **options):
+        ends, starts = out.prompt_lengths + out.lengths, out.prompt_lengths
+        found = jaxllm.score(params, out.sequences, ends, prompt_lengths=starts, **options)
+        return found.sum(), found
+
+    @jax.jit
+    def run(params):
+        options = {"max_new_tokens": 80, "n": 3, "stop_token_ids": [40], "backend": "mosaic"}
+        out = jaxllm.rollout(params, tokens, lengths, jax.random.key(0), dtype="float16", **options)
+        return out, jax.grad(scores, has_aux=True)(params, out, dtype="float16", backend="cudnn")
+
+    out, (gradient, found) = jax.device_get(run(params))
+    with jax.default_matmul_precision("highest"):
+        exact_gradient, exact = jax.grad(scores, has_aux=True)(plain, out, backend="xla")
+    assert out.stopped.any() and out.lengths.max() > 64
+    np.testing.assert_allclose(found, exact, atol=0.03)
+    np.testing.assert_allclose(out.logprobs[out.logprobs != 0], exact[exact != 0], atol=0.03)
+    for a, b in zip(*map(jax.tree.leaves, (gradient, exact_gradient)), strict=True):
+        assert np.linalg.norm(a - b) < 0.02 * np.linalg.norm(b)
+
+
+@pytest.mark.gpu
+def test_speculation_under_shard_map():
+    mesh = jax.make_mesh((1,), ("model",), devices=jax.devices()[:1])
+    stats = compare_with_float32("mosaic", [70], 40, tree=(2, 1), mesh=mesh)
+    assert 0 < stats.accepted_tokens < stats.drafted_tokens
 
 
 @pytest.mark.gpu
@@ -144,7 +183,7 @@ def test_decode_temporaries_at_batch_64(dtype):
 @pytest.mark.parametrize("device", ["any", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_eviction_copies_no_pool(params, device):
     policy = jaxllm.RocketKV(prompt_budget=64)
-    stored = PoolFormat.checked(params.config, params.dtype, None, None, policy)
+    stored = PoolFormat.checked(params, None, None, policy)
     pools = jax.eval_shape(functools.partial(stored.empty, 2**14, 64, 1))[0]
     args = (0, np.arange(8), 500, 0, np.arange(1))
     memory = runner._evict_layer.lower(policy, pools, *args).compile().memory_analysis()

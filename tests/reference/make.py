@@ -110,6 +110,19 @@ def tiny(name, family, settings):
     np.savez(folder / "expected.npz", **{key: value.numpy() for key, value in expected.items()})
 
 
+def training(name):
+    """The hidden states, and the gradient of the tokens' summed logprobs, saved as a checkpoint."""
+    source, folder = HERE / "models" / name, HERE / "gradients" / name
+    model, tokens = fresh(source), torch.tensor(np.load(source / "expected.npz")["tokens"])[None]
+    with torch.enable_grad():
+        out = model(tokens, labels=tokens, output_hidden_states=True)
+        (out.loss * (1 - LENGTH)).backward()
+    for weight in model.parameters():
+        weight.copy_(weight.grad)
+    model.save_pretrained(folder)
+    np.save(folder / "hidden.npy", torch.cat(out.hidden_states).detach().numpy())
+
+
 def smollm():
     """Token ids come from tokenizer.json, since AutoTokenizer drops its splitting of digits."""
     model, chat = fresh(SMOLLM), transformers.AutoTokenizer.from_pretrained(SMOLLM)
@@ -135,4 +148,6 @@ if __name__ == "__main__":
     torch.set_grad_enabled(False)
     for name, (family, settings) in MODELS.items():
         tiny(name, family, settings)
+    for name in ("biases", "qwen3", "mistral"):
+        training(name)
     (HERE / "smollm2.jsonl").write_text("".join(json.dumps(row) + "\n" for row in smollm()))

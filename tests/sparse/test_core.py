@@ -117,7 +117,7 @@ def test_summaries_bound_the_stored_keys(params, dtype):
 @pytest.mark.parametrize("summary_dtype", [None, "float16", "fp8"])
 def test_planned_bytes_are_the_pytrees(params, dtype, summary_dtype):
     policy = dataclasses.replace(ROCKET, kt_cache_dtype=summary_dtype)
-    stored = PoolFormat.checked(params.config, params.dtype, dtype, None, policy)
+    stored = PoolFormat.checked(params, dtype, None, policy)
     planned = 5 * 8 * stored.bytes_per_slot + 3 * stored.bytes_per_window
     assert devices.nbytes(stored.empty(5, 8, 3)) == planned
 

@@ -1,0 +1,93 @@
+"""Checks of the core's array arguments. Values are checked whenever they can be read."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float32, Int, PRNGKeyArray
+
+from jaxllm import arguments, devices
+
+
+def concrete(*arrays: Any) -> bool:
+    return all(map(devices.readable, arrays))
+
+
+def integers(name: str, value: Any, **axes: int | None) -> Int[Array, "..."]:
+    """`value` as int32, with one axis per keyword, of that size unless it is None."""
+    known = concrete(*jax.tree.leaves(value))
+    try:
+        array: Any = np.asarray(value) if known else jnp.asarray(value)
+    except ValueError:
+        raise ValueError(f"the rows of {name} differ in length; pad them on the right") from None
+    fits = array.ndim == len(axes) and array.size > 0
+    if not fits or any(n not in (None, m) for n, m in zip(axes.values(), array.shape, strict=True)):
+        wanted = ", ".join(
+            axis if size is None else f"{axis}={size}" for axis, size in axes.items()
+        )
+        raise ValueError(f"{name} must be [{wanted}] and not empty, but its shape is {array.shape}")
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, not {array.dtype}")
+    if known and (array.astype(np.int32) != array).any():
+        raise ValueError(f"{name} holds a number beyond the range of int32")
+    return array.astype(np.int32)
+
+
+def check_tokens(
+    tokens: Int[Array, "*shape"], vocab_size: int, used: Bool[Array, "*shape"] | bool = True
+) -> None:
+    if not concrete(tokens, used):
+        return
+    ids = np.asarray(tokens)
+    if len(wrong := np.argwhere(((ids < 0) | (ids >= vocab_size)) & np.asarray(used))):
+        raise ValueError(
+            f"tokens{wrong[0].tolist()} is {ids[tuple(wrong[0])]}, "
+            f"outside the vocabulary of {vocab_size}"
+        )
+
+
+def padded_rows(
+    tokens: Any, lengths: Any, vocab_size: int, batch: int | None = None, shortest: int = 0
+) -> tuple[Int[Array, "batch length"], Int[Array, " batch"]]:
+    """What lies past a row's length may be any integer."""
+    tokens = integers("tokens", tokens, batch=batch, length=None)
+    lengths = integers("lengths", lengths, batch=len(tokens))
+    if concrete(lengths):
+        if lengths.min() < shortest or lengths.max() > tokens.shape[1]:
+            raise ValueError(
+                f"lengths must lie in {shortest}..{tokens.shape[1]}, not {lengths.tolist()}"
+            )
+        check_tokens(tokens, vocab_size, lengths[:, None] > np.arange(tokens.shape[1]))
+    return tokens, lengths
+
+
+def token_ids(name: str, value: Any, vocab_size: int) -> tuple[int, ...]:
+    if value is None:
+        return ()
+    if not isinstance(value, Iterable) or not concrete(*jax.tree.leaves(value)):
+        raise TypeError(f"{name} must be a list that is not traced, not {arguments.brief(value)}")
+    ids = value.tolist() if hasattr(value, "tolist") else value
+    return tuple(arguments.integer(f"each of {name}", i, 0, vocab_size - 1) for i in ids)
+
+
+def scalar(name: str, value: Any, *, zero: bool, most: float) -> Float32[Array | np.ndarray, ""]:
+    """A number as `arguments.number` takes it, or an array that holds one."""
+    if isinstance(value, jax.Array | np.ndarray):
+        if value.ndim:
+            raise ValueError(f"{name} must be one number, but its shape is {value.shape}")
+        if not concrete(value):
+            return value.astype(jnp.float32)
+        value = value.item()
+    return np.asarray(arguments.number(name, value, zero=zero, most=most), np.float32)
+
+
+def random_key(key: Any) -> PRNGKeyArray:
+    """Takes the raw keys of `jax.random.PRNGKey` too."""
+    if isinstance(key, jax.Array | np.ndarray):
+        if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0:
+            return jnp.asarray(key)
+        if key.dtype == jnp.uint32 and key.ndim == 1:
+            return jax.random.wrap_key_data(jnp.asarray(key))
+    raise TypeError(f"key must be one key, such as jax.random.key(0), not {arguments.brief(key)}")

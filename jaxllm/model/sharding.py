@@ -1,0 +1,126 @@
+"""How a model is spread over a mesh.
+
+Each device on the `"model"` axis holds an equal share of the heads and of the MLP's width. Under
+`shard_map` it runs the one-device code on that share, and the shares meet in two sums per layer.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float, Int, Shaped
+
+from jaxllm import arguments
+from jaxllm.model.config import Config
+
+MODEL, DATA = "model", "data"
+SHARED_OUT = ("num_key_value_heads", "num_attention_heads", "intermediate_size")
+# The axis along which a weight is split, by the end of its name. The others are held whole.
+WEIGHT_AXES = {
+    "qkv.weight": 0,
+    "qkv.bias": 0,
+    "out.weight": 1,
+    "gate_up.weight": 1,
+    "gate_up.bias": 1,
+    "down.weight": 1,
+}
+
+type AnyMesh = Mesh | AbstractMesh
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """Says that arrays come in `parts` shares.
+
+    With a mesh they are global arrays. Without one they are a single share, as seen inside `run`.
+    """
+
+    mesh: AnyMesh | None = None
+    parts: int = 1
+
+    @classmethod
+    def checked(cls, config: Config, mesh: object) -> "Split":
+        if mesh is None:
+            return cls()
+        if not isinstance(mesh, Mesh | AbstractMesh):
+            raise TypeError(f"mesh must be a jax.sharding.Mesh, not {arguments.brief(mesh)}")
+        if not {MODEL} <= set(mesh.axis_names) <= {MODEL, DATA}:
+            raise ValueError(
+                f"the mesh needs a 'model' axis, and may have a 'data' axis, but its axes are "
+                f"{mesh.axis_names}"
+            )
+        parts, sizes = mesh.shape[MODEL], {name: getattr(config, name) for name in SHARED_OUT}
+        for name, size in sizes.items():
+            if size % parts:
+                most = math.gcd(*sizes.values())
+                fitting = ", ".join(str(n) for n in range(1, most + 1) if most % n == 0)
+                raise ValueError(
+                    f"{name} ({size}) cannot be split evenly over the {parts} devices of the "
+                    f"'model' axis; the sizes that suit this model are {fitting}"
+                )
+        return cls(mesh, parts)
+
+    @property
+    def inside(self) -> "Split":
+        return Split(None, self.parts)
+
+    @property
+    def data_parts(self) -> int:
+        return self.mesh.shape.get(DATA, 1) if self.mesh else 1
+
+    def spec(self, axis: int | None) -> P:
+        return P() if axis is None or self.parts == 1 else P(*[None] * axis, MODEL)
+
+    def head_parts(self, config: Config) -> int:
+        """A head that is the embedding, or whose rows do not divide, is held whole."""
+        return 1 if config.tie_word_embeddings or config.vocab_size % self.parts else self.parts
+
+    def weight_spec(self, config: Config, name: str) -> P:
+        if name == "head":
+            return self.spec(0 if self.head_parts(config) > 1 else None)
+        return self.spec(WEIGHT_AXES.get(".".join(name.split(".")[-2:])))
+
+    def sharding(self, spec: P | None = None) -> NamedSharding | None:
+        """Whole on every device, by default."""
+        return None if self.mesh is None else NamedSharding(self.mesh, spec or P())
+
+    def place[T](self, tree: T, specs: Any = None) -> T:
+        """Lays a pytree out on the mesh, if there is one. `specs` is a prefix of it."""
+        if self.mesh is None:
+            return tree
+        return jax.device_put(tree, jax.tree.map(self.sharding, P() if specs is None else specs))
+
+    def run(self, function: Callable[..., Any], args: Any, in_specs: Any, out_specs: Any) -> Any:
+        """Calls `function` on each device's share of `args`."""
+        if self.mesh is None:
+            return function(*args)
+        # The kernels' results do not say over which axes they vary.
+        mapped = jax.shard_map(
+            function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )
+        return mapped(*self.place(args, in_specs))
+
+    def pad_rows(self, rows: Shaped[Array, "batch ..."]) -> Shaped[Array, "padded ..."]:
+        """Adds rows of zeros until the batch divides over the `"data"` axis."""
+        missing = -len(rows) % self.data_parts
+        return jnp.pad(rows, [(0, missing), *[(0, 0)] * (rows.ndim - 1)]) if missing else rows
+
+    def own_index(self) -> Int[Array, ""] | int:
+        return lax.axis_index(MODEL) if self.parts > 1 else 0
+
+    def total(self, share: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        return lax.psum(share, MODEL) if self.parts > 1 else share
+
+    def joined(self, share: Shaped[Array, "*shape"], axis: int) -> Shaped[Array, "..."]:
+        if self.parts == 1:
+            return share
+        return lax.all_gather(share, MODEL, axis=axis % share.ndim, tiled=True)
+
+
+ONE_DEVICE = Split()

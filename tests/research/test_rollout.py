@@ -1,0 +1,176 @@
+"""Generation inside `jit`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxllm
+from jaxllm.decoding import rollout as module
+from tests import models
+
+TOKENS, LENGTHS = np.array(models.prompts(21, 21, 21)), np.array([21, 8, 3])
+PROMPTS = [row[:n].tolist() for row, n in zip(TOKENS, LENGTHS, strict=True)]
+KEY = jax.random.key(1)
+rollout = functools.partial(jaxllm.rollout, max_new_tokens=12, page_size=4)
+
+
+def assert_scores_agree(params, out, temperature):
+    lengths = out.prompt_lengths + out.lengths
+    options = {"temperature": temperature, "prompt_lengths": out.prompt_lengths}
+    scores = np.asarray(jaxllm.score(params, out.sequences, lengths, **options))
+    for row, start in enumerate(out.prompt_lengths.tolist()):
+        expected = np.zeros(scores.shape[1])
+        expected[start - 1 : start + 11] = out.logprobs[row]
+        np.testing.assert_allclose(scores[row], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("n", "options"),
+    [
+        (1, {}),
+        (3, {}),
+        (1, {"sparse": jaxllm.RocketKV(prompt_budget=9, window_size=4, kernel_size=3, topk=2)}),
+        (3, {"sparse": jaxllm.RocketKV(prompt_budget=9, window_size=4, kernel_size=3, topk=2)}),
+        (2, {"kv_cache_dtype": "fp8"}),
+    ],
+)
+def test_greedy_tokens_are_those_of_generate(params, n, options, monkeypatch):
+    """The prompts take three passes, and the first one's window spans two of them."""
+    monkeypatch.setattr(module, "PREFILL_TOKENS", 1)
+    monkeypatch.setattr(module, "FEWEST_COLUMNS", 2 if "sparse" in options else 8)
+    out = rollout(params, TOKENS, LENGTHS, KEY, temperature=0, n=n, **options)
+    expected = jaxllm.generate(params, PROMPTS, max_new_tokens=12, logprobs=True, **options)
+    assert out.tokens.tolist() == [done.token_ids for done in expected for _ in range(n)]
+    np.testing.assert_allclose(out.logprobs[::n], [done.logprobs for done in expected], atol=1e-4)
+    for row, done in zip(out.sequences[::n].tolist(), expected, strict=True):
+        tokens = done.prompt_token_ids + done.token_ids
+        assert row == tokens + [0] * (33 - len(tokens))
+
+
+@pytest.mark.parametrize("name", ["llama3", "mistral", "dynamic", "longrope"])
+def test_score_gives_the_same_logprobs(name):
+    params, _ = models.reference(name)
+    options = {"temperature": 0.6, "top_k": 20, "n": 4, "stop_token_ids": range(8)}
+    out = rollout(params, TOKENS % 64, LENGTHS, KEY, **options)
+    assert len({tuple(row) for row in out.tokens.tolist()}) > 6 and out.stopped.any()
+    assert_scores_agree(params, out, 0.6)
+
+
+def test_rows_end_at_their_end_tokens(params):
+    free = rollout(params, TOKENS, LENGTHS, KEY, n=2)
+    end = int(free.tokens[0, 4])
+    params = models.with_defaults(params, eos_token_id=end)
+    out = rollout(params, TOKENS, LENGTHS, KEY, n=2)
+    for row, tokens in enumerate(free.tokens.tolist()):
+        count = tokens.index(end) + 1 if end in tokens else 12
+        assert (out.lengths[row], out.stopped[row]) == (count, end in tokens)
+        assert out.tokens[row].tolist() == tokens[:count] + [0] * (12 - count)
+        assert not out.logprobs[row, count:].any()
+    assert not out.stopped.all()
+    again = rollout(params, TOKENS, LENGTHS, KEY, n=2, ignore_eos=True)
+    np.testing.assert_array_equal(again.tokens, free.tokens)
+
+
+def test_the_loop_stops_when_every_row_has_ended(params, monkeypatch):
+    calls, append = [], module.steps.append
+
+    def counted(*args):
+        jax.debug.callback(lambda: calls.append(1))
+        return append(*args)
+
+    monkeypatch.setattr(module.steps, "append", counted)
+    out = rollout(params, TOKENS, LENGTHS, KEY, max_new_tokens=200, stop_token_ids=range(40))
+    jax.effects_barrier()
+    assert out.stopped.all() and 0 < len(calls) == out.lengths.max() - 1 < 100
+
+
+def test_samples_share_their_prompts_pages(params):
+    def temporaries(n):
+        run = functools.partial(jaxllm.rollout, max_new_tokens=8, n=n, page_size=16)
+        lowered = jax.jit(run).lower(params, np.ones((1, 8192), int), np.array([8192]), KEY)
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    one_copy = 8192 * 2 * 2 * 2 * 8 * 4
+    assert temporaries(32) - temporaries(2) < 2 * one_copy
+
+
+def test_draws_follow_the_key_and_the_prompts_index(params):
+    same = np.stack([TOKENS[0]] * 3)
+    out = rollout(params, same, [21] * 3, KEY, n=2).tokens.tolist()
+    assert len(set(map(tuple, out))) == 6
+    assert rollout(params, same, [21] * 3, jax.random.key_data(KEY), n=2).tokens.tolist() == out
+    assert rollout(params, same, [21] * 3, jax.random.key(2), n=2).tokens.tolist() != out
+    assert rollout(params, same[:2], [21] * 2, KEY).tokens.tolist() == out[0:4:2]
+
+
+@pytest.mark.parametrize("only", [{}, {"top_k": 2}, {"top_p": 0.4}, {"min_p": 0.5}])
+def test_first_tokens_have_the_models_frequencies(params, only):
+    out = rollout(params, TOKENS[:1], [21], KEY, max_new_tokens=1, n=4000, temperature=0.5, **only)
+    p = np.asarray(jax.nn.softmax(jaxllm.forward(params, TOKENS[:1])[0, -1] / 0.5))
+    above = (p[:, None] < p) * 1.0
+    p = p * (above.sum(1) < only.get("top_k", 999)) * (above @ p < only.get("top_p", 2))
+    p *= p >= only.get("min_p", 0) * p.max()
+    found = np.bincount(out.tokens[:, 0], minlength=len(p)) / 4000
+    assert not found[p == 0].any()
+    np.testing.assert_allclose(found, p / p.sum(), atol=0.025)
+
+
+def test_inside_scan_and_grad_with_master_weights(params):
+    def update(params, inputs):
+        def loss(params):
+            out = rollout(
+                params, TOKENS, LENGTHS, inputs[0], temperature=inputs[1], dtype="bfloat16"
+            )
+            lengths = out.prompt_lengths + out.lengths
+            return -jaxllm.score(params, out.sequences, lengths, dtype="bfloat16").mean(), out
+
+        gradient, out = jax.grad(loss, has_aux=True)(params)
+        return jax.tree.map(lambda w, g: w - 0.1 * g, params, gradient), out
+
+    keys = jax.random.split(KEY, 2)
+    new, outs = jax.lax.scan(update, params, (keys, jnp.array([0.7, 1.0])))
+    assert (
+        new.dtype == jnp.float32 and np.abs(new.weights["head"] - params.weights["head"]).max() > 0
+    )
+    half = jax.tree.map(lambda w: w.astype(jnp.bfloat16), params)
+    expected = rollout(half, TOKENS, LENGTHS, keys[0], temperature=0.7)
+    np.testing.assert_array_equal(outs.tokens[0], expected.tokens)
+
+
+def test_a_traced_row_without_a_prompt_generates_nothing(params):
+    out = jax.jit(rollout)(params, TOKENS, np.array([21, 0, 99]), KEY)
+    assert out.lengths.tolist() == [12, 0, 12] and not out.stopped.any()
+    assert out.prompt_lengths.tolist() == [21, 0, 21]
+
+
+def test_other_settings_compile_nothing(params, compilations):
+    rollout(params, TOKENS, LENGTHS, KEY, top_p=0.9)
+    compilations.clear()
+    rollout(params, TOKENS[::-1], [1, 2, 3], KEY, top_p=0.5, temperature=0)
+    assert not compilations
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"lengths": [0, 1, 2]}, "lengths must lie in 1..21"),
+        ({"key": 0}, "key must be one key"),
+        ({"key": jax.random.split(KEY)}, "key must be one key"),
+        ({"max_new_tokens": 0}, "max_new_tokens must be at least 1"),
+        ({"temperature": -1}, "temperature must be at least 0"),
+        ({"temperature": np.ones(3)}, "temperature must be one number"),
+        ({"top_k": 0.5}, "top_k must be an integer"),
+        ({"top_p": 0}, "top_p must be above 0"),
+        ({"stop_token_ids": [258]}, "stop_token_ids must be at most 257"),
+        ({"stop_token_ids": 5}, "stop_token_ids must be a list"),
+        ({"dtype": "int8"}, "dtype must be one of"),
+        ({"sparse": "rocketkv"}, "sparse must be a policy"),
+        ({"backend": "cuda"}, "backend must be one of"),
+    ],
+)
+def test_bad_arguments(params, changes, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        rollout(params, **{"tokens": TOKENS, "lengths": LENGTHS, "key": KEY} | changes)

@@ -1,0 +1,110 @@
+"""`forward` and `score`, and their gradients."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxllm
+from tests import models
+
+TOKENS, LENGTHS = np.array(models.prompts(20, 20, 20)), np.array([20, 7, 0])
+
+
+def assert_trees_close(found, expected, **tolerances):
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(a, b, **tolerances)
+
+
+def from_logits(params, tokens, temperature=1, **options):
+    logprobs = jax.nn.log_softmax(jaxllm.forward(params, tokens, **options)[:, :-1] / temperature)
+    return jnp.take_along_axis(logprobs, tokens[:, 1:, None], axis=2)[..., 0]
+
+
+@pytest.mark.parametrize(("name", "remat"), [("biases", False), ("qwen3", True), ("mistral", True)])
+def test_gradients_and_hidden_states_are_those_of_transformers(name, remat):
+    params, expected = models.reference(name)
+    tokens, folder = expected["tokens"][None], models.REFERENCE / "gradients" / name
+    for logprobs in (functools.partial(jaxllm.score, lengths=[48]), from_logits):
+        found = jax.grad(lambda p, f=logprobs: f(p, tokens, remat=remat).sum())(params)
+        assert_trees_close(found, jaxllm.load(folder, dtype="float32"), atol=1e-4, rtol=1e-4)
+    logits, hidden = jaxllm.forward(params, tokens, return_hidden=True)
+    np.testing.assert_allclose(logits[0], expected["forward"], atol=1e-4)
+    np.testing.assert_allclose(np.concatenate(hidden), np.load(folder / "hidden.npy"), atol=1e-4)
+
+
+def test_padding_scores_zero_whatever_it_holds(params):
+    used = np.arange(20) < LENGTHS[:, None]
+    score = lambda p: jaxllm.score(p, np.where(used, TOKENS, -100), LENGTHS, temperature=0.5)  # noqa: E731
+    expected = lambda p: from_logits(p, TOKENS, 0.5) * used[:, 1:]  # noqa: E731
+    np.testing.assert_allclose(score(params), expected(params), atol=1e-4)
+    gradients = [jax.grad(lambda p, f=f: f(p).sum())(params) for f in (score, expected)]
+    assert_trees_close(*gradients, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["dynamic", "longrope"])
+def test_a_row_rotates_by_its_own_length(name):
+    params, expected = models.reference(name)
+    tokens = expected["tokens"][None]
+    found = jaxllm.score(params, tokens, [12])[:, :11]
+    np.testing.assert_allclose(found, from_logits(params, tokens[:, :12]), atol=1e-4)
+
+
+def test_a_traced_token_outside_the_vocabulary_scores_nan(params):
+    found = jax.jit(jaxllm.score)(params, np.array([[1, 2, 258], [1, 2, 3]]), np.array([3, 3]))
+    assert np.isnan(found[0, 1]) and np.isfinite(found[1]).all()
+
+
+def temporaries(length, remat=False, **shape):
+    config = jaxllm.Config(hidden_size=32, intermediate_size=256, num_attention_heads=2, **shape)
+    params = jax.eval_shape(lambda: jaxllm.init(config, jax.random.key(0)))
+    loss = lambda p, tokens: jaxllm.score(p, tokens, [length] * 64, remat=remat).sum()  # noqa: E731
+    compiled = jax.jit(jax.grad(loss)).lower(params, np.ones((64, length), int)).compile()
+    return compiled.memory_analysis().temp_size_in_bytes
+
+
+def test_score_and_its_gradient_never_hold_all_logits():
+    assert temporaries(64, vocab_size=50_001, num_hidden_layers=1) < 64 * 64 * 50_001 * 4 / 4
+
+
+def test_remat_keeps_a_layers_input_and_nothing_of_its_inside(params):
+    def kept(remat):
+        _, backward = jax.vjp(lambda p: jaxllm.score(p, TOKENS, LENGTHS, remat=remat), params)
+        return [x.shape for x in jax.tree.leaves(backward) if x.shape[:2] == TOKENS.shape]
+
+    inner = (*TOKENS.shape, params.config.intermediate_size)
+    assert inner in kept(remat=False) and inner not in kept(remat=True)
+
+
+def test_bad_arguments(params):
+    for message, options in {
+        "lengths must lie in 0..20": {"lengths": [21, 1, 1]},
+        "prompt_lengths must lie between 0 and lengths": {"prompt_lengths": [1, 8, 0]},
+        "temperature must be at least 0": {"temperature": float("nan")},
+        "remat must be true or false": {"remat": "yes"},
+        "backend must be one of 'auto', 'cudnn', 'xla'": {"backend": "mosaic"},
+        "backend='cudnn' needs": {"backend": "cudnn"},
+    }.items():
+        with pytest.raises((TypeError, ValueError), match=message):
+            jaxllm.score(params, TOKENS, **{"lengths": LENGTHS} | options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("length", "window"), [(1, None), (77, None), (300, 50)])
+def test_fused_attention_agrees_with_float32(length, window):
+    params = models.tiny(hidden_size=128, head_dim=64, sliding_window=window)
+    tokens = np.array(models.prompts(length, length))
+
+    def results(**options):
+        def loss(params):
+            logits = jaxllm.forward(params, tokens, remat=True, **options)
+            return jax.nn.log_softmax(logits)[..., 40].sum(), logits
+
+        return jax.tree.leaves(jax.jit(jax.grad(loss, has_aux=True))(params))
+
+    with jax.default_matmul_precision("highest"):
+        exact = results(backend="xla")
+    for found, expected in zip(results(backend="cudnn", dtype="float16"), exact, strict=True):
+        assert np.linalg.norm(found - expected) <= 0.02 * np.linalg.norm(expected)
