@@ -13,10 +13,17 @@ from pallas_kernels.backends import default_device
 
 FLOATS = ("bfloat16", "float16", "float32")
 CACHE_TYPES = ("fp8", "float8_e4m3fn", "float8_e5m2", *FLOATS)
+FEW_ROWS = 8
+CUBLAS = {"xla_gpu_enable_triton_gemm": False}  # compiler options
 
 
 def on_cpu() -> bool:
     return default_device().platform == "cpu"
+
+
+def prefers_cublas(device: jax.Device, rows: int) -> bool:
+    """XLA's own products beat cuBLAS for a few rows only, and tuning them slows compilation."""
+    return device.platform == "gpu" and rows > FEW_ROWS
 
 
 def memory_bytes() -> int:

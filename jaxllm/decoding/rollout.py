@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import numbers
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from jaxllm.cache.kv_cache import PAGE_SIZE, KVCache, evict
 from jaxllm.decoding import sampling, steps
 from jaxllm.model.params import Params, cast, check_params, over_rows
 from jaxllm.sparse.policy import Policy, check_policy
-from pallas_kernels.backends import Backend
+from pallas_kernels.backends import Backend, default_device
 
 PREFILL_TOKENS = 8192  # in one pass over the prompts, unless that leaves a row too few
 FEWEST_COLUMNS = 128
@@ -50,6 +51,7 @@ class _Plan(NamedTuple):
 
     max_new_tokens: int
     n: int
+    greedy: bool
     end_tokens: tuple[int, ...]
     dtype: np.dtype | None
     kv_cache_dtype: np.dtype | None
@@ -96,6 +98,7 @@ def rollout(
     plan = _Plan(
         max_new_tokens=arguments.integer("max_new_tokens", max_new_tokens),
         n=arguments.integer("n", n),
+        greedy=isinstance(temperature, numbers.Real) and temperature == 0,
         end_tokens=ends,
         dtype=None if dtype is None else devices.float_type(dtype),
         kv_cache_dtype=kv_cache_dtype,
@@ -111,10 +114,14 @@ def rollout(
         for name, (value, zero, most) in filters.items()
         if value is not None
     }
-    return _rollout(params, tokens, lengths, inputs.random_key(key), settings, plan)
+    # Only the outermost `jit` may give compiler options.
+    cublas = (
+        devices.prefers_cublas(default_device(), len(tokens) * plan.n) and not devices.tracing()
+    )
+    run = _in_cublas if cublas else _by_default
+    return run(params, tokens, lengths, inputs.random_key(key), settings, plan)
 
 
-@jax.jit(static_argnames="plan")
 def _rollout(
     params: Params,
     tokens: Int[Array, "batch length"],
@@ -131,6 +138,10 @@ def _rollout(
     params, settings = lax.stop_gradient((params, settings))
     run = functools.partial(_generate, plan)
     return over_rows(run, params, (tokens, lengths, seeds), settings)
+
+
+_by_default = jax.jit(_rollout, static_argnames="plan")
+_in_cublas = jax.jit(_rollout, static_argnames="plan", compiler_options=devices.CUBLAS)
 
 
 class _State(NamedTuple):
@@ -163,7 +174,11 @@ def _generate(
     )
 
     def draw(logits: Float32[Array, "rows vocab"], state: _State) -> _State:
-        drawn, logprobs = sampling.sample(logits, settings, lengths + state.filled, len(given) > 1)
+        if plan.greedy:
+            drawn, logprobs = sampling.likeliest(logits)
+        else:
+            positions = lengths + state.filled
+            drawn, logprobs = sampling.sample(logits, settings, positions, filters=len(given) > 1)
         return state._replace(
             filled=state.filled + 1,
             tokens=state.tokens.at[:, state.filled].set(jnp.where(state.ended, 0, drawn)),

@@ -46,6 +46,15 @@ def sample(
     return tokens, chosen - jax.nn.logsumexp(scaled, axis=1)
 
 
+@jax.named_scope("sampling")
+def likeliest(
+    logits: Float32[Array, "rows vocab"],
+) -> tuple[Int[Array, " rows"], Float32[Array, " rows"]]:
+    """What `sample` gives when every row is greedy."""
+    odds = jnp.exp(logits - logits.max(axis=1, keepdims=True))
+    return logits.argmax(axis=1).astype(jnp.int32), -jnp.log(odds.sum(axis=1))
+
+
 def tempered(
     logits: Float32[Array, "rows vocab"], settings: Settings
 ) -> Float32[Array, "rows vocab"]:

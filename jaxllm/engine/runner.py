@@ -16,6 +16,7 @@ from jaxllm.cache.batch import Batch, SparseStep
 from jaxllm.cache.pools import Pools, over_heads
 from jaxllm.decoding import sampling
 from jaxllm.decoding.steps import run_batch
+from jaxllm.devices import CUBLAS, FEW_ROWS, prefers_cublas
 from jaxllm.engine import packing
 from jaxllm.engine.limits import Limits, bucket
 from jaxllm.engine.options import Options
@@ -23,8 +24,6 @@ from jaxllm.engine.placement import Chunk, Drawn, Placement
 from jaxllm.model.params import Params, specs, split_of
 from jaxllm.sparse.policy import Policy
 from pallas_kernels.backends import Backend, default_device
-
-FEW_ROWS = 8
 
 
 class Pending(Protocol):
@@ -48,18 +47,15 @@ class Launched(NamedTuple):
 
 
 class ModelCall:
-    """A jitted function that runs a model and consumes its `pools`.
-
-    XLA's own matrix products beat cuBLAS for a few rows only, and tuning them slows compilation.
-    """
+    """A jitted function that runs a model and consumes its `pools`."""
 
     def __init__(self, function: Callable[..., Any], static: str) -> None:
         jit = functools.partial(jax.jit, function, static_argnames=static, donate_argnames="pools")
         self.by_default = jit()
-        self.in_cublas = jit(compiler_options={"xla_gpu_enable_triton_gemm": False})
+        self.in_cublas = jit(compiler_options=CUBLAS)
 
     def suited_to(self, device: jax.Device, tokens: int) -> Callable[..., Any]:
-        return self.in_cublas if device.platform == "gpu" and tokens > FEW_ROWS else self.by_default
+        return self.in_cublas if prefers_cublas(device, tokens) else self.by_default
 
 
 class Runner:
@@ -214,11 +210,12 @@ def _evict_layer(
     window: Int[Array, ""],
     target: Int[Array, " pages"],
 ) -> Pools:
-    def move(pools: tuple[Pools], target: Array, *prompt: Array) -> tuple[None, tuple[Pools]]:
-        k, v = eviction.survivors(policy, pools[0], *prompt)
-        return None, (eviction.place(pools[0], (k[None], v[None]), target[None], prompt[2][None]),)
+    def move(pools: tuple[Pools], *prompt: Array) -> tuple[None, tuple[Pools]]:
+        layer, source, length, window, target = prompt
+        k, v = eviction.survivors(policy, pools[0], layer, source, length, window)
+        return None, (eviction.place(pools[0], (k[None], v[None]), target[None], length[None]),)
 
-    return over_heads(move, (pools,), target, layer, source, length, window)[1][0]
+    return over_heads(move, (pools,), layer, source, length, window, target)[1][0]
 
 
 def _step(

@@ -22,7 +22,7 @@ def flops_per_second(dtype: DTypeLike) -> float:
     """Multiplies two large random matrices."""
     size = 2048 if devices.on_cpu() else 8192
     a, b = jax.random.normal(jax.random.key(0), (2, size, size), dtype)
-    options = None if devices.on_cpu() else {"xla_gpu_enable_triton_gemm": False}
+    options = None if devices.on_cpu() else devices.CUBLAS
     return 2 * size**3 / _seconds(jax.jit(lambda a, b: a @ b.T, compiler_options=options), a, b)
 
 

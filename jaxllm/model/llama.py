@@ -99,8 +99,7 @@ class Layer(nn.Module):
         out, state = Attention(config, split, name="attention")(normed, rotate, attend, state)
         x += out
         normed = RMSNorm(config.rms_norm_eps, name="mlp_norm")(x)
-        with jax.named_scope("mlp"):
-            return x + MLP(config, split, name="mlp")(normed), state
+        return x + MLP(config, split, name="mlp")(normed), state
 
 
 @jax.jit(static_argnums=0)

@@ -1,5 +1,7 @@
+import gzip
 import re
 
+import jax
 import pytest
 
 import jaxllm
@@ -45,6 +47,24 @@ def test_bench_checks_before_it_times(cli, folder, monkeypatch):
     monkeypatch.setattr(speed, "forward", lambda *args: -jaxllm.forward(*args))
     run = cli("bench", folder, *flags)
     assert run.status == 2 and "nothing was timed" in run.err and "tokens/s" not in run.out
+
+
+def test_bench_writes_a_profile(cli, folder, monkeypatch, tmp_path):
+    monkeypatch.setattr(ceilings, "_seconds", lambda *args: 1.0)
+    flags = (*FLAGS, "--prompt-len", 9, "--batch-size", 2, "--repeats", 1)
+    assert cli("bench", folder, *flags, "--profile", tmp_path / "new").status == 0
+    (trace,) = (tmp_path / "new").rglob("perfetto_trace.json.gz")
+    assert b"_step" in gzip.decompress(trace.read_bytes())
+    run = cli("bench", folder, *flags, "--profile", trace)
+    assert run.status == 2 and "--profile cannot write" in run.err and not run.out
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+def test_tensor_parallel_size(cli, folder):
+    run = lambda size: cli("generate", folder, "hi", *FLAGS, "--tensor-parallel-size", size)  # noqa: E731
+    assert run(2).out == run(1).out != ""
+    for size, message in {0: "at least 1", 4: "cannot be split evenly", 99: "JAX sees"}.items():
+        assert (done := run(size)).status == 2 and message in done.err
 
 
 def test_a_draft_model_keeps_the_text_and_bench_reports_its_acceptance(cli, folder, monkeypatch):

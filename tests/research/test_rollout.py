@@ -1,6 +1,7 @@
 """Generation inside `jit`."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -146,10 +147,19 @@ def test_a_traced_row_without_a_prompt_generates_nothing(params):
     assert out.prompt_lengths.tolist() == [21, 0, 21]
 
 
+def test_the_phases_have_names(params):
+    policy = jaxllm.RocketKV(prompt_budget=9, window_size=4, kernel_size=3, topk=2)
+    run = jax.jit(functools.partial(rollout, sparse=policy))
+    text = run.lower(params, TOKENS, LENGTHS, KEY).compile().as_text()
+    scopes = {part for name in re.findall(r'op_name="(.*?)"', text) for part in name.split("/")}
+    assert scopes >= {"cache_write", "paged_prefill", "paged_decode", "mlp", "sampling"}
+    assert scopes >= {"eviction", "score_summaries", "top_k", "sparse_decode"}
+
+
 def test_other_settings_compile_nothing(params, compilations):
     rollout(params, TOKENS, LENGTHS, KEY, top_p=0.9)
     compilations.clear()
-    rollout(params, TOKENS[::-1], [1, 2, 3], KEY, top_p=0.5, temperature=0)
+    rollout(params, TOKENS[::-1], [1, 2, 3], KEY, top_p=0.5, temperature=0.1)
     assert not compilations
 
 

@@ -57,10 +57,10 @@ def test_a_traced_token_outside_the_vocabulary_scores_nan(params):
     assert np.isnan(found[0, 1]) and np.isfinite(found[1]).all()
 
 
-def temporaries(length, remat=False, **shape):
+def temporaries(length, **shape):
     config = jaxllm.Config(hidden_size=32, intermediate_size=256, num_attention_heads=2, **shape)
     params = jax.eval_shape(lambda: jaxllm.init(config, jax.random.key(0)))
-    loss = lambda p, tokens: jaxllm.score(p, tokens, [length] * 64, remat=remat).sum()  # noqa: E731
+    loss = lambda p, tokens: jaxllm.score(p, tokens, [length] * 64).sum()  # noqa: E731
     compiled = jax.jit(jax.grad(loss)).lower(params, np.ones((64, length), int)).compile()
     return compiled.memory_analysis().temp_size_in_bytes
 

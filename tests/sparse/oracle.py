@@ -50,7 +50,7 @@ def run(params, tokens, prompt_len, policy, dense_appends=0):
         rotate = rotation(config, jnp.arange(len(tokens)), jnp.int32(prompt_len))
         states = [None] * config.num_hidden_layers
         inputs = (jnp.array(tokens), rotate, attend, states)
-        logits, _ = Llama(config).apply({"params": params.weights}, *inputs)
+        logits = Llama(config).apply({"params": params.weights}, *inputs)[0].logits()
     return np.asarray(logits)[:count], np.reshape(
         kept, (len(states), config.num_key_value_heads, -1)
     )
