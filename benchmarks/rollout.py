@@ -34,7 +34,8 @@ def gap(params: jaxllm.Params, out: jaxllm.Rollout) -> str:
 def real_gap(source: str) -> str:
     params = jaxllm.load(source, dtype="bfloat16")
     options: dict[str, Any] = {"max_new_tokens": NEW_TOKENS, "n": 16, "ignore_eos": True}
-    return f"{source}: {gap(params, jaxllm.rollout(params, np.array([[1]]), np.array([1]), KEY, **options))}"
+    out = jaxllm.rollout(params, np.array([[1]]), np.array([1]), KEY, **options)
+    return f"{source}: {gap(params, out)}"
 
 
 def variants(params: jaxllm.Params) -> dict[tuple[str, int, int], Callable[[], Any]]:
