@@ -1,6 +1,5 @@
 """Checks of the core's array arguments. Values are checked whenever they can be read."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -66,7 +65,7 @@ def padded_rows(
 def token_ids(name: str, value: Any, vocab_size: int) -> tuple[int, ...]:
     if value is None:
         return ()
-    if not isinstance(value, Iterable) or not concrete(*jax.tree.leaves(value)):
+    if not np.iterable(value) or not concrete(*jax.tree.leaves(value)):
         raise TypeError(f"{name} must be a list that is not traced, not {arguments.brief(value)}")
     ids = value.tolist() if hasattr(value, "tolist") else value
     return tuple(arguments.integer(f"each of {name}", i, 0, vocab_size - 1) for i in ids)
@@ -84,10 +83,19 @@ def scalar(name: str, value: Any, *, zero: bool, most: float) -> Float32[Array |
 
 
 def random_key(key: Any) -> PRNGKeyArray:
-    """Takes the raw keys of `jax.random.PRNGKey` too."""
-    if isinstance(key, jax.Array | np.ndarray):
-        if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0:
-            return jnp.asarray(key)
-        if key.dtype == jnp.uint32 and key.ndim == 1:
-            return jax.random.wrap_key_data(jnp.asarray(key))
-    raise TypeError(f"key must be one key, such as jax.random.key(0), not {arguments.brief(key)}")
+    """Takes the raw keys of `jax.random.PRNGKey` too. The result can go to any device."""
+    if isinstance(key, jax.Array | np.ndarray) and key.dtype == jnp.uint32 and key.ndim == 1:
+        key = jax.random.wrap_key_data(jnp.asarray(key))
+    if (
+        not (isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key))
+        or key.ndim
+    ):
+        raise TypeError(
+            f"key must be one key, such as jax.random.key(0), not {arguments.brief(key)}"
+        )
+    data = jax.random.key_data(key)
+    if concrete(data) and data.committed:
+        return jax.random.wrap_key_data(
+            jnp.asarray(np.asarray(data)), impl=jax.random.key_impl(key)
+        )
+    return key

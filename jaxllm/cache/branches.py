@@ -25,7 +25,6 @@ def copied(
 
 def shared(
     pools: tuple[Pools, ...],
-    rows: Int[Array, " rows"],
     tables: Int[Array, "rows old_width"],
     kv_lens: Int[Array, " rows"],
     room: int,
@@ -36,20 +35,19 @@ def shared(
     old, page_size = len(pools[0].stored_k), pools[0].page_size
     own = -(-(page_size - 1 + room) // page_size)
 
-    def share(pools: tuple[Pools, ...], rows: Array, tables: Array, kv_lens: Array) -> Branched:
+    def share(pools: tuple[Pools, ...], tables: Array, kv_lens: Array) -> Branched:
         full, entries = kv_lens[:, None] // page_size, jnp.arange(width)
         unfinished = jnp.take_along_axis(tables, full, axis=1, mode="clip")
-        private = old + own * jnp.arange(len(rows))[:, None] + (entries - full).clip(0, own - 1)
+        private = old + own * jnp.arange(len(tables))[:, None] + (entries - full).clip(0, own - 1)
         table = jnp.where(entries < full, tables.take(entries, axis=1, mode="clip"), private)
 
         def grow(pool: Array) -> Array:
             tails = jnp.pad(pool[unfinished], [(0, 0), (0, own - 1), (0, 0), (0, 0), (0, 0)])
             return jnp.concatenate([pool, tails.reshape(-1, *pool.shape[1:])])
 
-        grown = (_with_windows(layer, rows).map_pages(grow) for layer in pools)
-        return table.astype(jnp.int32), tuple(grown)
+        return table.astype(jnp.int32), tuple(layer.map_pages(grow) for layer in pools)
 
-    return over_heads(share, pools, rows, tables, kv_lens)
+    return over_heads(share, pools, tables, kv_lens)
 
 
 def _with_windows(pools: Pools, rows: Int[Array, " rows"]) -> Pools:

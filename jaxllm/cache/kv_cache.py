@@ -129,6 +129,11 @@ class KVCache:
             raise ValueError(f"rows must lie in 0..{self.batch_size - 1}, not {rows.tolist()}")
         if max_new_tokens is not None:
             max_new_tokens = arguments.integer("max_new_tokens", max_new_tokens)
+            if self.awaits_eviction:
+                raise ValueError(
+                    "eviction gives each row pages of its own, so rows can share them only after "
+                    "it; call prefill with final=True first, or fork without max_new_tokens"
+                )
         return _fork(self, rows, max_new_tokens)
 
     @property
@@ -167,12 +172,12 @@ def _fork(cache: KVCache, rows: Int[Array, " rows"], room: int | None) -> KVCach
         max_len=cache.max_len + (room or 0),
         branch=None if room is None else Branch(cache.kv_lens[rows], room),
     )
-    parents = (cache.pools, rows, cache.page_table[rows])
+    tables = cache.page_table[rows]
     if room is None:
-        table, pools = branches.copied(*parents)
+        table, pools = branches.copied(cache.pools, rows, tables)
     else:
         width = -(-new.max_slots // cache.pools[0].page_size)
-        table, pools = branches.shared(*parents, new.kv_lens, room, width)
+        table, pools = branches.shared(cache.pools, tables, new.kv_lens, room, width)
     return dataclasses.replace(new, page_table=table, pools=pools)
 
 
@@ -181,7 +186,7 @@ def evict(cache: KVCache) -> KVCache:
     policy = cache.sparse
     assert policy is not None and policy.prompt_budget is not None
     bare = tuple(dataclasses.replace(pools, windows=None) for pools in cache.pools)
-    new = dataclasses.replace(cache, pools=bare, branch=None)
+    new = dataclasses.replace(cache, pools=bare)
     pages = cache.batch_size * -(-new.max_slots // bare[0].page_size)
     table = bare[0].split.place(jnp.arange(pages, dtype=jnp.int32).reshape(cache.batch_size, -1))
 

@@ -72,8 +72,9 @@ def bench(
             share = accepted / max(drafted, 1)
             print(f"  drafts    {accepted} of {drafted} accepted ({share:.0%}), on random prompts")
         print(f"  generate  {found.generate:10,.1f} new tokens/s over the whole call", flush=True)
-    if profile:
-        print(f"profile in {profile}: open its perfetto_trace.json.gz in Perfetto, or it in XProf")
+        if profile:
+            newest = max(profile.rglob("*.xplane.pb"), key=lambda path: path.stat().st_mtime_ns)
+            print(f"  profile   {newest.parent}")
 
 
 def _check_writable(folder: Path) -> None:

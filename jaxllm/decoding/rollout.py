@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import numbers
+import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import flax.struct
 import jax
@@ -104,9 +105,9 @@ def rollout(
         kv_cache_dtype=kv_cache_dtype,
         page_size=arguments.integer("page_size", page_size),
         sparse=check_policy(sparse, params.config),
-        backend=backend,
+        backend=arguments.choice("backend", backend, get_args(Backend)),
     )
-    if top_k is not None and not isinstance(top_k, jax.Array):
+    if top_k is not None and not jnp.issubdtype(getattr(top_k, "dtype", float), jnp.integer):
         arguments.integer("top_k", top_k, least=0)
     filters = {"top_k": (top_k, True, 2**31), "top_p": (top_p, False, 1), "min_p": (min_p, True, 1)}
     settings = {"temperature": inputs.scalar("temperature", temperature, zero=True, most=1e30)} | {
@@ -184,7 +185,9 @@ def _generate(
             tokens=state.tokens.at[:, state.filled].set(jnp.where(state.ended, 0, drawn)),
             logprobs=state.logprobs.at[:, state.filled].set(jnp.where(state.ended, 0, logprobs)),
             lengths=state.lengths + ~state.ended,
-            ended=state.ended | (drawn[:, None] == np.array(plan.end_tokens, np.int32)).any(axis=1),
+            ended=functools.reduce(
+                operator.or_, (drawn == end for end in plan.end_tokens), state.ended
+            ),
         )
 
     def step(state: _State) -> _State:

@@ -5,6 +5,7 @@ import heapq
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
+import jax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
@@ -130,6 +131,11 @@ def settle(params: Params, options: Options, work: Sequence[int] | None = None) 
         raise ValueError(
             "the engine runs in one process, and the mesh spans several; use jaxllm.rollout, or a "
             "mesh of jax.local_devices()"
+        )
+    if params.mesh is None and jax.sharding.get_abstract_mesh().size > 1:
+        raise ValueError(
+            "jax.set_mesh is in effect, and params has no mesh; load it with mesh=, or generate "
+            "outside set_mesh"
         )
     config, formats, tree = params.config, options.pool_formats(params), options.tree
     slot_bytes, policy = sum(f.bytes_per_slot // f.devices for f in formats), formats[0].policy

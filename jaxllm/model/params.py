@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxllm import devices
+from jaxllm.inputs import random_key
 from jaxllm.model import llama
 from jaxllm.model.config import Config
 from jaxllm.model.generation_config import GenerationConfig
@@ -65,8 +66,12 @@ def whole_on(params: Params, mesh: AnyMesh) -> Params:
 def specs(params: Params) -> Params:
     """The same pytree, with each weight's `PartitionSpec` in its place."""
     split = split_of(params)
-    flat = {name: split.weight_spec(params.config, name) for name in flatten(params.weights)}
-    return dataclasses.replace(params, weights=nest(flat))
+
+    def spec(path: Any, _: Array) -> P:
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        return split.weight_spec(params.config, name)
+
+    return dataclasses.replace(params, weights=jax.tree.map_with_path(spec, params.weights))
 
 
 def as_share(params: Params) -> Params:
@@ -122,6 +127,7 @@ def init(
         raise TypeError(f"config must be a jaxllm.Config, not a {type(config).__name__}")
     dtype, flat = devices.weight_type(dtype), {}
     split = checked_split(config, dtype, mesh)
+    key = key if mesh is None else random_key(key)
     for index, (name, shape) in enumerate(weight_shapes(config).items()):
         sharding = split.sharding(split.weight_spec(config, name))
         flat[name] = _random(key, index, name.rpartition(".")[2], shape, dtype, sharding)

@@ -94,7 +94,21 @@ class Split:
         """Lays a pytree out on the mesh, if there is one. `specs` is a prefix of it."""
         if self.mesh is None:
             return tree
-        return jax.device_put(tree, jax.tree.map(self.sharding, P() if specs is None else specs))
+
+        def put(spec: P, arrays: Any) -> Any:
+            return jax.tree.map(lambda array: self._placed(array, spec), arrays)
+
+        return jax.tree.map(put, P() if specs is None else specs, tree)
+
+    def _placed(self, array: Any, spec: P) -> Any:
+        """Under `vmap`, `device_put` would apply the spec to the mapped axis."""
+        assert self.mesh is not None
+        if not isinstance(array, jax.core.Tracer):
+            return jax.device_put(array, self.sharding(spec))
+        if not (explicit := self.mesh.explicit_axes):
+            return lax.with_sharding_constraint(array, self.sharding(spec))
+        typed = P(*(axis if axis in explicit else None for axis in spec))
+        return jax.sharding.reshard(array, self.sharding(typed))
 
     def run(self, function: Callable[..., Any], args: Any, in_specs: Any, out_specs: Any) -> Any:
         """Calls `function` on each device's share of `args`."""

@@ -39,7 +39,7 @@ def test_a_fork_before_eviction_and_a_fork_of_a_fork(params, room):
     def finished(cache):
         return jaxllm.prefill(params, cache, np.full((6, 2), 40), [2] * 6)[1]
 
-    cache = finished(filled(params, final=False, sparse=POLICY).fork(2, max_new_tokens=room))
+    cache = finished(filled(params, final=False, sparse=POLICY).fork(2))
     plain = finished(filled(params, (0, 0, 1, 1, 2, 2), final=False, sparse=POLICY))
     for seed, again in enumerate((3, room)):
         found, cache = decoded(params, cache.fork(1, max_new_tokens=again), 3, seed)
@@ -84,6 +84,8 @@ def test_a_branch_never_writes_beyond_its_own_pages(params):
 
 
 def test_bad_arguments(params):
+    with pytest.raises(ValueError, match="share them only after it"):
+        filled(params, final=False, sparse=POLICY).fork(2, max_new_tokens=1)
     cache = filled(params)
     for message, args in {
         "rows must lie in 0..2": ([0, 3], None),

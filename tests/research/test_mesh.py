@@ -137,6 +137,19 @@ def test_rollout_score_and_gradient(wide, kind, axes, batch):
         assert g.sharding.is_equivalent_to(w.sharding, w.ndim)
 
 
+@pytest.mark.parametrize("types", [("Explicit", "Explicit"), ("Explicit", "Auto")], ids=str)
+def test_vmap_of_a_rollout_without_end_tokens_and_of_a_gradient(wide, types):
+    def run(params, key, row):
+        out = jaxllm.rollout(params, TOKENS, LENGTHS, key, max_new_tokens=2)
+        gradient = jax.grad(lambda p: jaxllm.score(p, row[None], LENGTHS[:1]).sum())(params)
+        return out.tokens, gradient
+
+    mesh = jax.make_mesh((2, 2), ("data", "model"), tuple(AxisType[name] for name in types))
+    mapped = jax.jit(jax.vmap(run, (None, 0, 0)))
+    one, several = (mapped(p, jax.random.split(KEY, 3), TOKENS[:3]) for p in both(wide, mesh))
+    assert_trees_close(several, one, atol=1e-3)
+
+
 @pytest.mark.parametrize(("kind", "size"), [("Explicit", 2), ("Auto", 2), ("Auto", 4)])
 def test_a_decode_step_has_two_all_reduces_per_layer(wide, kind, size):
     params = jaxllm.load(wide, mesh=mesh_of(kind, model=size))
@@ -153,7 +166,9 @@ def test_each_device_holds_its_share(wide, tmp_path, monkeypatch):
     assert several.mesh == mesh and held == bytes_per_device(several) < 0.7 * bytes_per_device(one)
     jaxllm.save(several, tmp_path, format="jaxllm")
     assert_trees_close(jaxllm.load(tmp_path), one, atol=0)
-    made = [jaxllm.init(one.config, KEY, mesh=m) for m in (mesh, None)]
+    made = [
+        jaxllm.init(one.config, jax.device_put(KEY, jax.devices()[0]), mesh=m) for m in (mesh, None)
+    ]
     assert_trees_close(*made, atol=0)
     assert sum(w.addressable_shards[1].data.nbytes for w in jax.tree.leaves(made[0])) == held
     monkeypatch.setattr(jaxllm.devices, "memory_bytes", lambda: 2**24)
@@ -229,3 +244,5 @@ def test_bad_meshes(wide, folder):
     }.items():
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match="params has no mesh"):
+        jaxllm.generate(one, [[1]])

@@ -173,12 +173,14 @@ def test_other_settings_compile_nothing(params, compilations):
         ({"temperature": -1}, "temperature must be at least 0"),
         ({"temperature": np.ones(3)}, "temperature must be one number"),
         ({"top_k": 0.5}, "top_k must be an integer"),
+        ({"top_k": jnp.array(0.5)}, "top_k must be an integer"),
+        ({"stop_token_ids": np.array(5)}, "stop_token_ids must be a list"),
         ({"top_p": 0}, "top_p must be above 0"),
         ({"stop_token_ids": [258]}, "stop_token_ids must be at most 257"),
         ({"stop_token_ids": 5}, "stop_token_ids must be a list"),
         ({"dtype": "int8"}, "dtype must be one of"),
         ({"sparse": "rocketkv"}, "sparse must be a policy"),
-        ({"backend": "cuda"}, "backend must be one of"),
+        ({"backend": ["xla"]}, "backend must be one of"),
     ],
 )
 def test_bad_arguments(params, changes, message):

@@ -78,6 +78,11 @@ def test_remat_keeps_a_layers_input_and_nothing_of_its_inside(params):
     assert inner in kept(remat=False) and inner not in kept(remat=True)
 
 
+def test_params_may_carry_weights_of_ones_own(params):
+    more = params.replace(weights={**params.weights, "adapters": {0: jnp.ones(3)}})
+    np.testing.assert_array_equal(jaxllm.forward(more, TOKENS), jaxllm.forward(params, TOKENS))
+
+
 def test_bad_arguments(params):
     for message, options in {
         "lengths must lie in 0..20": {"lengths": [21, 1, 1]},
