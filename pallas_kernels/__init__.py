@@ -1,7 +1,23 @@
-"""Paged attention for JAX: Pallas Mosaic GPU kernels, each with a twin in plain XLA."""
+"""Attention for JAX: Pallas Mosaic GPU kernels, with twins in Triton and in plain XLA."""
 
-from pallas_kernels.attention import paged_decode, paged_prefill
+from pallas_kernels.append import paged_append, paged_attention
+from pallas_kernels.attention import mla_decode, paged_decode, paged_prefill, ragged_attention
 from pallas_kernels.drafts import rewind
+from pallas_kernels.partials import merge_attention
+from pallas_kernels.quantize import quantize_nvfp4
 from pallas_kernels.sparse import score_summaries, sparse_decode, top_k
 
-__all__ = ["paged_decode", "paged_prefill", "rewind", "score_summaries", "sparse_decode", "top_k"]
+__all__ = [
+    "merge_attention",
+    "mla_decode",
+    "paged_append",
+    "paged_attention",
+    "paged_decode",
+    "paged_prefill",
+    "quantize_nvfp4",
+    "ragged_attention",
+    "rewind",
+    "score_summaries",
+    "sparse_decode",
+    "top_k",
+]

@@ -1,63 +1,93 @@
 """Which backend serves a call."""
 
 import functools
-import importlib
+import importlib.util
 import math
+import re
 import warnings
 from collections.abc import Callable
-from typing import Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Shaped
 
-Backend = Literal["auto", "mosaic", "xla", "interpret"]
+Backend = Literal["auto", "mosaic", "triton", "xla", "interpret"]
 
 REWIND_BYTES = 224 * 1024  # of shared memory, for one sequence's accepted rows
+H100_MULTIPROCESSORS = 132
 
 
-def choose_backend(backend: Backend, obstacle: str | None, *, traced: bool = False) -> Backend:
+class Obstacles(NamedTuple):
+    """Why a call's shapes or types do not suit a backend's kernels, if they do not."""
+
+    mosaic: str | None
+    triton: str | None = "it does not serve this op"
+
+
+def choose_backend(backend: Backend, obstacles: Obstacles, *, traced: bool = False) -> Backend:
     """Resolves `"auto"`, and raises if a backend asked for by name cannot serve the call.
 
-    `obstacle` says why its shapes or types do not suit the Mosaic kernels, if they do not.
-    A traced call may name `"mosaic"` without a GPU, since it can still be lowered for one.
+    A traced call may name a GPU's backend without a GPU, since it can still be lowered for one.
     """
     if backend not in get_args(Backend):
         raise ValueError(f"backend must be one of {get_args(Backend)}, not {backend!r}")
-    if backend == "xla":
-        return backend
     device = default_device()
-    on_gpu = device.platform == "gpu"
+    if backend == "xla" or (backend == "auto" and device.platform != "gpu"):
+        return "xla"
+    mosaic, triton = obstacles
     if backend == "interpret":
         if jax.__version_info__ < (0, 12, 1):
-            obstacle = obstacle or f"interpreting them needs JAX 0.12.1, not {jax.__version__}"
-    elif on_gpu and device.compute_capability != "9.0":
-        obstacle = f"they need a Hopper GPU (H100, H200), not {device.device_kind}"
-    elif not on_gpu and not (traced and backend == "mosaic"):
-        obstacle = obstacle or f"they need a Hopper GPU, and JAX runs on the {device.platform}"
+            mosaic = mosaic or f"interpreting them needs JAX 0.12.1, not {jax.__version__}"
+    elif device.platform == "gpu":
+        if device.compute_capability != "9.0":
+            mosaic = f"they need a Hopper GPU (H100, H200), not {device.device_kind}"
+        if not re.fullmatch(r"([89]|\d\d)\.\d", device.compute_capability):
+            triton = f"it needs an NVIDIA GPU from Ampere on, not {device.device_kind}"
+    elif not traced:
+        mosaic = mosaic or f"they need a Hopper GPU, and JAX runs on the {device.platform}"
+        triton = triton or f"it needs a GPU, and JAX runs on the {device.platform}"
+    if not triton and not has_triton():
+        triton = "it needs jax-triton, which the cuda12 and cuda13 extras install"
 
-    if obstacle is None:
-        return "mosaic" if backend == "auto" else backend
-    if backend != "auto":
-        raise ValueError(
-            f"backend={backend!r} cannot run the Mosaic kernels: {obstacle}. Use backend='xla'."
-        )
-    if on_gpu:
-        _warn_once(obstacle)
-    return "xla"
+    reasons = {"mosaic": f"the Mosaic kernels: {mosaic}", "triton": f"the Triton kernel: {triton}"}
+    if backend == "auto":
+        if mosaic and triton:
+            _warn_once(f"{reasons['mosaic']}; nor {reasons['triton']}")
+        return "mosaic" if not mosaic else "triton" if not triton else "xla"
+    if triton if backend == "triton" else mosaic:
+        reason = reasons["triton" if backend == "triton" else "mosaic"]
+        raise ValueError(f"backend={backend!r} cannot run {reason}. Use backend='xla'.")
+    return backend
+
+
+def beside(backend: Backend) -> Backend:
+    """The backend of selection and of the rewind, when attention has this one."""
+    return "xla" if backend == "triton" else backend
+
+
+@functools.cache
+def has_triton() -> bool:
+    return importlib.util.find_spec("jax_triton") is not None
 
 
 def implementation(
-    op: str, backend: Backend, obstacle: str | None, *arrays: Shaped[Array, "..."]
-) -> Callable[..., Array]:
-    """The function that runs `op`. Pallas is imported only when it is needed."""
+    op: str, backend: Backend, obstacles: Obstacles, *arrays: Shaped[Array, "..."]
+) -> Callable[..., Any]:
+    """The function that runs `op`. Pallas and Triton are imported only when they are needed."""
     traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
-    backend = choose_backend(backend, obstacle, traced=traced)
-    if backend == "xla":
-        return getattr(importlib.import_module("pallas_kernels.xla"), op)
+    backend = choose_backend(backend, obstacles, traced=traced)
+    if backend in ("xla", "triton"):
+        return getattr(importlib.import_module(f"pallas_kernels.{backend}"), op)
     kernel = getattr(importlib.import_module("pallas_kernels.mosaic"), op)
     return functools.partial(kernel, interpret=backend == "interpret")
+
+
+def multiprocessors() -> int:
+    """Without a GPU, kernels are lowered and interpreted as for an H100."""
+    device = default_device()
+    return device.core_count if device.platform == "gpu" else H100_MULTIPROCESSORS
 
 
 def default_device() -> jax.Device:
@@ -66,23 +96,40 @@ def default_device() -> jax.Device:
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
-def paged_obstacle(dtype: DTypeLike, head_dim: int, page_size: int) -> str | None:
-    pages = f"they take page sizes that are multiples of 16, not {page_size}"
-    return _query_obstacle(dtype, head_dim) or (pages if page_size % 16 else None)
+def paged_obstacles(
+    dtype: DTypeLike,
+    head_dim: int,
+    page_size: int,
+    value_dim: int | None = None,
+    out_dtype: DTypeLike = "float16",
+) -> Obstacles:
+    types = _type_obstacle(dtype) or _type_obstacle(out_dtype)
+    sizes = head_dim if value_dim in (None, head_dim) else (head_dim, value_dim)
+    mosaic = _size_obstacle(sizes, (64, 128, 256, (192, 128))) or _page_obstacle(page_size)
+    return Obstacles(types or mosaic, types or _size_obstacle(sizes, (32, 64, 128, 256)))
+
+
+def latent_obstacles(
+    dtype: DTypeLike, pool_dtype: DTypeLike, out_dtype: DTypeLike, page_size: int
+) -> Obstacles:
+    types = _type_obstacle(dtype) or _type_obstacle(pool_dtype) or _type_obstacle(out_dtype)
+    return Obstacles(types or _page_obstacle(page_size))
 
 
 def summary_obstacle(dtype: DTypeLike, head_dim: int, summary_dtype: DTypeLike) -> str | None:
-    wide = jnp.dtype(summary_dtype).itemsize > 2
-    return _query_obstacle(dtype, head_dim) or ("they take no float32 summaries" if wide else None)
+    wide = "summaries must not be float32" if jnp.dtype(summary_dtype).itemsize > 2 else None
+    return _type_obstacle(dtype) or _size_obstacle(head_dim, (64, 128)) or wide
 
 
-def sparse_obstacle(
+def sparse_obstacles(
     dtype: DTypeLike, head_dim: int, pool_dtype: DTypeLike, summary_size: int
-) -> str | None:
+) -> Obstacles:
     """A copy into shared memory starts at a multiple of 128 bytes."""
     unaligned = summary_size * head_dim * jnp.dtype(pool_dtype).itemsize % 128
     odd = f"with fp8 and heads of 64, a summary must have an even size, not {summary_size}"
-    return _query_obstacle(dtype, head_dim) or (odd if unaligned else None)
+    mosaic = _type_obstacle(dtype) or _size_obstacle(head_dim, (64, 128))
+    triton = paged_obstacles(dtype, head_dim, summary_size).triton
+    return Obstacles(mosaic or (odd if unaligned else None), triton)
 
 
 def rewind_heads(kv_heads: int, head_dim: int, dtype: DTypeLike, moves: int) -> int:
@@ -104,18 +151,24 @@ def rewind_obstacle(kv_heads: int, head_dim: int, dtype: DTypeLike, moves: int) 
     return None
 
 
-def _query_obstacle(dtype: DTypeLike, head_dim: int) -> str | None:
-    if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
-        return f"they take bfloat16 or float16, not {jnp.dtype(dtype)}"
-    if head_dim not in (64, 128):
-        return f"they take head sizes 64 and 128, not {head_dim}"
-    return None
+def _type_obstacle(dtype: DTypeLike) -> str | None:
+    if jnp.dtype(dtype) in (jnp.bfloat16, jnp.float16):
+        return None
+    return f"the type must be bfloat16 or float16, not {jnp.dtype(dtype)}"
+
+
+def _size_obstacle(size: object, served: tuple[object, ...]) -> str | None:
+    return None if size in served else f"the head size must be one of {served}, not {size}"
+
+
+def _page_obstacle(size: int) -> str | None:
+    return f"page sizes must be multiples of 16, not {size}" if size % 16 else None
 
 
 @functools.cache
-def _warn_once(obstacle: str) -> None:
+def _warn_once(reasons: str) -> None:
     warnings.warn(
-        f"Attention runs in XLA, which is slower than the Mosaic kernels: {obstacle}. "
+        f"This call runs in XLA, which is slower, since it cannot run {reasons}. "
         "Pass backend='xla' to silence this warning.",
         stacklevel=2,
     )

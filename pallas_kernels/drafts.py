@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from pallas_kernels import checks
-from pallas_kernels.backends import Backend, implementation, rewind_obstacle
+from pallas_kernels.backends import Backend, Obstacles, implementation, rewind_obstacle
 from pallas_kernels.slots import usable_lens
 
 
@@ -50,7 +50,7 @@ def rewind[Pools: (Array, Sequence[Array])](
         most = min(most, int(num_drafts))
     pages, heads, page_size, d = pools[0].shape
     obstacle = rewind_obstacle(heads, d, pools[0].dtype, most)
-    run = implementation("move_rows", backend, obstacle, *pools)
+    run = implementation("move_rows", backend, Obstacles(obstacle), *pools)
 
     with jax.named_scope("rewind"):
         kv_lens = usable_lens(kv_lens, page_table, page_size)

@@ -1,9 +1,9 @@
-"""Which slots a query sees. Every backend calls these, inside its kernels too."""
+"""Where slots lie, and which of them a query sees. Kernels call some of these too."""
 
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, Shaped
 
 
 def usable_lens(
@@ -11,6 +11,24 @@ def usable_lens(
 ) -> Int[Array, " batch"]:
     """Lengths cut to what the table can address, so that no lookup leaves it."""
     return jnp.clip(kv_lens.astype(jnp.int32), 0, page_table.shape[1] * page_size)
+
+
+def sequence_of_rows(starts: Int[Array, " batch+1"], rows: int) -> Int[Array, " rows"]:
+    """Padding counts as the nearest sequence's."""
+    return jnp.sum(jnp.arange(rows, dtype=jnp.int32)[:, None] >= starts[1:-1], 1, dtype=jnp.int32)
+
+
+def put_rows(
+    pool: Shaped[Array, "pages _ _ d"],
+    new: Shaped[Array, "tokens kv_heads d"],
+    rows: Int[Array, "tokens kv_heads"],
+    wanted: Bool[Array, " tokens"],
+) -> Shaped[Array, "pages _ _ d"]:
+    """As rows of a matrix, the update is one that XLA makes in place on every device."""
+    flat = pool.reshape(-1, pool.shape[3])
+    rows = jnp.where(wanted[:, None], rows, len(flat)).ravel()
+    flat = flat.at[rows].set(new.view(pool.dtype).reshape(len(rows), -1), mode="drop")
+    return flat.reshape(pool.shape)
 
 
 def first_visible(query_slot: Int[Array, "*shape"], window_left: int) -> Int[Array, "*shape"]:

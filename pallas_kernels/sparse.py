@@ -9,7 +9,9 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels import backends, checks
-from pallas_kernels.backends import Backend, implementation
+from pallas_kernels.backends import Backend, Obstacles, implementation
+from pallas_kernels.operands import Keys
+from pallas_kernels.options import Call
 from pallas_kernels.slots import usable_lens
 
 
@@ -37,7 +39,7 @@ def score_summaries(
     checks.check_summaries(q, summary_pages, page_table, counts)
     topr = q.shape[2] if topr is None else checks.static_int("topr", topr, least=1)
     obstacle = backends.summary_obstacle(q.dtype, q.shape[2], summary_pages.dtype)
-    run = implementation("score_summaries", backend, obstacle, q, summary_pages)
+    run = implementation("score_summaries", backend, Obstacles(obstacle), q, summary_pages)
     _, kv_heads, rows, _ = summary_pages.shape
     if q.size == 0:
         return jnp.zeros((len(q), kv_heads, page_table.shape[1] * rows), jnp.float32)
@@ -78,7 +80,7 @@ def top_k(
     """
     checks.check_scores(scores, counts)
     k = checks.static_int("k", k, least=0)
-    run = implementation("top_k", backend, None, scores)
+    run = implementation("top_k", backend, Obstacles(None), scores)
     if scores.size == 0 or k == 0:
         return jnp.full((*scores.shape[:2], k), -1, jnp.int32)
     with jax.named_scope("top_k"):
@@ -106,7 +108,7 @@ def sparse_decode(
     selected: Int[Array, "batch kv_heads k"],
     *,
     summary_size: int,
-    scale: float | None = None,
+    scale: float | Float[Array, ""] | None = None,
     backend: Backend = "auto",
 ) -> Float[Array, "batch q_heads d"]:
     """Exact attention of each sequence's last token over some of its slots. It reads no others.
@@ -118,10 +120,11 @@ def sparse_decode(
     checks.check_rank("q", q, "batch, q_heads, d")
     checks.check_paged(q, k_pages, v_pages, page_table, kv_lens)
     size = checks.check_selected(q, k_pages, kv_lens, selected, summary_size)
-    options = checks.attention_options(q, scale, window_left=-1)
+    checks.check_float("q", q, checks.FLOATS)
+    rule = Call.checked(q, q.shape[2], scale, {}).rule
     pages, kv_heads, page_size, d = k_pages.shape
-    obstacle = backends.sparse_obstacle(q.dtype, d, k_pages.dtype, size)
-    run = implementation("paged_decode", backend, obstacle, q, k_pages)
+    obstacles = backends.sparse_obstacles(q.dtype, d, k_pages.dtype, size)
+    run = implementation("paged_decode", backend, obstacles, q, k_pages)
     if q.size == 0:
         return jnp.zeros_like(q)
     # Each summary's slots are a small page, and each KV head is a sequence of such pages.
@@ -136,12 +139,10 @@ def sparse_decode(
         heads = jnp.clip(page, 0, pages - 1) * kv_heads + jnp.arange(kv_heads)[:, None]
         table = heads * (page_size // size) + row
         lens = jnp.where(kv_lens > 0, (count - own) * size + kv_lens, 0)
-        out = run(
-            q.reshape(lens.size, 1, -1, d),
+        keys = Keys(
             k_pages.reshape(-1, 1, size, d),
             v_pages.reshape(-1, 1, size, d),
             table.reshape(lens.size, -1),
             lens.ravel(),
-            **options,
         )
-        return out.reshape(q.shape)
+        return run(q.reshape(lens.size, 1, -1, d), keys, None, rule)[0].reshape(q.shape)

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jaxllm.sparse.policy import Policy
+from pallas_kernels.slots import sequence_of_rows
 
 
 @flax.struct.dataclass
@@ -129,8 +130,3 @@ def ancestry(parents: Int[Array | np.ndarray, " nodes"]) -> Bool[Array, "nodes n
     for _ in range(len(parents).bit_length()):
         found = (found[:, :, None] & found).any(axis=1)
     return found
-
-
-def sequence_of_rows(q_starts: Int[Array, " batch+1"], tokens: int) -> Int[Array, " tokens"]:
-    rows = jnp.arange(tokens, dtype=jnp.int32)
-    return jnp.sum(rows[:, None] >= q_starts[1:-1], axis=1, dtype=jnp.int32)

@@ -66,9 +66,9 @@ class PoolFormat:
     def backend(
         self, asked: backends.Backend, page_size: int, traced: bool = False
     ) -> backends.Backend:
-        """The one backend that serves every op on these pools."""
+        """The one backend that serves all attention on these pools."""
         q_type, d = query_type(self.model_dtype, self.dtype), self.config.head_dim
-        obstacle = backends.paged_obstacle(q_type, d, page_size)
+        mosaic, triton = backends.paged_obstacles(q_type, d, page_size)
         size, summary_dtype = self._summary
         if size:
             if page_size % size:
@@ -76,9 +76,9 @@ class PoolFormat:
                     f"the policy's page_size ({size}), the tokens in a summary, must divide "
                     f"the cache's page_size ({page_size})"
                 )
-            obstacle = obstacle or backends.summary_obstacle(q_type, d, summary_dtype)
-            obstacle = obstacle or backends.sparse_obstacle(q_type, d, self.dtype, size)
-        return backends.choose_backend(asked, obstacle, traced=traced)
+            mosaic = mosaic or backends.summary_obstacle(q_type, d, summary_dtype)
+            mosaic = mosaic or backends.sparse_obstacles(q_type, d, self.dtype, size).mosaic
+        return backends.choose_backend(asked, backends.Obstacles(mosaic, triton), traced=traced)
 
     def empty(self, pages: int, page_size: int, windows: int = 0) -> tuple[Pools, ...]:
         config, (size, summary_dtype) = self.config, self._summary

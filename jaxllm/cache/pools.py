@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Bool, Float, Float32, Int, Shaped
+from jaxtyping import Array, Float, Float32, Int, Shaped
 
 import pallas_kernels
-from jaxllm.cache.batch import sequence_of_rows
 from jaxllm.model.sharding import ONE_DEVICE, Split
-from pallas_kernels.backends import Backend
+from pallas_kernels.backends import Backend, beside
+from pallas_kernels.quantize import saturate
+from pallas_kernels.slots import put_rows, sequence_of_rows
 
 
 @flax.struct.dataclass
@@ -66,7 +67,7 @@ class Pools:
         """Stores each token in its slot's row of its page. Slot -1 stores nothing."""
         if self.scales is not None:
             k, v = k / self.scales[0], v / self.scales[1]
-        return self.store(_saturate(k, self.dtype), _saturate(v, self.dtype), pages, slots)
+        return self.store(saturate(k, self.dtype), saturate(v, self.dtype), pages, slots)
 
     def store(
         self,
@@ -78,16 +79,16 @@ class Pools:
         """Like `write`, for keys and values that are already in their stored form."""
         _, heads, page_size, d = self.stored_k.shape
         rows = (pages[:, None] * heads + jnp.arange(heads)) * page_size + slots[:, None] % page_size
-        stored_k = _put(self.stored_k, k, rows, slots >= 0)
-        stored_v = _put(self.stored_v, v, rows, slots >= 0)
+        stored_k = put_rows(self.stored_k, k, rows, slots >= 0)
+        stored_v = put_rows(self.stored_v, v, rows, slots >= 0)
         if (summaries := self.stored_summaries) is not None:
             size = page_size // summaries.shape[2]
             run = stored_k.reshape(-1, size, d).at[rows // size].get(mode="clip")
             keys = jnp.unstack(run.view(self.dtype).astype(jnp.float32), axis=2)
             bounds = [functools.reduce(pick, keys) for pick in (jnp.minimum, jnp.maximum)]
-            new = _saturate(jnp.concatenate(bounds, axis=2), self.summary_dtype)
+            new = saturate(jnp.concatenate(bounds, axis=2), jnp.dtype(self.summary_dtype))
             complete = (slots >= 0) & (slots % size == size - 1)
-            summaries = _put(summaries, new, rows // size, complete)
+            summaries = put_rows(summaries, new, rows // size, complete)
         return dataclasses.replace(
             self, stored_k=stored_k, stored_v=stored_v, stored_summaries=summaries
         )
@@ -155,30 +156,11 @@ def keep_accepted(
         pools: tuple[Pools, ...], moves: tuple[Array, Array, Array, Array]
     ) -> tuple[Array, tuple[Pools, ...]]:
         stored = [layer.stored_k for layer in pools], [layer.stored_v for layer in pools]
-        keys, values, lens = pallas_kernels.rewind(*stored, *moves, num_drafts, backend=backend)
+        keys, values, lens = pallas_kernels.rewind(
+            *stored, *moves, num_drafts, backend=beside(backend)
+        )
         layers = zip(pools, keys, values, strict=True)
         return lens, tuple(dataclasses.replace(p, stored_k=k, stored_v=v) for p, k, v in layers)
 
     kv_lens, pools = over_heads(rewind, pools, (page_table, kv_lens, offsets, indices))
     return pools, kv_lens
-
-
-def _saturate(x: Float[Array, "*shape"], dtype: np.dtype | None) -> Float[Array, "*shape"]:
-    """A plain cast would overflow to NaN or infinity."""
-    if x.dtype == dtype:
-        return x
-    most = float(jnp.finfo(dtype).max)
-    return jnp.clip(x.astype(jnp.float32), -most, most).astype(dtype)
-
-
-def _put(
-    pool: Shaped[Array, "pages kv_heads rows d"],
-    new: Shaped[Array, "tokens kv_heads d"],
-    rows: Int[Array, "tokens kv_heads"],
-    wanted: Bool[Array, " tokens"],
-) -> Shaped[Array, "pages kv_heads rows d"]:
-    """As rows of a matrix, the update is one that XLA makes in place on every device."""
-    flat = pool.reshape(-1, pool.shape[3])
-    rows = jnp.where(wanted[:, None], rows, len(flat)).ravel()
-    flat = flat.at[rows].set(new.view(pool.dtype).reshape(len(rows), -1), mode="drop")
-    return flat.reshape(pool.shape)

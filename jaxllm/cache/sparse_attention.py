@@ -11,6 +11,7 @@ from jaxllm.cache.attention import PagedAttention
 from jaxllm.cache.batch import SparseStep
 from jaxllm.cache.pools import Pools
 from jaxllm.sparse.inputs import Candidates
+from pallas_kernels.backends import beside
 
 
 @flax.struct.dataclass
@@ -55,9 +56,9 @@ class SparseAttention(PagedAttention):
         table = self.batch.page_table[: len(kv_lens), : self.step.width].repeat(nodes, axis=0)
         kv_lens = (kv_lens[:, None] + jnp.arange(1 - nodes, 1)).ravel().clip(0)
         counts = jnp.maximum(kv_lens - 1, 0) // policy.page_size
-        scores = policy.rank_summaries(q, Candidates(summaries, table, counts, backend))
+        scores = policy.rank_summaries(q, Candidates(summaries, table, counts, beside(backend)))
         k = min(policy.topk - 1, scores.shape[2])
-        selected = pallas_kernels.top_k(scores, counts, k, backend=backend)
+        selected = pallas_kernels.top_k(scores, counts, k, backend=beside(backend))
         return pallas_kernels.sparse_decode(
             q,
             pools.k,

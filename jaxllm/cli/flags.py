@@ -55,7 +55,7 @@ GROUPS: dict[str, dict[str, tuple[Any, str]]] = {
         "sparse": (str, policies.HELP),
         "draft": (str, "ngram, or a smaller model to draft with."),
         "num_drafts": (int, "Drafts in a step, 4 by default."),
-        "backend": (str, "auto, mosaic, xla or interpret."),
+        "backend": (str, "auto, mosaic, triton, xla or interpret."),
     },
 }
 

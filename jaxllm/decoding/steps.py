@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float32, Int
 
 from jaxllm.cache.attention import PagedAttention
-from jaxllm.cache.batch import Batch, Frontier, SparseStep, sequence_of_rows
+from jaxllm.cache.batch import Batch, Frontier, SparseStep
 from jaxllm.cache.kv_cache import KVCache, check_cache, evict
 from jaxllm.cache.pools import Pools, over_heads
 from jaxllm.cache.sparse_attention import SparseAttention
@@ -17,6 +17,7 @@ from jaxllm.inputs import check_tokens, concrete, integers, padded_rows
 from jaxllm.model.params import Params, as_share, check_params, run_model, specs, split_of
 from jaxllm.model.rope import rotation
 from pallas_kernels.backends import Backend
+from pallas_kernels.slots import sequence_of_rows
 
 
 def run_batch(

@@ -1,9 +1,10 @@
 """Kernels for Hopper GPUs, in Pallas Mosaic GPU."""
 
 from pallas_kernels.mosaic.decode import paged_decode
+from pallas_kernels.mosaic.mla import mla_decode
 from pallas_kernels.mosaic.move_rows import move_rows
 from pallas_kernels.mosaic.prefill import paged_prefill
 from pallas_kernels.mosaic.summaries import score_summaries
 from pallas_kernels.mosaic.top_k import top_k
 
-__all__ = ["move_rows", "paged_decode", "paged_prefill", "score_summaries", "top_k"]
+__all__ = ["mla_decode", "move_rows", "paged_decode", "paged_prefill", "score_summaries", "top_k"]

@@ -4,21 +4,14 @@ from typing import Any
 
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.backends import default_device
+from pallas_kernels.backends import multiprocessors
 
-H100_MULTIPROCESSORS = 132
-RESIDENT = 2  # blocks of a split kernel whose buffers fit in one multiprocessor
-
-
-def multiprocessors() -> int:
-    """Without a GPU, kernels are lowered and interpreted as for an H100."""
-    device = default_device()
-    return device.core_count if device.platform == "gpu" else H100_MULTIPROCESSORS
+RESIDENT = 2  # blocks of a split kernel whose buffers fit in one multiprocessor, as a rule
 
 
-def split_count(blocks: int, most: int) -> int:
+def split_count(blocks: int, most: int, resident: int = RESIDENT) -> int:
     """Into how many shares to cut the work of each of `blocks`, so that they fill the GPU once."""
-    return max(1, min(RESIDENT * multiprocessors() // blocks, most))
+    return max(1, min(resident * multiprocessors() // blocks, most))
 
 
 def launch_options(

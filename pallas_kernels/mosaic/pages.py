@@ -1,6 +1,7 @@
 """Brings blocks of a sequence's slots from a paged pool into shared memory."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -22,7 +23,7 @@ TILE_ROWS = 8  # copies to and from an operand buffer start at multiples of this
 def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """A shared-memory buffer, laid out for wgmma."""
     itemsize = jnp.dtype(dtype).itemsize
-    swizzle = min(128, shape[-1] * itemsize)
+    swizzle = math.gcd(128, shape[-1] * itemsize)
     tiling = plgpu.TilingTransform((TILE_ROWS, swizzle // itemsize))  # type: ignore[abstract]
     swizzling = plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzling))
@@ -30,15 +31,6 @@ def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
 
 def is_fp8(pool: Ref) -> bool:
     return pool.dtype.itemsize == 1
-
-
-def as_operand(q: Float[Array, "*shape"], pool: Array) -> Float[Array, "*shape"]:
-    """With an fp8 pool the products run in float16, to which fp8 widens in one instruction."""
-    dtype = jnp.float16 if is_fp8(pool) else pool.dtype
-    if q.dtype == pool.dtype:
-        return q
-    most = float(jnp.finfo(dtype).max)
-    return jnp.clip(q.astype(jnp.float32), -most, most).astype(dtype)
 
 
 def row_tiles(rows: Float[Array, "batch heads rows d"]) -> Float[Array, "batch heads tiles _ d"]:
@@ -81,6 +73,7 @@ class Blocks:
     size: int
     page_size: int
     pages: int
+    layout: str = "HND"
 
     @property
     def run(self) -> int:
@@ -127,16 +120,26 @@ class Blocks:
         for index, (page, row) in enumerate(runs):
             rows = pl.ds(pl.multiple_of(row, self.run), self.run)
             target = into.at[pl.ds(index * self.run, self.run)]
-            plgpu.copy_gmem_to_smem(pool.at[page, head, rows], target, barrier)
+            source = (
+                pool.at[page, head, rows] if self.layout == "HND" else pool.at[page, rows, head]
+            )
+            plgpu.copy_gmem_to_smem(source, target, barrier)
 
 
 def clear_tail(values: Ref, live: Scalar) -> None:
     """Zeroes a block's rows from `live` on: they may hold NaN, which a zero weight lets through."""
     for first in range(0, values.shape[0], ROWS):
+        pl.when(live < first + ROWS)(functools.partial(_clear, values, first, lax.lt, live))
 
-        @pl.when(live < first + ROWS)
-        def _(first: int = first) -> None:
-            part = values.at[pl.ds(first, ROWS)]
-            keep = iota(part.shape, 0) < live - first
-            part[...] = jnp.where(keep, part[...], jnp.zeros(part.shape, part.dtype))
-            plgpu.commit_smem()
+
+def clear_head(values: Ref, start: Scalar) -> None:
+    """Likewise, the rows before `start`."""
+    for first in range(0, values.shape[0], ROWS):
+        pl.when(start > first)(functools.partial(_clear, values, first, lax.ge, start))
+
+
+def _clear(values: Ref, first: int, keeps: Any, bound: Scalar) -> None:
+    part = values.at[pl.ds(first, ROWS)]
+    keep = keeps(iota(part.shape, 0), bound - first)
+    part[...] = jnp.where(keep, part[...], jnp.zeros(part.shape, part.dtype))
+    plgpu.commit_smem()

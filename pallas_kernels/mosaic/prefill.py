@@ -1,4 +1,4 @@
-"""Causal prefill of ragged chunks over a paged prefix.
+"""Prefill of ragged chunks over paged keys. Unpaged keys are one page that all sequences share.
 
 Grid: one persistent block per multiprocessor. The work is every pair of a 128-query tile and a
 query head. XLA lists the tiles, longest first, and the blocks take the pairs in serpentine
@@ -17,7 +17,7 @@ Barriers:
   then arrives on `ready` itself.
 - The workers pass a `turn` back and forth and issue products only while they hold it, so one's
   softmax overlaps the other's products. Worker 0 goes first, so the rows of values that it clears
-  past `kv_len` are clear for worker 1 too.
+  outside the sequence are clear for worker 1 too.
 """
 
 import functools
@@ -31,14 +31,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels.backends import multiprocessors
 from pallas_kernels.mosaic import softmax
-from pallas_kernels.mosaic.launch import launch_options, multiprocessors
+from pallas_kernels.mosaic.launch import launch_options
 from pallas_kernels.mosaic.pages import (
     TILE_ROWS,
     Blocks,
     Ref,
     Scalar,
-    as_operand,
+    clear_head,
     clear_tail,
     div,
     is_fp8,
@@ -46,14 +47,17 @@ from pallas_kernels.mosaic.pages import (
     rem,
     unpack,
 )
+from pallas_kernels.mosaic.ring import Ring
 from pallas_kernels.mosaic.softmax import ROWS, Softmax
-from pallas_kernels.slots import first_visible, usable_lens
+from pallas_kernels.operands import Attended, Keys, Rule, as_operand
+from pallas_kernels.slots import first_visible
 from pallas_kernels.tiles import Tiles, plan_tiles
 
 WORKERS = 2
 TILE = WORKERS * ROWS
 BLOCK = 128
 STAGES = 2
+STRIP = 128  # the most channels of the output that leave at once
 
 
 class _Job(NamedTuple):
@@ -65,127 +69,105 @@ class _Job(NamedTuple):
     tile: Tiles
 
 
-class _Ring(NamedTuple):
-    """Buffers used in rotation. Fill number n goes to buffer n % stages."""
-
-    buffers: Ref
-    ready: Ref
-    free: Ref
-
-    def stage(self, fill: Scalar) -> Scalar:
-        return rem(fill, self.buffers.shape[0])
-
-    def claim(self, fill: Scalar) -> tuple[Ref, Ref]:
-        """The loader's side: waits until the buffer is free, and returns it with its barrier."""
-        stage = self.stage(fill)
-        pl.when(fill >= self.buffers.shape[0])(lambda: plgpu.barrier_wait(self.free.at[stage]))
-        return self.buffers.at[stage], self.ready.at[stage]
-
-    def drain(self, fills: Scalar) -> None:
-        """Observes the last releases: a barrier may not end with a completion unobserved."""
-        for extra in range(self.buffers.shape[0]):
-            self.claim(fills + extra)
-
-    def buffer(self, fill: Scalar) -> Ref:
-        return self.buffers.at[self.stage(fill)]
-
-    def acquire(self, fill: Scalar) -> Ref:
-        plgpu.barrier_wait(self.ready.at[self.stage(fill)])
-        return self.buffer(fill)
-
-    def release(self, fill: Scalar) -> None:
-        plgpu.barrier_arrive(self.free.at[self.stage(fill)])
-
-
 class _Shared(NamedTuple):
-    q: _Ring
-    k: _Ring
-    v: _Ring
+    q: Ring
+    k: Ring
+    v: Ring
     turn: Ref
     out_rows: Ref  # output in plain rows, which can leave one by one
-    out_tiles: Ref | None  # faster to write; fp8's landing buffer takes its room
-    landing: tuple[Ref, Ref] | None  # where fp8 keys and values arrive, and their barriers
+    out_tiles: Ref | None  # faster to write, where there is room
+    landing: tuple[list[Ref], Ref] | None  # where fp8 keys and values arrive, and their barriers
 
 
 type _State = tuple[Softmax, Float[Array, "rows block"], Float[Array, "rows d"]]
 
 
-@jax.jit(static_argnames=("scale", "window_left", "interpret"))
+@jax.jit(static_argnames="interpret")
 def paged_prefill(
     q: Float[Array, "tokens q_heads d"],
-    k_pages: Float[Array, "pages kv_heads page_size d"],
-    v_pages: Float[Array, "pages kv_heads page_size d"],
-    page_table: Int[Array, "batch width"],
-    kv_lens: Int[Array, " batch"],
+    keys: Keys,
     q_starts: Int[Array, " batch+1"],
+    rule: Rule,
     *,
-    scale: float,
-    window_left: int,
     interpret: bool,
-) -> Float[Array, "tokens q_heads d"]:
-    tokens, q_heads, d = q.shape
-    pages, _, page_size, _ = k_pages.shape
-    blocks = Blocks(BLOCK, page_size, pages)
-    dtype, fp8 = q.dtype, is_fp8(k_pages)
-    q = jnp.pad(
-        as_operand(q, k_pages), ((0, max(-tokens % TILE_ROWS, TILE - tokens)), (0, 0), (0, 0))
-    )
+) -> Attended:
+    (tokens, q_heads, d), keys = q.shape, keys.bounded()
+    blocks = Blocks(BLOCK if d <= 128 else BLOCK // 2, keys.page_size, keys.pages, keys.layout)
+    padding = max(-tokens % TILE_ROWS, TILE - tokens)
+    q = jnp.pad(as_operand(q, keys.k), ((0, padding), (0, 0), (0, 0)))
 
-    kv_lens = usable_lens(kv_lens, page_table, page_size)
-    tiles, count = plan_tiles(q_starts, kv_lens, tokens, TILE, align=TILE_ROWS)
+    tiles, count = plan_tiles(q_starts, keys.lens, tokens, TILE, align=TILE_ROWS)
     first_query, stop = (tiles.slot + row - tiles.row for row in (tiles.start, tiles.stop))
-    first_key = blocks.align(first_visible(first_query, window_left))
+    first_key = first_visible(first_query, rule.window_left)
+    if keys.firsts is not None:
+        first_key = jnp.maximum(first_key, keys.firsts[tiles.sequence])
+    first_key = blocks.align(first_key)
     # A tile without keys takes one step, all of it masked, and so writes its zeros.
-    steps = jnp.maximum(blocks.count(first_key, stop), 1)
-    order = jnp.argsort(jnp.where(jnp.arange(len(steps)) < count, -steps, 0))
+    steps = jnp.maximum(blocks.count(first_key, stop if rule.causal else tiles.kv_len), 1)
+    real = jnp.arange(len(steps)) < count
+    order = jnp.argsort(jnp.where(real, -steps, 0))
     plan = jnp.stack([first_key, steps, *tiles], axis=1)[order]
 
-    def ring(stages: int, rows: int, ready: plgpu.Barrier) -> _Ring:
-        free = plgpu.Barrier(num_arrivals=WORKERS, num_barriers=stages)
-        return _Ring(operand((stages, rows, d), q.dtype), ready, free)
-
-    ready = plgpu.Barrier(num_barriers=STAGES) if fp8 else blocks.barriers(STAGES)
-    shared = _Shared(
-        q=ring(1, TILE, plgpu.Barrier(num_barriers=1)),
-        k=ring(STAGES, BLOCK, ready),
-        v=ring(STAGES, BLOCK, ready),
-        turn=plgpu.Barrier(num_barriers=WORKERS),
-        out_rows=plgpu.SMEM((WORKERS, ROWS, d), dtype),
-        out_tiles=None if fp8 else operand((WORKERS, ROWS, d), dtype),
-        landing=(operand((2, BLOCK, d), k_pages.dtype), blocks.barriers(2)) if fp8 else None,
-    )
+    out_type = [jax.ShapeDtypeStruct((len(q), q_heads, keys.value_size), rule.out_dtype)]
+    if rule.return_lse:
+        out_type.append(jax.ShapeDtypeStruct((len(plan), q_heads, WORKERS, ROWS), jnp.float32))
     # The interpreter mistakes the register references of two blocks for one, and reports a race.
     grid = 1 if interpret else min(multiprocessors(), len(plan) * q_heads)
-    out = plgpu.kernel(
-        functools.partial(_kernel, blocks, grid, scale, window_left),
-        out_type=jax.ShapeDtypeStruct(q.shape, dtype),
-        scratch_types=[shared],
+    out, *lse = plgpu.kernel(
+        functools.partial(_kernel, blocks, grid),
+        out_type=out_type,
+        scratch_types={"shared": _shared(blocks, q, keys, rule)},
         grid=(grid,),
         grid_names=("block",),
         num_threads=WORKERS + 1,
         thread_name="warpgroup",
         **launch_options("paged_prefill", interpret),
-    )(q, k_pages, v_pages, page_table.astype(jnp.int32), plan, count[None])
-    return out[:tokens]
+    )(q, keys, rule, plan, count[None])
+    if not lse:
+        return out[:tokens], None
+    rows = jnp.arange(tokens)
+    owner = jnp.searchsorted(jnp.where(real, tiles.stop, tokens), rows, side="right")
+    by_tile = lse[0].reshape(len(plan), q_heads, TILE)
+    return out[:tokens], by_tile[jnp.argsort(order)[owner], :, rows - tiles.row[owner]]
+
+
+def _shared(blocks: Blocks, q: Array, keys: Keys, rule: Rule) -> _Shared:
+    """Heads of 256 and fp8 each leave less room."""
+    d, value_d, fp8 = q.shape[2], keys.value_size, is_fp8(keys.k)
+
+    def ring(stages: int, rows: int, width: int, copied: bool) -> Ring:
+        ready = blocks.barriers(stages) if copied else plgpu.Barrier(num_barriers=stages)
+        free = plgpu.Barrier(num_arrivals=WORKERS, num_barriers=stages)
+        return Ring(operand((stages, rows, width), q.dtype), ready, free)
+
+    strip = (WORKERS, ROWS, min(value_d, STRIP))
+    landing = [operand((blocks.size, width), keys.k.dtype) for width in (d, value_d)]
+    return _Shared(
+        q=ring(1, TILE, d, copied=False),
+        k=ring(1 if fp8 and d > 192 else STAGES, blocks.size, d, copied=not fp8),
+        v=ring(STAGES, blocks.size, value_d, copied=not fp8),
+        turn=plgpu.Barrier(num_barriers=WORKERS),
+        out_rows=plgpu.SMEM(strip, rule.out_dtype),
+        out_tiles=None if fp8 or d > 192 else operand(strip, rule.out_dtype),
+        landing=(landing, blocks.barriers(2)) if fp8 else None,
+    )
 
 
 def _kernel(
     blocks: Blocks,
     grid: int,
-    scale: float,
-    window_left: int,
     q_ref: Ref,
-    k_ref: Ref,
-    v_ref: Ref,
-    table_ref: Ref,
+    keys: Keys,
+    rule: Rule,
     plan_ref: Ref,
     count_ref: Ref,
     out_ref: Ref,
+    lse_ref: Ref = None,
+    *,
     shared: _Shared,
 ) -> None:
     block, warpgroup = lax.axis_index("block"), lax.axis_index("warpgroup")
     q_heads = q_ref.shape[1]
-    group = q_heads // k_ref.shape[1]
 
     def job_index(lap: Scalar) -> Scalar:
         return lap * grid + jnp.where(rem(lap, 2) == 0, block, grid - 1 - block)
@@ -208,11 +190,19 @@ def _kernel(
     def load(job: _Job, lap: Scalar, fills: Scalar) -> None:
         rows = pl.ds(pl.multiple_of(job.tile.row, TILE_ROWS), TILE)
         plgpu.copy_gmem_to_smem(q_ref.at[rows, job.head], *shared.q.claim(lap))
-        _load_blocks(shared, blocks, (k_ref, v_ref), table_ref, div(job.head, group), job, fills)
+        _load_blocks(shared, blocks, keys, div(job.head, q_heads // keys.heads), job, fills)
 
     def work(job: _Job, lap: Scalar, fills: Scalar) -> None:
-        out = _attend(shared, warpgroup, job, lap, fills, scale, window_left)
-        _store(out.astype(out_ref.dtype), out_ref, shared, warpgroup, job)
+        running, out = _attend(shared, warpgroup, job, lap, fills, keys, rule)
+        out = running.normalise(out, rule.scales()[1]).astype(out_ref.dtype)
+        if lse_ref is not None:
+            lse_ref[div(job_index(lap), q_heads), job.head, warpgroup] = running.lse()
+        if out.shape[1] <= STRIP:
+            _store(out, out_ref, shared, warpgroup, job)
+            return
+        for first in range(0, out.shape[1], STRIP):
+            strip = out_ref.at[:, :, pl.ds(first, STRIP)]
+            _store(out[:, first : first + STRIP], strip, shared, warpgroup, job)
 
     @pl.when(warpgroup == WORKERS)
     def _loader() -> None:
@@ -234,18 +224,18 @@ def _kernel(
 def _load_blocks(
     shared: _Shared,
     blocks: Blocks,
-    pools: tuple[Ref, Ref],
-    table_ref: Ref,
+    keys: Keys,
     head: Scalar,
     job: _Job,
     fills: Scalar,
 ) -> None:
     """The loader's part of a job: its keys and values, into the rings."""
-    rings = (shared.k, shared.v)
+    rings, pools = (shared.k, shared.v), (keys.k, keys.v)
+    table_ref: Ref = keys.table
 
     def locate(step: Scalar | int) -> list[tuple[Scalar, Scalar]]:
         table = table_ref.at[job.tile.sequence]
-        return blocks.locate(table, job.first_key + step * BLOCK, job.tile.kv_len)
+        return blocks.locate(table, job.first_key + step * blocks.size, job.tile.kv_len)
 
     def direct(step: Scalar) -> None:
         runs = locate(step)
@@ -258,7 +248,7 @@ def _load_blocks(
     landing, landed = shared.landing
 
     def land(which: int, step: Scalar | int) -> None:
-        blocks.fetch(pools[which], head, locate(step), landing.at[which], landed.at[which])
+        blocks.fetch(pools[which], head, locate(step), landing[which], landed.at[which])
 
     land(0, 0)
     land(1, 0)
@@ -268,7 +258,7 @@ def _load_blocks(
         for which, ring in enumerate(rings):
             buffer, ready = ring.claim(fills + step)
             plgpu.barrier_wait(landed.at[which])
-            unpack(landing.at[which], buffer)
+            unpack(landing[which], buffer)
             plgpu.barrier_arrive(ready)
             pl.when(step + 1 < job.steps)(functools.partial(land, which, step + 1))
 
@@ -279,13 +269,20 @@ def _attend(
     job: _Job,
     lap: Scalar,
     fills: Scalar,
-    scale: float,
-    window_left: int,
-) -> Float[Array, "rows d"]:
+    keys: Keys,
+    rule: Rule,
+) -> tuple[Softmax, Float[Array, "rows d"]]:
     """One worker's half of a job."""
     q = shared.q.acquire(lap).at[pl.ds(pl.multiple_of(worker * ROWS, ROWS), ROWS)]
     lead = job.tile.slot + worker * ROWS - job.first_key
-    scores_type = plgpu.ACC((ROWS, BLOCK), jnp.float32)
+    _, size, value_d = shared.v.buffers.shape
+    scores_type = plgpu.ACC((ROWS, size), jnp.float32)
+    live, scale, window_left = job.tile.kv_len - job.first_key, rule.scales()[0], rule.window_left
+
+    def mask(scores: Float[Array, "rows block"], step: Scalar | int) -> Float[Array, "rows block"]:
+        if rule.causal:
+            return softmax.mask(scores, lead - step * size, window_left)
+        return softmax.mask_from(scores, live - step * size)
 
     def take_turn() -> None:
         plgpu.barrier_wait(shared.turn.at[worker])
@@ -317,23 +314,31 @@ def _attend(
             scores = pl.run_scoped(functools.partial(next_scores, out_acc), scores_type)
             shared.k.release(fills + step)
             if masked:
-                scores = softmax.mask(scores, lead - step * BLOCK, window_left)
+                scores = mask(scores, step)
             values = lax.optimization_barrier(running.add(scores, scale))
             # ptxas would hoist that final wait above the softmax, but not across a barrier.
             shared.v.acquire(fills + step)
             for ref, value in zip(jax.tree.leaves(results), jax.tree.leaves(values), strict=True):
                 ref[...] = value
 
-        blank = (running, softmax.zeros(BLOCK), running.total)
+        blank = (running, softmax.zeros(size), running.total)
         out, (updated, new_weights, decay) = pl.run_state(overlap)((plgpu.ACC.init(out), blank))
         shared.v.release(fills + step - 1)
         return updated, new_weights.astype(q.dtype), softmax.scale_rows(out, decay)
 
     scores = pl.run_scoped(first_scores, scores_type)
     shared.k.release(fills)
-    running, weights, _ = Softmax.empty().add(softmax.mask(scores, lead, window_left), scale)
-    state = (running, weights.astype(q.dtype), softmax.zeros(q.shape[1]))
+    v = shared.v.buffer(fills)
+    if keys.firsts is not None:  # the first block may begin with another sequence's keys
+        start = keys.firsts[job.tile.sequence] - job.first_key
+        scores = softmax.mask_before(scores, start)
+    sinks = None if rule.sinks is None else softmax.column(rule.sinks[job.head])
+    running = Softmax.empty() if sinks is None else Softmax.of_sinks(sinks)
+    running, weights, _ = running.add(mask(scores, 0), scale)
+    state = (running, weights.astype(q.dtype), softmax.zeros(value_d))
     shared.v.acquire(fills)
+    if keys.firsts is not None:
+        pl.when(worker == 0)(functools.partial(clear_head, v, start))
 
     # Blocks need a mask at the window's edge and at the diagonal, and none in between.
     def clamp(step: Scalar, low: Scalar) -> Scalar:
@@ -341,9 +346,9 @@ def _attend(
 
     edge = jnp.int32(1)
     if window_left >= 0:
-        edge = clamp(div(first_visible(lead + ROWS - 1, window_left) + BLOCK - 1, BLOCK), edge)
+        edge = clamp(div(first_visible(lead + ROWS - 1, window_left) + size - 1, size), edge)
         state = lax.fori_loop(jnp.int32(1), edge, functools.partial(fold, masked=True), state)
-    diagonal = clamp(div(jnp.maximum(lead + 1, 0), BLOCK), edge)
+    diagonal = clamp(div(jnp.maximum(lead + 1 if rule.causal else live, 0), size), edge)
     state = lax.fori_loop(edge, diagonal, functools.partial(fold, masked=False), state)
     state = lax.fori_loop(diagonal, job.steps, functools.partial(fold, masked=True), state)
     running, weights, out = state
@@ -351,7 +356,7 @@ def _attend(
 
     last = job.steps - 1
     v = shared.v.buffer(fills + last)
-    pl.when(worker == 0)(lambda: clear_tail(v, job.tile.kv_len - job.first_key - last * BLOCK))
+    pl.when(worker == 0)(lambda: clear_tail(v, live - last * size))
 
     def last_values(acc: Ref) -> None:
         take_turn()
@@ -360,7 +365,7 @@ def _attend(
 
     out = pl.run_state(last_values)(plgpu.ACC.init(out))
     shared.v.release(fills + last)
-    return running.normalise(out)
+    return running, out
 
 
 def _store(

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int, Shaped
 
@@ -33,6 +34,36 @@ def scale_rows(
     x: Float[Array, "rows columns"], factors: Float[Array, " rows"]
 ) -> Float[Array, "rows columns"]:
     return x * lax.broadcast_in_dim(factors, x.shape, [0])
+
+
+def weigh(
+    out: Float[Array, "rows d"],
+    decay: Float[Array, " rows"],
+    weights: Float[Array, "rows block"],
+    values: Any,
+) -> Float[Array, "rows d"]:
+    """Adds a block's weighted values to the output. They have been read when it returns."""
+
+    def product(acc: Any) -> None:
+        plgpu.wgmma(acc, weights.astype(values.dtype), values)
+
+    return pl.run_state(product)(plgpu.ACC.init(scale_rows(out, decay)))
+
+
+def mask_from(
+    scores: Float[Array, "rows block"], stop: Int[Array, ""]
+) -> Float[Array, "rows block"]:
+    return jnp.where(iota((scores.shape[0], scores.shape[1]), 1) < stop, scores, -jnp.inf)
+
+
+def mask_before(
+    scores: Float[Array, "rows block"], start: Int[Array, ""]
+) -> Float[Array, "rows block"]:
+    return jnp.where(iota((scores.shape[0], scores.shape[1]), 1) >= start, scores, -jnp.inf)
+
+
+def column(value: float | Float[Array, ""]) -> Float[Array, " rows"]:
+    return plgpu.layout_cast(jnp.full((ROWS,), value, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
 
 
 def mask(
@@ -76,29 +107,29 @@ class Softmax(NamedTuple):
 
     @classmethod
     def empty(cls) -> Self:
-        def full(value: float) -> Float[Array, " rows"]:
-            column = jnp.full((ROWS,), value, jnp.float32)
-            return plgpu.layout_cast(column, plgpu.Layout.WGMMA.reduce(1))
+        return cls(column(FLOOR), column(0.0))
 
-        return cls(full(FLOOR), full(0.0))
+    @classmethod
+    def of_sinks(cls, sinks: Float[Array, " rows"]) -> Self:
+        """A sink is a first key that has no value."""
+        peak = jnp.maximum(sinks * LOG2_E, FLOOR)
+        return cls(peak, jnp.where(peak > FLOOR, column(1.0), column(0.0)))
 
     def add(
-        self, scores: Float[Array, "rows block"], scale: float
+        self, scores: Float[Array, "rows block"], scale: float | Float[Array, ""]
     ) -> tuple["Softmax", Float[Array, "rows block"], Float[Array, " rows"]]:
         """Returns the new state, the block's weights, and the decay of everything before it."""
-        scale *= LOG2_E
+        scale = scale * LOG2_E
         peak = jnp.maximum(self.peak, scores.max(axis=1) * scale)
         weights = jnp.exp2(scores * scale - lax.broadcast_in_dim(peak, scores.shape, [0]))
         decay = jnp.exp2(self.peak - peak)
         return Softmax(peak, self.total * decay + weights.sum(axis=1)), weights, decay
 
-    def normalise(self, out: Float[Array, "rows d"]) -> Float[Array, "rows d"]:
-        return scale_rows(out, 1 / self._divisor())
-
-    def log2_total(self) -> Float[Array, " rows"]:
-        """The denominator's logarithm; near `FLOOR` for a row that saw nothing."""
-        return self.peak + jnp.log(self._divisor()) * LOG2_E
-
-    def _divisor(self) -> Float[Array, " rows"]:
+    def normalise(
+        self, out: Float[Array, "rows d"], out_scale: float | Float[Array, ""]
+    ) -> Float[Array, "rows d"]:
         # A row that saw a key has a total near 1 or above; the others divide zeros.
-        return jnp.maximum(self.total, 1e-20)
+        return scale_rows(out, 1 / jnp.maximum(self.total, 1e-20) * out_scale)
+
+    def lse(self) -> Float[Array, " rows"]:
+        return self.peak * (1 / LOG2_E) + jnp.log(self.total)

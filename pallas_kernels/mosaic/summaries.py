@@ -27,12 +27,12 @@ from pallas_kernels.mosaic.pages import (
     Blocks,
     Ref,
     Scalar,
-    as_operand,
     operand,
     rem,
     share,
 )
 from pallas_kernels.mosaic.softmax import FLOOR, ROWS, iota, zeros
+from pallas_kernels.operands import as_operand
 
 RING_BYTES = 96 * 1024  # so that two blocks fit in a multiprocessor
 

@@ -6,4 +6,6 @@ from pallas_kernels.xla.prefill import paged_prefill
 from pallas_kernels.xla.summaries import score_summaries
 from pallas_kernels.xla.top_k import top_k
 
-__all__ = ["move_rows", "paged_decode", "paged_prefill", "score_summaries", "top_k"]
+mla_decode = paged_decode  # its keys say that they hold their values
+
+__all__ = ["mla_decode", "move_rows", "paged_decode", "paged_prefill", "score_summaries", "top_k"]

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from pallas_kernels.operands import Attended, Keys, Rule
 from pallas_kernels.slots import Tree, first_visible, visible
 
 BLOCK = 128
@@ -15,48 +16,50 @@ type _State = tuple[Array, Array, Array]
 
 def attend(
     q: Float[Array, "batch q_len q_heads d"],
-    k_pages: Float[Array, "pages kv_heads page_size d"],
-    v_pages: Float[Array, "pages kv_heads page_size d"],
-    page_table: Int[Array, "batch width"],
+    keys: Keys,
     first_slots: Int[Array, " batch"],
-    stop_slots: Int[Array, " batch"],
-    scale: float,
-    window_left: int,
+    rule: Rule,
     tree: Tree | None = None,
-) -> Float[Array, "batch q_len q_heads d"]:
-    """Queries sit at consecutive slots from `first_slots`; keys count up to `stop_slots`.
+) -> Attended:
+    """Queries sit at consecutive slots from `first_slots`.
 
     The loop's length follows the longest range of keys, and each turn gathers one block.
     """
     batch, q_len, q_heads, d = q.shape
-    pages, kv_heads, page_size, _ = k_pages.shape
-    group = q_heads // kv_heads
+    kv_heads, page_size, window_left = keys.heads, keys.page_size, rule.window_left
+    group, (scale, out_scale) = q_heads // kv_heads, rule.scales()
     # A run is gathered whole: a page, or a part of one that is longer than a block.
     run = page_size if page_size <= BLOCK else math.gcd(page_size, BLOCK)
     block = BLOCK // run * run
 
-    stored = k_pages.dtype
+    stored, pools = keys.k.dtype, [keys.k] if keys.v is None else [keys.k, keys.v]
     if stored.itemsize == 1:  # XLA would widen a whole fp8 pool to gather from it on the CPU
-        k_pages, v_pages = k_pages.view(jnp.uint8), v_pages.view(jnp.uint8)
+        pools = [pool.view(jnp.uint8) for pool in pools]
 
     rows = q.reshape(batch, q_len, kv_heads, group, d).swapaxes(1, 2)
     rows = rows.reshape(batch, kv_heads, q_len * group, d)
     query_slots = first_slots[:, None] + jnp.arange(q_len * group, dtype=jnp.int32) // group
-    starts = first_visible(first_slots, window_left) // run * run
+    firsts = jnp.zeros_like(first_slots) if keys.firsts is None else keys.firsts
+    starts = jnp.maximum(first_visible(first_slots, window_left), firsts) // run * run
 
     def gather(pool: Array, slots: Int[Array, "batch block"]) -> Float[Array, "batch h block d"]:
-        firsts = slots[:, ::run]
-        page = jnp.take_along_axis(page_table, firsts // page_size, axis=1, mode="clip")
-        runs = pool.reshape(pages, kv_heads, page_size // run, run, d)
-        found = runs.at[page, :, firsts % page_size // run].get(mode="clip").view(stored)
-        return found.swapaxes(1, 2).reshape(batch, kv_heads, block, d).astype(q.dtype)
+        origins = slots[:, ::run]
+        page = jnp.take_along_axis(keys.table, origins // page_size, axis=1, mode="clip")
+        index = origins % page_size // run
+        if keys.layout == "HND":
+            runs = pool.reshape(keys.pages, kv_heads, page_size // run, run, -1)
+            found = runs.at[page, :, index].get(mode="clip").swapaxes(1, 2)
+        else:
+            runs = pool.reshape(keys.pages, page_size // run, run, kv_heads, -1)
+            found = jnp.moveaxis(runs.at[page, index].get(mode="clip"), 3, 1)
+        return found.view(stored).reshape(batch, kv_heads, block, -1).astype(q.dtype)
 
     def product(spec: str, a: Array, b: Array) -> Array:
         return jnp.einsum(spec, a, b, precision="highest", preferred_element_type=jnp.float32)
 
     def sees(slots: Int[Array, "batch block"]) -> Bool[Array, "batch rows block"]:
         if tree is None:
-            return visible(query_slots[:, :, None], slots[:, None], window_left)
+            return visible(query_slots[:, :, None], slots[:, None], window_left) | (not rule.causal)
         new = (slots - first_slots[:, None])[:, None]
         older = visible(tree.depths[:, :, None], new, window_left)
         listed = jnp.take_along_axis(tree.mask, new, axis=2, mode="clip")
@@ -65,19 +68,27 @@ def attend(
     def fold(index: Int[Array, ""], state: _State) -> _State:
         peak, total, out = state
         slots = starts[:, None] + index * block + jnp.arange(block, dtype=jnp.int32)
-        live = slots < stop_slots[:, None]
+        live = (slots >= firsts[:, None]) & (slots < keys.lens[:, None])
         seen = live[:, None] & sees(slots)
-        scores = product("bhrd,bhkd->bhrk", rows, gather(k_pages, slots)) * scale
+        found = [gather(pool, slots) for pool in pools]
+        scores = product("bhrd,bhkd->bhrk", rows, found[0]) * scale
         scores = jnp.where(seen[:, None], scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         # A weight of zero does not remove a NaN.
-        values = jnp.where(live[:, None, :, None], gather(v_pages, slots), 0)
+        values = jnp.where(live[:, None, :, None], found[-1][..., : keys.value_size], 0)
         out = out * decay + product("bhrk,bhkd->bhrd", weights.astype(q.dtype), values)
         return new_peak, total * decay + weights.sum(-1, keepdims=True), out
 
-    column = jnp.zeros((*rows.shape[:-1], 1), jnp.float32)
-    initial = (column + jnp.finfo(jnp.float32).min, column, jnp.zeros(rows.shape, jnp.float32))
-    _, total, out = lax.fori_loop(0, -(jnp.min(starts - stop_slots) // block), fold, initial)
-    out = (out / jnp.where(total == 0, 1, total)).astype(q.dtype)
-    return out.reshape(batch, kv_heads, q_len, group, d).swapaxes(1, 2).reshape(q.shape)
+    sinks = jnp.full(q_heads, -jnp.inf, jnp.float32) if rule.sinks is None else rule.sinks
+    sinks = jnp.tile(sinks.reshape(1, kv_heads, group, 1), (batch, 1, q_len, 1))
+    peak = jnp.maximum(sinks, jnp.finfo(jnp.float32).min)
+    out = jnp.zeros((*rows.shape[:3], keys.value_size), jnp.float32)
+    turns = -(jnp.min(starts - keys.lens) // block)
+    peak, total, out = lax.fori_loop(0, turns, fold, (peak, jnp.exp(sinks - peak), out))
+
+    def like_q(x: Array) -> Array:
+        return x.reshape(batch, kv_heads, q_len, group, -1).swapaxes(1, 2).reshape(*q.shape[:3], -1)
+
+    out = like_q(out / jnp.where(total == 0, 1, total) * out_scale).astype(rule.out_dtype)
+    return out, like_q(peak + jnp.log(total))[..., 0] if rule.return_lse else None

@@ -1,7 +1,9 @@
 """Random attention problems whose unused memory is as hostile as it can be."""
 
 import dataclasses
+import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,7 +16,10 @@ TOLERANCE = {"bfloat16": 3 * 2**-8, "float16": 3 * 2**-11, "float32": 1e-5}
 
 @dataclasses.dataclass
 class Problem:
-    """Pages are shuffled, unused rows hold NaN, and unused table entries point anywhere."""
+    """Pages are shuffled, unused rows hold NaN, and unused table entries point anywhere.
+
+    Each way to run it returns `[tokens, q_heads, value_d]`, and checks any LSE itself.
+    """
 
     kv_lens: list[int]
     q_lens: list[int]
@@ -28,17 +33,25 @@ class Problem:
     mask: np.ndarray | None = None
     fill: float = np.nan
     seed: int = 0
+    causal: bool = True
+    layout: str = "HND"
+    out_scale: float = 1.0
+    traced: bool = False  # the scales
+    with_sinks: bool = False
+    return_lse: bool = False
+    q_dtype: str | None = None
+    out_dtype: str | None = None
+    value_d: int | None = None  # for d = 576, the first channels of the keys
 
     def __post_init__(self):
         rng = np.random.default_rng(self.seed)
         dtype, size, (q_heads, kv_heads) = jnp.dtype(self.dtype), self.page_size, self.heads
-
         stored = jnp.dtype(self.pool_dtype or dtype)
 
         def normal(lens, heads, dtype):
             return [rng.standard_normal((n, heads, self.d)).astype(dtype) for n in lens]
 
-        self.q = normal(self.q_lens, q_heads, dtype)
+        self.q = normal(self.q_lens, q_heads, jnp.dtype(self.q_dtype or dtype))
         self.keys, self.values = (normal(self.kv_lens, kv_heads, stored) for _ in range(2))
         width = max(self.kv_lens) // size + 2
         pages = len(self.kv_lens) * width
@@ -52,6 +65,14 @@ class Problem:
                 for pool, source in ((self.k_pages, self.keys), (self.v_pages, self.values)):
                     rows = source[row][start : start + size]
                     pool[page, :, : len(rows)] = rows.swapaxes(0, 1)
+        if self.layout == "NHD":
+            self.k_pages, self.v_pages = self.k_pages.swapaxes(1, 2), self.v_pages.swapaxes(1, 2)
+        self.values = [
+            x[..., : self.value_d] for x in (self.keys if self.d == 576 else self.values)
+        ]
+        self.sinks = None
+        if self.with_sinks:
+            self.sinks = np.float32([*rng.uniform(-2, 6, q_heads - 1), -np.inf])
 
     @property
     def paged(self):
@@ -59,37 +80,83 @@ class Problem:
 
     @property
     def options(self):
-        return {"scale": self.scale, "window_left": self.window_left}
+        names = ("scale", "window_left", "causal", "sinks", "out_scale")
+        return {name: getattr(self, name) for name in names}
 
+    @functools.cached_property
     def expected(self):
         rows = zip(self.q, self.keys, self.values, strict=True)
         masks = [None] * len(self.q) if self.mask is None else self.mask
-        pairs = zip(rows, masks, strict=True)
-        return np.concatenate([oracle.attention(*r, **self.options, mask=m) for r, m in pairs])
+        found = [
+            oracle.attention(*r, **self.options, mask=m) for r, m in zip(rows, masks, strict=True)
+        ]
+        return [np.concatenate(parts) for parts in zip(*found, strict=True)]
 
     def decode(self, backend):
-        q = np.stack(self.q)
-        out = pallas_kernels.paged_decode(
-            q, *self.paged, mask=self.mask, backend=backend, **self.options
-        )
-        assert (out.shape, out.dtype) == (q.shape, q.dtype)
-        return np.concatenate(np.asarray(out))
+        q, options = np.stack(self.q), {"mask": self.mask, "backend": backend}
+        if self.d == 576:
+            return self._run(
+                pallas_kernels.mla_decode, q, self.k_pages[:, 0], *self.paged[2:], **options
+            )
+        return self._run(pallas_kernels.paged_decode, q, *self.paged, layout=self.layout, **options)
 
     def prefill(self, backend, before=0, after=0):
         """Surrounds the queries with rows of NaN that belong to no sequence."""
-        q = np.concatenate(self.q)
-        q = np.pad(q, ((before, after), (0, 0), (0, 0)), constant_values=np.nan)
-        starts = np.cumsum([before, *self.q_lens], dtype=np.int32)
-        out = pallas_kernels.paged_prefill(q, *self.paged, starts, backend=backend, **self.options)
-        assert (out.shape, out.dtype) == (q.shape, q.dtype)
-        out = np.asarray(out)
-        assert (out[:before] == 0).all() and (out[starts[-1] :] == 0).all()
-        return out[before : starts[-1]]
+        q, starts = packed(self.q, before, after)
+        options = {"layout": self.layout, "backend": backend, "rows": slice(before, starts[-1])}
+        return self._run(pallas_kernels.paged_prefill, q, *self.paged, starts, **options)
+
+    def ragged(self, backend, before=0, after=0):
+        (q, starts), (k, kv_starts) = (
+            packed(self.q, before, after),
+            packed(self.keys, after, before),
+        )
+        args = (q, k, packed(self.values, after, before)[0], starts, kv_starts)
+        rows = slice(before, starts[-1])
+        return self._run(pallas_kernels.ragged_attention, *args, backend=backend, rows=rows)
+
+    def _run(self, op, q, *args, rows=slice(None), **options):
+        options |= self.options | {"return_lse": self.return_lse, "out_dtype": self.out_dtype}
+        if self.traced:
+            scales = {"scale": self.scale or self.d**-0.5, "out_scale": self.out_scale}
+            found = jax.jit(lambda args, scales: op(*args, **options | scales))((q, *args), scales)
+        else:
+            found = op(q, *args, **options)
+        out, lse = jax.device_get(found if self.return_lse else (found, None))
+        assert out.shape == (*q.shape[:-1], self.value_d or self.d)
+        assert out.dtype == jnp.dtype(self.out_dtype or self.dtype)
+        out = out.reshape(-1, *out.shape[-2:])
+        assert (np.delete(out, rows, axis=0) == 0).all()
+        if self.return_lse:
+            assert (lse.shape, lse.dtype) == (q.shape[:-1], np.float32)
+            lse = lse.reshape(out.shape[:2])
+            np.testing.assert_allclose(lse[rows], self.expected[1], atol=1e-4, rtol=1e-4)
+            unseen = np.delete(lse, rows, axis=0)
+            blank = np.broadcast_to(-np.inf if self.sinks is None else self.sinks, unseen.shape)
+            np.testing.assert_allclose(unseen, blank, atol=1e-5)
+        return out[rows]
 
     def check(self, out):
-        tolerance = TOLERANCE[self.dtype]
-        out, expected = np.asarray(out, np.float64), self.expected()
+        tolerance = max(TOLERANCE[self.dtype], TOLERANCE[self.out_dtype or self.dtype])
+        out, expected = (
+            np.asarray(x, np.float64) / self.out_scale for x in (out, self.expected[0])
+        )
         np.testing.assert_allclose(out, expected, atol=tolerance, rtol=tolerance, equal_nan=False)
         # Long rows average to small values, which an absolute bound would not see.
         error = np.linalg.norm(out - expected, axis=-1)
         assert (error <= tolerance * np.linalg.norm(expected, axis=-1)).all()
+
+
+def packed(sequences, before=0, after=0):
+    rows = np.pad(
+        np.concatenate(sequences), ((before, after), (0, 0), (0, 0)), constant_values=np.nan
+    )
+    return rows, np.cumsum([before, *map(len, sequences)], dtype=np.int32)
+
+
+def tree_mask(rng, batch, q_len):
+    mask = np.tile(np.eye(q_len, dtype=bool), (batch, 1, 1))
+    for row, node in np.ndindex(batch, q_len):
+        if (parent := rng.integers(-1, node)) >= 0:
+            mask[row, node] |= mask[row, parent]
+    return mask

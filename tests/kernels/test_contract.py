@@ -7,7 +7,8 @@ import pytest
 
 import pallas_kernels
 from pallas_kernels import mosaic
-from tests.kernels.problems import Problem
+from pallas_kernels.operands import Keys, Rule
+from tests.kernels.problems import Problem, tree_mask
 
 HEADS = [(9, 3), (24, 8), (28, 4), (32, 32), (8, 1)]
 VARIANTS = [
@@ -21,15 +22,15 @@ VARIANTS = [
 
 
 @pytest.mark.parametrize(("dtype", "d", "page_size"), VARIANTS)
-def test_decode_types_and_pages(backend, dtype, d, page_size):
+def test_decode_types_and_pages(any_backend, dtype, d, page_size):
     problem = Problem([1, 127, 129, 192, 330], [1] * 5, d=d, page_size=page_size, dtype=dtype)
-    problem.check(problem.decode(backend))
+    problem.check(problem.decode(any_backend))
 
 
 @pytest.mark.parametrize(("dtype", "d", "page_size"), VARIANTS)
-def test_prefill_types_and_pages(backend, dtype, d, page_size):
+def test_prefill_types_and_pages(any_backend, dtype, d, page_size):
     problem = Problem([1, 127, 430], [1, 127, 150], d=d, page_size=page_size, dtype=dtype)
-    problem.check(problem.prefill(backend))
+    problem.check(problem.prefill(any_backend))
 
 
 @pytest.mark.parametrize(
@@ -40,28 +41,28 @@ def test_prefill_types_and_pages(backend, dtype, d, page_size):
         ("bfloat16", "float8_e5m2", 128, 256),
     ],
 )
-def test_fp8_pools(backend, dtype, pool_dtype, d, page_size):
+def test_fp8_pools(any_backend, dtype, pool_dtype, d, page_size):
     options = {"d": d, "page_size": page_size, "dtype": dtype, "pool_dtype": pool_dtype}
     problem = Problem([0, 17, 430], [1] * 3, **options)
-    problem.check(problem.decode(backend))
+    problem.check(problem.decode(any_backend))
     problem = Problem([17, 430], [17, 150], **options)
-    problem.check(problem.prefill(backend, after=9))
+    problem.check(problem.prefill(any_backend, after=9))
 
 
 @pytest.mark.parametrize("heads", HEADS, ids=str)
-def test_head_counts(backend, heads):
+def test_head_counts(any_backend, slow, heads):
     # The interpreter takes a fraction of a second for each head of each sequence.
-    lens = [129] if backend == "interpret" else [1, 127, 129, 192]
+    lens = [129] if slow else [1, 127, 129, 192]
     problem = Problem(lens, [1] * len(lens), heads, page_size=64)
-    problem.check(problem.decode(backend))
-    problem = Problem(lens, [20] if backend == "interpret" else lens, heads, page_size=64)
-    problem.check(problem.prefill(backend))
+    problem.check(problem.decode(any_backend))
+    problem = Problem(lens, [20] if slow else lens, heads, page_size=64)
+    problem.check(problem.prefill(any_backend))
 
 
 @pytest.mark.parametrize(("heads", "q_len"), [((6, 2), 5), ((8, 1), 9)], ids=str)
-def test_decode_of_several_queries(backend, heads, q_len):
+def test_decode_of_several_queries(any_backend, heads, q_len):
     problem = Problem([3, q_len, 130], [q_len] * 3, heads, page_size=32)
-    problem.check(problem.decode(backend))
+    problem.check(problem.decode(any_backend))
 
 
 @pytest.mark.parametrize(
@@ -69,47 +70,49 @@ def test_decode_of_several_queries(backend, heads, q_len):
     [((8, 2), 11, -1, None), ((3, 1), 40, 2, None), ((2, 1), 5, 70, "float8_e4m3fn")],
     ids=str,
 )
-def test_decode_of_trees(backend, heads, q_len, window_left, pool_dtype):
+def test_decode_of_trees(any_backend, heads, q_len, window_left, pool_dtype):
     rng, lens = np.random.default_rng(0), [q_len, 66, 300]
-    mask = np.tile(np.eye(q_len, dtype=bool), (len(lens), 1, 1))
-    for row, node in np.ndindex(len(lens), q_len):
-        if (parent := rng.integers(-1, node)) >= 0:
-            mask[row, node] |= mask[row, parent]
+    mask = tree_mask(rng, len(lens), q_len)
     options = {"window_left": window_left, "pool_dtype": pool_dtype, "mask": mask}
     problem = Problem(lens, [q_len] * len(lens), heads, page_size=32, **options)
-    problem.check(problem.decode(backend))
+    problem.check(problem.decode(any_backend))
 
 
-def test_decode_splits_one_long_sequence(backend):
+def test_decode_splits_one_long_sequence(any_backend):
     problem = Problem([700], [1], page_size=64, scale=0.3)
-    problem.check(problem.decode(backend))
+    problem.check(problem.decode(any_backend))
 
 
-def test_empty_sequence_and_empty_splits(backend):
+def test_empty_sequence_and_empty_splits(any_backend):
     problem = Problem([0, 1, 300], [1] * 3, page_size=64)
-    if backend == "xla":
-        out = problem.decode(backend)
+    if any_backend in ("xla", "triton"):
+        out = problem.decode(any_backend)
     else:
-        options = {"scale": 0.125, "window_left": -1, "interpret": backend == "interpret"}
-        out = mosaic.paged_decode(np.stack(problem.q), *problem.paged, splits=8, **options)[:, 0]
+        args = (
+            np.stack(problem.q),
+            Keys(*problem.paged),
+            None,
+            Rule(problem.q[0].dtype, (0.125, 1)),
+        )
+        out = mosaic.paged_decode(*args, splits=8, interpret=any_backend == "interpret")[0][:, 0]
     assert (np.asarray(out[0]) == 0).all()
     problem.check(out)
 
 
-def test_nan_in_the_pool_changes_no_bit(backend):
+def test_nan_in_the_pool_changes_no_bit(any_backend):
     hostile, zeroed = (Problem([17], [17], fill=fill) for fill in (np.nan, 0))
-    np.testing.assert_array_equal(hostile.prefill(backend), zeroed.prefill(backend))
-    out = hostile.decode(backend)
-    np.testing.assert_array_equal(out, zeroed.decode(backend))
+    np.testing.assert_array_equal(hostile.prefill(any_backend), zeroed.prefill(any_backend))
+    out = hostile.decode(any_backend)
+    np.testing.assert_array_equal(out, zeroed.decode(any_backend))
     hostile.check(out)
 
 
-def test_prefill_padding_and_empty_sequences(backend):
+def test_prefill_padding_and_empty_sequences(any_backend):
     problem = Problem([40, 9, 0, 2, 200], [3, 0, 0, 5, 70], page_size=64, scale=0.3)
-    problem.check(problem.prefill(backend, before=5, after=139))
+    problem.check(problem.prefill(any_backend, before=5, after=139))
 
 
-def test_chunks_equal_one_pass(backend):
+def test_chunks_equal_one_pass(any_backend):
     problem = Problem([100], [100])
     chunks = [
         pallas_kernels.paged_prefill(
@@ -117,21 +120,21 @@ def test_chunks_equal_one_pass(backend):
             *problem.paged[:3],
             np.array([stop]),
             np.array([0, stop - start]),
-            backend=backend,
+            backend=any_backend,
         )
         for start, stop in ((0, 64), (64, 100))
     ]
     problem.check(np.concatenate(chunks))
-    np.testing.assert_array_equal(np.concatenate(chunks), problem.prefill(backend))
+    np.testing.assert_array_equal(np.concatenate(chunks), problem.prefill(any_backend))
 
 
-def test_window_of_four_sees_slots_six_to_nine(backend):
+def test_window_of_four_sees_slots_six_to_nine(any_backend):
     """With equal scores and one-hot values, the output lists the slots that were seen."""
     keys = jnp.zeros((1, 1, 16, 64), jnp.bfloat16)
     values = jnp.eye(16, 64, dtype=jnp.bfloat16)[None, None]
     paged = (keys, values, np.array([[0]]), np.array([10]))
     q = jnp.ones((10, 1, 64), jnp.bfloat16)
-    options = {"window_left": 3, "backend": backend}
+    options = {"window_left": 3, "any_backend": any_backend}
     prefilled = pallas_kernels.paged_prefill(q, *paged, np.array([0, 10]), **options)[9, 0]
     decoded = pallas_kernels.paged_decode(q[None, :1], *paged, **options)[0, 0, 0]
     for out in (prefilled, decoded):
@@ -139,31 +142,31 @@ def test_window_of_four_sees_slots_six_to_nine(backend):
 
 
 @pytest.mark.parametrize("window_left", [0, 37, 400])
-def test_window_reads_no_page_that_it_has_passed(backend, window_left):
+def test_window_reads_no_page_that_it_has_passed(any_backend, window_left):
     options = {"page_size": 32, "window_left": window_left}
     problem = Problem([5, 700], [2, 2], **options)
-    problem.check(problem.decode(backend))
+    problem.check(problem.decode(any_backend))
     problem = Problem([5, 700], [5, 140], **options)
-    problem.check(problem.prefill(backend))
+    problem.check(problem.prefill(any_backend))
 
 
-def test_scores_far_from_zero(backend):
+def test_scores_far_from_zero(any_backend):
     problem = Problem([200], [2], page_size=64, scale=50.0)
-    problem.check(problem.decode(backend))
-    problem.check(problem.prefill(backend))
+    problem.check(problem.decode(any_backend))
+    problem.check(problem.prefill(any_backend))
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_random_batches(backend, seed):
+def test_random_batches(any_backend, slow, seed):
     rng = np.random.default_rng(seed)
-    count, longest = (3, 300) if backend == "interpret" else (12, 1500)
+    count, longest = (3, 300) if slow else (12, 1500)
     kv_lens = rng.integers(0, longest, count).tolist()
     q_lens = [int(rng.integers(0, min(n, 400) + 1)) for n in kv_lens]
-    options = {"heads": (2, 1) if backend == "interpret" else (16, 4), "d": 128, "seed": seed}
+    options = {"heads": (2, 1) if slow else (16, 4), "d": 128, "seed": seed}
     problem = Problem(kv_lens, q_lens, page_size=64, **options)
-    problem.check(problem.prefill(backend, after=int(rng.integers(20))))
+    problem.check(problem.prefill(any_backend, after=int(rng.integers(20))))
     problem = Problem(kv_lens, [1] * count, page_size=64, **options)
-    problem.check(problem.decode(backend))
+    problem.check(problem.decode(any_backend))
 
 
 @pytest.mark.parametrize("page_size", [1, 5, 16, 384])
@@ -194,7 +197,7 @@ def test_temporaries_do_not_follow_the_pool(name, op):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["xla", "mosaic"])
+@pytest.mark.parametrize("name", ["xla", "mosaic", "triton"])
 def test_last_pages_of_a_pool_above_two_billion_elements(name):
     problem = Problem([100], [3], (16, 8), d=128, page_size=128)
     expected = problem.decode(name), problem.prefill(name)

@@ -1,0 +1,166 @@
+"""What the decode kernels share: their grid, their rows, and the merging of their splits.
+
+The grid is (sequence, split, KV head, row tile). The rows are the queries that share a KV head,
+`q_len * group` of them, so every key is read once for 64 rows. They fill the top of a wgmma; the
+rows below hold leftovers that no result depends on. A split takes an equal share of the
+sequence's real blocks, and XLA merges the splits by their softmax denominators.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.mosaic import softmax
+from pallas_kernels.mosaic.launch import split_count
+from pallas_kernels.mosaic.pages import Blocks, Ref, Scalar, row_tiles, share
+from pallas_kernels.mosaic.softmax import ROWS, Softmax
+from pallas_kernels.operands import Attended, Keys, Rule, as_operand
+from pallas_kernels.partials import merge
+from pallas_kernels.slots import Tree, first_visible
+
+BLOCK = 64
+FEWEST_BLOCKS = 2  # that a split of the longest possible sequence takes
+AXES = ("sequence", "split", "head", "tile")
+
+
+class Work(NamedTuple):
+    """A kernel's operands. `tree`, and the rule's sinks, have a value for each row."""
+
+    q: Float[Array, "batch kv_heads tiles height d"]
+    keys: Keys
+    tree: list[Int[Array, "batch tiles rows"]]
+    rule: Rule
+
+
+class Plan(NamedTuple):
+    grid: tuple[int, int, int, int]
+    q_len: int
+    group: int
+    blocks: Blocks
+    out_dtype: Any
+    writes_lse: bool
+
+    @property
+    def height(self) -> int:
+        return min(self.q_len * self.group, ROWS)
+
+    def out_types(self, height: int, value_size: int) -> list[jax.ShapeDtypeStruct]:
+        out = jax.ShapeDtypeStruct((*self.grid, height, value_size), self.out_dtype)
+        return [out] + [jax.ShapeDtypeStruct((*self.grid, ROWS), jnp.float32)] * self.writes_lse
+
+
+def decode_in_splits(
+    launch: Callable[[Plan, Work], list[Array]],
+    q: Float[Array, "batch q_len q_heads d"],
+    keys: Keys,
+    tree: Tree | None,
+    rule: Rule,
+    resident: int,
+    splits: int | None,
+) -> Attended:
+    """`launch` runs a kernel of which `resident` blocks fit in a multiprocessor."""
+    (batch, q_len, q_heads, d), kv_heads = q.shape, keys.heads
+    group = q_heads // kv_heads
+    tiles = pl.cdiv(q_len * group, ROWS)
+    if splits is None:
+        most = keys.table.shape[1] * keys.page_size // (FEWEST_BLOCKS * BLOCK)
+        splits = split_count(batch * kv_heads * tiles, most, resident)
+
+    rows = as_operand(q, keys.k).reshape(batch, q_len, kv_heads, group, d).swapaxes(1, 2)
+    rows = row_tiles(rows.reshape(batch, kv_heads, q_len * group, d))
+    if rule.sinks is not None:
+        sinks = _columns(jnp.tile(rule.sinks.reshape(kv_heads, group), q_len))
+        rule = dataclasses.replace(rule, sinks=sinks)
+    plan = Plan(
+        grid=(batch, splits, kv_heads, tiles),
+        q_len=q_len,
+        group=group,
+        blocks=Blocks(BLOCK, keys.page_size, keys.pages, keys.layout),
+        out_dtype=rule.out_dtype if splits == 1 else jnp.float32,
+        writes_lse=splits > 1 or rule.return_lse,
+    )
+    work = Work(rows, keys.bounded(), [] if tree is None else _tree_columns(tree, group), rule)
+    out, *lse = (x[:, :, :, :, : plan.height] for x in launch(plan, work))
+    if splits > 1:
+        out, lse[0] = merge(out, lse[0], axis=1)
+
+    def like_q(x: Array, *size: int) -> Array:
+        x = x.reshape(batch, kv_heads, tiles * plan.height, *size)[:, :, : q_len * group]
+        x = x.reshape(batch, kv_heads, q_len, group, *size).swapaxes(1, 2)
+        return x.reshape(batch, q_len, q_heads, *size)
+
+    out = like_q(out.astype(rule.out_dtype), keys.value_size)
+    return out, like_q(lse[0]) if rule.return_lse else None
+
+
+def _columns(values: Array) -> Array:
+    """`[n, rows]` as `[n, tiles, 64]`."""
+    return jnp.pad(values, ((0, 0), (0, -values.shape[1] % ROWS))).reshape(len(values), -1, ROWS)
+
+
+def _tree_columns(tree: Tree, group: int) -> list[Int[Array, "batch tiles rows"]]:
+    """For each row, its token's depth, and then its line of the mask in words of 32 bits."""
+    batch, q_len = tree.depths.shape
+    bits = jnp.pad(tree.mask, ((0, 0), (0, 0), (0, -q_len % 32))).reshape(batch, q_len, -1, 32)
+    words = (bits.astype(jnp.int32) << jnp.arange(32, dtype=jnp.int32)).sum(3, jnp.int32)
+    return [_columns(x.repeat(group, axis=1)) for x in (tree.depths, *jnp.unstack(words, axis=2))]
+
+
+class Split:
+    """Inside a kernel: this block's `steps` blocks of keys, and the softmax over them."""
+
+    def __init__(self, plan: Plan, work: Work) -> None:
+        self.plan, self.work, blocks = plan, work, plan.blocks
+        self.here = self.sequence, self.index, self.head, self.tile = tuple(
+            map(lax.axis_index, AXES)
+        )
+        self.kv_len = work.keys.lens[self.sequence]
+        self.first_query = self.kv_len - plan.q_len
+        origin = blocks.align(first_visible(self.first_query, work.rule.window_left))
+        first_block, self.steps = share(blocks.count(origin, self.kv_len), self.index, plan.grid[1])
+        self.start = origin + first_block * BLOCK
+        self.tree = [
+            softmax.load_column(self._view(x, self.sequence, self.tile)) for x in work.tree
+        ]
+        self.scale, self.out_scale = work.rule.scales()
+
+    @property
+    def queries(self) -> Ref:
+        return self._view(self.work.q, self.sequence, self.head, self.tile)
+
+    def locate(self, step: Scalar | int) -> list[tuple[Scalar, Scalar]]:
+        table = self._view(self.work.keys.table, self.sequence)
+        return self.plan.blocks.locate(table, self.start + step * BLOCK, self.kv_len)
+
+    def live(self, step: Scalar) -> Scalar:
+        """How many slots the sequence has from this block's first on."""
+        return self.kv_len - (self.start + step * BLOCK)
+
+    def begin(self) -> Softmax:
+        """The first split takes the sinks."""
+        if (sinks := self.work.rule.sinks) is None:
+            return Softmax.empty()
+        absent = jnp.where(self.index == 0, jnp.float32(0), jnp.float32(-jnp.inf))
+        return Softmax.of_sinks(
+            softmax.load_column(self._view(sinks, self.head, self.tile)) + absent
+        )
+
+    def masked(
+        self, scores: Float[Array, "rows block"], step: Scalar
+    ) -> Float[Array, "rows block"]:
+        rule, lead = self.work.rule, self.live(step) - self.plan.q_len
+        if self.tree:
+            return softmax.mask_tree(scores, lead, rule.window_left, *self.tree)
+        if not rule.causal:
+            return softmax.mask_from(scores, self.live(step))
+        return softmax.mask(scores, lead, rule.window_left, self.plan.group, self.tile * ROWS)
+
+    @staticmethod
+    def _view(ref: Ref, *index: Scalar) -> Ref:
+        return ref.at[index]
