@@ -63,7 +63,7 @@ def seconds(
 ) -> float:
     """Checks the given rows of the result, then takes the median time of all its kernels."""
     run = jax.jit(run)
-    found = np.asarray(run(*args).reshape(-1, Q_HEADS, D)[rows], np.float32)
+    found = np.asarray(run(*args).reshape(-1, *expected.shape[1:])[rows], np.float32)
     error = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
     if not error.max() < TOLERANCE:
         raise ArithmeticError(f"the result is off by {error.max():.2g}")

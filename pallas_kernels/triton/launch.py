@@ -100,8 +100,11 @@ def _launch(
             jax.ShapeDtypeStruct((tokens, q_heads, splits), jnp.float32),
         ],
         grid=(len(plan[0]) * heads, splits),
-        num_warps=shape.warps,
-        num_stages=shape.stages,
+        backend_options={
+            "num_warps": shape.warps,
+            "num_stages": shape.stages,
+            "enable_fp_fusion": True,
+        },
         KV_HEADS=heads,
         GROUP=q_heads // heads,
         D=d,

@@ -1,12 +1,18 @@
-"""Every variant of the Mosaic kernels lowers for CUDA, with or without a GPU."""
+"""Without a GPU, every variant of the Mosaic kernels lowers for CUDA, and Triton's compiles."""
 
 import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 import pallas_kernels
+from pallas_kernels import backends
 
 
 def lowered(op, q_shape, dtype="bfloat16", page_size=64, batch=4, stored=None, **options):
@@ -85,3 +91,58 @@ def test_rewind(dtype, heads, d):
     pool = ((512, heads, 64, d), dtype)
     indices = [(shape, "int32") for shape in ((64, 32), (64,), (65,), (256,), (64,))]
     assert lowers(pallas_kernels.rewind, pool, pool, *indices)
+
+
+EVERYTHING = {"return_lse": True, "sinks": jnp.zeros(32), "out_scale": jnp.float32(2)}
+
+
+@pytest.mark.parametrize(
+    ("d", "stored", "options"),
+    [
+        (128, None, EVERYTHING | {"window_left": 99}),
+        (64, "float8_e5m2", {"causal": False, "layout": "NHD", "out_dtype": "nvfp4"}),
+        (256, None, EVERYTHING | {"layout": "NHD"}),
+        (256, "float8_e4m3fn", EVERYTHING | {"window_left": 99}),
+    ],
+)
+def test_options(d, stored, options):
+    pool = ((512, 16, 16, d), stored or "bfloat16")
+    for batch in (1, 64):
+        paged = (pool, pool, ((batch, 64), "int32"), ((batch,), "int32"))
+        assert lowers(
+            pallas_kernels.paged_decode, ((batch, 1, 32, d), "bfloat16"), *paged, **options
+        )
+    q, starts = ((300, 32, d), "bfloat16"), ((65,), "int32")
+    assert lowers(pallas_kernels.paged_prefill, q, *paged, starts, **options)
+
+
+@pytest.mark.parametrize(("d", "value_d"), [(128, 128), (192, 128), (256, 256)])
+@pytest.mark.parametrize("stored", ["bfloat16", "float8_e4m3fn"])
+def test_ragged(d, value_d, stored):
+    q, starts = ((300, 32, d), "bfloat16"), ((5,), "int32")
+    k, v = (((999, 8, size), stored) for size in (d, value_d))
+    assert lowers(pallas_kernels.ragged_attention, q, k, v, starts, starts, **EVERYTHING)
+
+
+@pytest.mark.parametrize(
+    ("shape", "page_size", "options"),
+    [
+        ((128, 1, 16), 64, {}),
+        ((2, 1, 128), 16, {"causal": False}),
+        ((2, 3, 32), 128, EVERYTHING | {"mask": jnp.ones((2, 3, 3), bool), "window_left": 9}),
+    ],
+)
+def test_mla(shape, page_size, options):
+    q, pool = ((*shape, 576), "bfloat16"), ((512, page_size, 576), "bfloat16")
+    table, lens = ((shape[0], 64), "int32"), (shape[:1], "int32")
+    assert lowers(pallas_kernels.mla_decode, q, pool, table, lens, scale=0.1, **options)
+
+
+@pytest.mark.skipif(not backends.has_triton(), reason="needs jax-triton")
+@pytest.mark.parametrize("capability", [80, 89])
+def test_triton_compiles_for_older_cards_within_99_kb(capability, tmp_path):
+    command = [sys.executable, Path(__file__).with_name("compile_triton.py"), str(capability)]
+    changes = {"TRITON_INTERPRET": "0", "TRITON_HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"}
+    done = subprocess.run(command, env=os.environ | changes, stdout=subprocess.PIPE, check=True)
+    sizes = json.loads(done.stdout)
+    assert len(sizes) == 6 and all(0 < size <= 99 * 1024 for size in sizes.values()), sizes

@@ -27,7 +27,7 @@ def interpreted():
         yield
 
 
-def triton_call(*args, kernel, out_type, grid, name, **constants):
+def triton_call(*args, kernel, out_type, grid, name, backend_options, **constants):
     """The interpreter cannot multiply bfloat16, so float32 stands in for it."""
     import triton.language as tl
     from triton.runtime.interpreter import TensorHandle
