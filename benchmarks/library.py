@@ -61,7 +61,7 @@ def prefills(length: int = 8192) -> dict[str, Case]:
         "cuDNN": (jax.jit(cudnn), whole),
         "Triton prefill": (op("paged_prefill", "triton"), (q, k, v, table, lens, starts)),
     }
-    common = (
+    common: Any = (
         slots,
         reference(q[slots], k, v, table, slots),
         2 * length**2 * Q_HEADS * D,

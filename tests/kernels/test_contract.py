@@ -134,7 +134,7 @@ def test_window_of_four_sees_slots_six_to_nine(any_backend):
     values = jnp.eye(16, 64, dtype=jnp.bfloat16)[None, None]
     paged = (keys, values, np.array([[0]]), np.array([10]))
     q = jnp.ones((10, 1, 64), jnp.bfloat16)
-    options = {"window_left": 3, "any_backend": any_backend}
+    options = {"window_left": 3, "backend": any_backend}
     prefilled = pallas_kernels.paged_prefill(q, *paged, np.array([0, 10]), **options)[9, 0]
     decoded = pallas_kernels.paged_decode(q[None, :1], *paged, **options)[0, 0, 0]
     for out in (prefilled, decoded):

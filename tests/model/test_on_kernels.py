@@ -1,5 +1,6 @@
 """The model and the engine on the Mosaic kernels."""
 
+import contextlib
 import functools
 
 import jax
@@ -12,7 +13,9 @@ from jaxllm.cache.batch import Batch
 from jaxllm.cache.format import PoolFormat
 from jaxllm.engine import runner
 from jaxllm.model.params import nest, weight_shapes
+from pallas_kernels import backends
 from tests import models
+from tests.kernels.triton_interpreter import interpreted
 from tests.models import similar
 
 
@@ -87,6 +90,19 @@ def test_engine_on_the_gpu(options):
     stats = compare_with_float32("mosaic", [1, 70, 300, 200], 90, max_num_tokens=128, **options)
     assert stats.pages_in_use == 0
     assert ("tree" in options) == (0 < stats.accepted_tokens < stats.drafted_tokens)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "options", [{"tree": (2, 1)}, {"sparse": jaxllm.RocketKV(topk=100)}], ids=["tree", "selection"]
+)
+def test_engine_on_triton(device, options):
+    """The rewind and the selection run in XLA beside it."""
+    if device == "cpu" and not (jax.default_backend() == "cpu" and backends.has_triton()):
+        pytest.skip("Triton is interpreted on the CPU, where jax-triton is installed")
+    with interpreted() if device == "cpu" else contextlib.nullcontext():
+        stats = compare_with_float32("triton", [40], 6, page_size=8, num_pages=32, **options)
+    assert stats.generated_tokens == 12
 
 
 @pytest.mark.gpu
