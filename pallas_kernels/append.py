@@ -9,6 +9,13 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels import checks
 from pallas_kernels.attention import Scale, attend
+from pallas_kernels.checks.attention import (
+    check_appended,
+    check_fused,
+    check_new_rows,
+    check_paged,
+    check_pools,
+)
 from pallas_kernels.operands import Attended, Keys, Layout
 from pallas_kernels.options import Call, Options
 from pallas_kernels.quantize import saturate
@@ -36,9 +43,9 @@ def paged_append(
     without a sequence, a slot or a page in the pool is not written. The pools change in place
     when a jitted caller donates them.
     """
-    checks.check_pools(k_pages, v_pages, page_table, kv_lens, layout)
+    check_pools(k_pages, v_pages, page_table, kv_lens, layout)
     keys = Keys(k_pages, v_pages, page_table, kv_lens, layout=layout)
-    checks.check_new_rows(k, v, keys.heads, k_pages)
+    check_new_rows(k, v, keys.heads, k_pages)
     checks.check_starts("kv_starts", kv_starts, len(kv_lens), "one more entry than kv_lens")
     scales = checks.factor("k_scale", k_scale), checks.factor("v_scale", v_scale)
     if k.size == 0 or len(kv_lens) == 0:
@@ -104,16 +111,16 @@ def paged_attention(
         kv_starts: Which new keys are each sequence's, if not the rows of its queries.
         k_scale: What a stored key is multiplied by, and `v_scale` a stored value.
     """
-    checks.check_pools(k_pages, v_pages, page_table, kv_lens, layout)
+    check_pools(k_pages, v_pages, page_table, kv_lens, layout)
     keys = Keys(k_pages, v_pages, page_table, kv_lens, layout=layout)
     if checks.flag("fused_qkv", fused_qkv):
-        heads = checks.check_fused(q, k, v, keys.heads, keys.value_size)
+        heads = check_fused(q, k, v, keys.heads, keys.value_size)
         q = q.reshape(len(q), heads + 2 * keys.heads, keys.value_size)
         q, k, v = jnp.split(q, [heads, heads + keys.heads], axis=1)
     checks.check_rank("q", q, "tokens, q_heads, d")
-    checks.check_paged(q, k_pages, v_pages, page_table, kv_lens, layout)
+    check_paged(q, k_pages, v_pages, page_table, kv_lens, layout)
     checks.check_starts("q_starts", q_starts, len(kv_lens), "one more entry than kv_lens")
-    checks.check_appended(q, k, v, kv_starts)
+    check_appended(q, k, v, kv_starts)
     scale = checks.factor("scale", q.shape[2] ** -0.5 if scale is None else scale)
     out_scale = checks.factor("out_scale", options.get("out_scale", 1.0), positive=False)
     options["out_scale"] = out_scale * checks.factor("v_scale", v_scale)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import backends, checks
+from pallas_kernels.checks.attention import check_decode, check_latent, check_paged, check_ragged
 from pallas_kernels.operands import Attended, Keys, Layout
 from pallas_kernels.options import Call, Options
 from pallas_kernels.slots import Tree
@@ -48,8 +49,8 @@ def paged_decode(
             `[pages, page_size, kv_heads, d]`.
     """
     checks.check_rank("q", q, "batch, q_len, q_heads, d")
-    checks.check_paged(q, k_pages, v_pages, page_table, kv_lens, layout)
-    checks.check_decode(q, kv_lens, mask)
+    check_paged(q, k_pages, v_pages, page_table, kv_lens, layout)
+    check_decode(q, kv_lens, mask)
     keys = Keys(k_pages, v_pages, page_table, kv_lens, layout=layout)
     call = Call.checked(q, keys.value_size, scale, options)
     return call.result(attend("paged_decode", call, q, keys, _tree(mask, call)))
@@ -73,7 +74,7 @@ def paged_prefill(
     belong to no sequence give zeros. The other arguments are those of `paged_decode`.
     """
     checks.check_rank("q", q, "tokens, q_heads, d")
-    checks.check_paged(q, k_pages, v_pages, page_table, kv_lens, layout)
+    check_paged(q, k_pages, v_pages, page_table, kv_lens, layout)
     checks.check_starts("q_starts", q_starts, len(kv_lens), "one more entry than kv_lens")
     keys = Keys(k_pages, v_pages, page_table, kv_lens, layout=layout)
     call = Call.checked(q, keys.value_size, scale, options)
@@ -95,7 +96,7 @@ def ragged_attention(
     Sequence `b` has the queries `q_starts[b]:q_starts[b + 1]` and the keys
     `kv_starts[b]:kv_starts[b + 1]`. If it is causal, its last query stands at its last key.
     """
-    checks.check_ragged(q, k, v, q_starts, kv_starts)
+    check_ragged(q, k, v, q_starts, kv_starts)
     call = Call.checked(q, v.shape[2], scale, options)
     bounds = jnp.clip(kv_starts.astype(jnp.int32), 0, len(k))
     padding = ((0, -len(k) % RAGGED_PAGE if len(k) else RAGGED_PAGE), (0, 0), (0, 0))
@@ -120,8 +121,8 @@ def mla_decode(
     channels. `scale` has no default, since DeepSeek's is `1 / sqrt(192)`. The other arguments
     are those of `paged_decode`.
     """
-    checks.check_latent(q, kv_pages, page_table, kv_lens, MLA_KEY)
-    checks.check_decode(q, kv_lens, mask)
+    check_latent(q, kv_pages, page_table, kv_lens, MLA_KEY)
+    check_decode(q, kv_lens, mask)
     call = Call.checked(q, MLA_VALUE, checks.factor("scale", scale), options)
     keys = Keys(jnp.expand_dims(kv_pages, 1), None, page_table, kv_lens, latent_size=MLA_VALUE)
     return call.result(attend("mla_decode", call, q, keys, _tree(mask, call)))

@@ -10,6 +10,7 @@ from jaxtyping import Array, Int
 
 from pallas_kernels import checks
 from pallas_kernels.backends import Backend, Obstacles, implementation, rewind_obstacle
+from pallas_kernels.checks.drafts import check_accepted, check_pool_lists
 from pallas_kernels.slots import usable_lens
 
 
@@ -42,9 +43,9 @@ def rewind[Pools: (Array, Sequence[Array])](
     Returns:
         The pools, and the lengths without the rejected drafts.
     """
-    pools = checks.check_pool_lists(k_pages, v_pages)
+    pools = check_pool_lists(k_pages, v_pages)
     checks.check_table(pools[0], page_table, "kv_lens", kv_lens)
-    checks.check_accepted(len(kv_lens), accepted_offsets, accepted_indices, num_drafts)
+    check_accepted(len(kv_lens), accepted_offsets, accepted_indices, num_drafts)
     most = len(accepted_indices)  # that one sequence can accept
     if isinstance(num_drafts, numbers.Integral):
         most = min(most, int(num_drafts))

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels import checks
 from pallas_kernels.backends import Backend
+from pallas_kernels.checks.results import check_nvfp4
 from pallas_kernels.operands import Attended, Rule
 from pallas_kernels.quantize import quantize_nvfp4, saturate
 
@@ -60,9 +61,7 @@ class Call:
 
         out_type, start_row = _out_type(options.get("out_dtype"), q), options.get("nvfp4_start_row")
         if out_type == NVFP4:
-            checks.check_nvfp4(
-                jax.ShapeDtypeStruct((1, q.shape[-2], value_size), jnp.float32), start_row
-            )
+            check_nvfp4(jax.ShapeDtypeStruct((1, q.shape[-2], value_size), jnp.float32), start_row)
             if (global_scale := options.get("nvfp4_scale")) is not None:
                 scales[1] *= checks.factor("nvfp4_scale", global_scale)
         elif start_row is not None or options.get("nvfp4_scale") is not None:

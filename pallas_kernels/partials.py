@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels import checks
+from pallas_kernels.checks.results import check_partials
 
 
 def merge_attention(
@@ -16,7 +16,7 @@ def merge_attention(
 
     The parts must hold no key twice, and at most one of them may have had the `sinks`.
     """
-    checks.check_partials(outs, lses)
+    check_partials(outs, lses)
     stacked = jnp.asarray(outs)
     out, lse = merge(stacked, jnp.asarray(lses, jnp.float32), axis=0)
     return out.astype(stacked.dtype), lse

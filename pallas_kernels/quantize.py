@@ -7,6 +7,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, UInt8
 
 from pallas_kernels import checks
+from pallas_kernels.checks.results import check_nvfp4
 
 NVFP4_BLOCK = 16
 E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
@@ -35,7 +36,7 @@ def quantize_nvfp4(
         start_row: Lays the scales out in the 128 x 4 tiles that FP4 matrix kernels read, with
             the first token in this row. The rest of the tiles is zeros.
     """
-    checks.check_nvfp4(x, start_row)
+    check_nvfp4(x, start_row)
     global_scale = checks.factor("global_scale", global_scale)
     width = x.shape[-2] * x.shape[-1] // NVFP4_BLOCK
     blocks = x.astype(jnp.float32).reshape(*x.shape[:-2], width, NVFP4_BLOCK) * global_scale

@@ -10,6 +10,8 @@ from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels import backends, checks
 from pallas_kernels.backends import Backend, Obstacles, implementation
+from pallas_kernels.checks.attention import check_paged
+from pallas_kernels.checks.sparse import check_scores, check_selected, check_summaries
 from pallas_kernels.operands import Keys
 from pallas_kernels.options import Call
 from pallas_kernels.slots import usable_lens
@@ -36,7 +38,7 @@ def score_summaries(
     Returns:
         A softmax over the candidates for each query head, summed over the heads of a group.
     """
-    checks.check_summaries(q, summary_pages, page_table, counts)
+    check_summaries(q, summary_pages, page_table, counts)
     topr = q.shape[2] if topr is None else checks.static_int("topr", topr, least=1)
     obstacle = backends.summary_obstacle(q.dtype, q.shape[2], summary_pages.dtype)
     run = implementation("score_summaries", backend, Obstacles(obstacle), q, summary_pages)
@@ -78,7 +80,7 @@ def top_k(
     It is exact: the lower index wins a tie, and NaN counts as minus infinity. Where there are
     fewer than `k`, -1 fills the rest.
     """
-    checks.check_scores(scores, counts)
+    check_scores(scores, counts)
     k = checks.static_int("k", k, least=0)
     run = implementation("top_k", backend, Obstacles(None), scores)
     if scores.size == 0 or k == 0:
@@ -118,8 +120,8 @@ def sparse_decode(
     as -1. The other arguments are those of `paged_decode`.
     """
     checks.check_rank("q", q, "batch, q_heads, d")
-    checks.check_paged(q, k_pages, v_pages, page_table, kv_lens)
-    size = checks.check_selected(q, k_pages, kv_lens, selected, summary_size)
+    check_paged(q, k_pages, v_pages, page_table, kv_lens)
+    size = check_selected(q, k_pages, kv_lens, selected, summary_size)
     checks.check_float("q", q, checks.FLOATS)
     rule = Call.checked(q, q.shape[2], scale, {}).rule
     pages, kv_heads, page_size, d = k_pages.shape

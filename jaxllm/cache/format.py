@@ -14,8 +14,9 @@ from numpy.typing import ArrayLike
 from jaxllm import arguments, devices
 from jaxllm.cache.pools import Pools
 from jaxllm.model.config import Config
-from jaxllm.model.params import Params, split_of
+from jaxllm.model.params import Params
 from jaxllm.model.sharding import Split
+from jaxllm.model.shares import split_of
 from jaxllm.sparse.policy import Policy, check_policy, try_out
 from pallas_kernels import backends
 

@@ -11,9 +11,10 @@ from jaxtyping import Array, Float, Float32, Int
 from jaxllm import arguments, devices, inputs
 from jaxllm.inputs import check_tokens, concrete, integers
 from jaxllm.model import whole_attention
-from jaxllm.model.params import Params, cast, check_params, over_rows, run_model
+from jaxllm.model.params import Params, cast, check_params
 from jaxllm.model.readout import Readout
 from jaxllm.model.rope import rotation
+from jaxllm.model.shares import over_rows, run_model
 
 type Logits = Float32[Array, "batch length vocab"]
 type Hidden = tuple[Float[Array, "batch length hidden"], ...]

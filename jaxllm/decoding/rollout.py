@@ -18,7 +18,8 @@ from jaxtyping import Array, Bool, Float, Float32, Int, PRNGKeyArray, UInt32
 from jaxllm import arguments, devices, inputs
 from jaxllm.cache.kv_cache import PAGE_SIZE, KVCache, evict
 from jaxllm.decoding import sampling, steps
-from jaxllm.model.params import Params, cast, check_params, over_rows
+from jaxllm.model.params import Params, cast, check_params
+from jaxllm.model.shares import over_rows
 from jaxllm.sparse.policy import Policy, check_policy
 from pallas_kernels.backends import Backend, default_device
 

@@ -14,8 +14,9 @@ from jaxllm.cache.kv_cache import KVCache, check_cache, evict
 from jaxllm.cache.pools import Pools, over_heads
 from jaxllm.cache.sparse_attention import SparseAttention
 from jaxllm.inputs import check_tokens, concrete, integers, padded_rows
-from jaxllm.model.params import Params, as_share, check_params, run_model, specs, split_of
+from jaxllm.model.params import Params, check_params
 from jaxllm.model.rope import rotation
+from jaxllm.model.shares import as_share, run_model, specs, split_of
 from pallas_kernels.backends import Backend
 from pallas_kernels.slots import sequence_of_rows
 

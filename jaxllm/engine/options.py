@@ -14,7 +14,8 @@ from jaxllm import arguments, devices
 from jaxllm.cache.format import PoolFormat
 from jaxllm.cache.kv_cache import PAGE_SIZE
 from jaxllm.engine.limits import MAX_EVICTIONS, SHORTEST, Limits, bucket
-from jaxllm.model.params import Params, bytes_per_device
+from jaxllm.model.params import Params
+from jaxllm.model.shares import bytes_per_device
 from jaxllm.sparse.policy import Policy, check_policy
 from jaxllm.speculative.drafter import Drafter
 from jaxllm.speculative.tree import Tree

@@ -21,7 +21,8 @@ from jaxllm.engine import packing
 from jaxllm.engine.limits import Limits, bucket
 from jaxllm.engine.options import Options
 from jaxllm.engine.placement import Chunk, Drawn, Placement
-from jaxllm.model.params import Params, specs, split_of
+from jaxllm.model.params import Params
+from jaxllm.model.shares import specs, split_of
 from jaxllm.sparse.policy import Policy
 from pallas_kernels.backends import Backend, default_device
 

@@ -16,7 +16,8 @@ from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Options
 from jaxllm.engine.placement import Chunk, Drawn
 from jaxllm.engine.runner import ModelCall, Pending, Runner
-from jaxllm.model.params import Params, specs
+from jaxllm.model.params import Params
+from jaxllm.model.shares import specs
 from jaxllm.speculative import step
 
 _verify = ModelCall(step.verify, static="backends")

@@ -1,9 +1,7 @@
 """A model's weights, with everything else that is needed to run them."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import flax.struct
@@ -12,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -22,7 +19,7 @@ from jaxllm.model import llama
 from jaxllm.model.config import Config
 from jaxllm.model.generation_config import GenerationConfig
 from jaxllm.model.rope import rotation
-from jaxllm.model.sharding import DATA, MODEL, ONE_DEVICE, SHARED_OUT, AnyMesh, Split
+from jaxllm.model.sharding import MODEL, ONE_DEVICE, AnyMesh, Split
 from jaxllm.model.tokenizer import Tokenizer
 
 
@@ -52,60 +49,6 @@ def check_params(params: object) -> None:
         )
     if params._parts is None:
         Split.checked(params.config, params.mesh)
-
-
-def split_of(params: Params) -> Split:
-    return Split(params.mesh, params._parts or (params.mesh.shape[MODEL] if params.mesh else 1))
-
-
-def whole_on(params: Params, mesh: AnyMesh) -> Params:
-    """A model that every device of the mesh runs whole."""
-    return dataclasses.replace(params, mesh=mesh, _parts=1)
-
-
-def specs(params: Params) -> Params:
-    """The same pytree, with each weight's `PartitionSpec` in its place."""
-    split = split_of(params)
-
-    def spec(path: Any, _: Array) -> P:
-        name = jax.tree_util.keystr(path, simple=True, separator=".")
-        return split.weight_spec(params.config, name)
-
-    return dataclasses.replace(params, weights=jax.tree.map_with_path(spec, params.weights))
-
-
-def as_share(params: Params) -> Params:
-    """Inside `Split.run`, the weights as the smaller model that they are there."""
-    if params.mesh is None:
-        return params
-    parts = split_of(params).parts
-    sizes = {name: getattr(params.config, name) // parts for name in SHARED_OUT}
-    config = dataclasses.replace(params.config, **sizes)
-    return dataclasses.replace(params, config=config, mesh=None, _parts=parts)
-
-
-def over_rows(function: Callable[..., Any], params: Params, rows: Any, *whole: Any) -> Any:
-    """Calls `function(share, rows, *whole)` on each device's weights and part of the batch.
-
-    The first axis of every array in `rows` is the batch, and that of every result a multiple of it.
-    """
-    split, count = split_of(params), len(jax.tree.leaves(rows)[0])
-    by_row = P(DATA) if split.data_parts > 1 else P()
-    found = split.run(
-        lambda params, *rest: function(as_share(params), *rest),
-        (params, jax.tree.map(split.pad_rows, rows), *whole),
-        (specs(params), by_row, *[P()] * len(whole)),
-        by_row,
-    )
-    if missing := -count % split.data_parts:
-        return jax.tree.map(lambda x: x[: len(x) // (count + missing) * count], split.place(found))
-    return found
-
-
-def run_model(params: Params, *inputs: Any, remat: bool = False) -> Any:
-    """`params` are those of one device."""
-    model = llama.Llama(params.config, split_of(params), remat)
-    return model.apply({"params": params.weights}, *inputs)
 
 
 def cast(params: Params, dtype: np.dtype | None) -> Params:
@@ -179,10 +122,6 @@ def count_weights(config: Config, split: Split = ONE_DEVICE) -> int:
         math.prod(shape) // (split.parts if MODEL in split.weight_spec(config, name) else 1)
         for name, shape in weight_shapes(config).items()
     )
-
-
-def bytes_per_device(params: Params) -> int:
-    return count_weights(params.config, split_of(params)) * params.dtype.itemsize
 
 
 def flatten(weights: dict[str, Any]) -> dict[str, Any]:

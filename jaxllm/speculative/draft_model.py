@@ -13,7 +13,8 @@ from jaxtyping import Array, Float32, Int
 from jaxllm.cache.pools import Pools
 from jaxllm.decoding import sampling
 from jaxllm.decoding.steps import run_batch
-from jaxllm.model.params import Params, check_params, whole_on
+from jaxllm.model.params import Params, check_params
+from jaxllm.model.shares import whole_on
 from jaxllm.speculative.drafter import Context, Drafter, Drafts
 from jaxllm.speculative.tree import Tree
 from pallas_kernels.backends import Backend

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxllm
 from jaxllm.engine.options import Options, settle
-from jaxllm.model.params import bytes_per_device
+from jaxllm.model.shares import bytes_per_device
 from tests import models
 from tests.models import tokens_of
 

@@ -1,0 +1,38 @@
+"""The arrays of the rewind."""
+
+import numbers
+from typing import Any
+
+from jaxtyping import Array, Shaped
+
+from pallas_kernels.checks import check_indices, check_rank, check_shape, static_int
+
+
+def check_pool_lists(k_pages: Any, v_pages: Any) -> list[Shaped[Array, "..."]]:
+    """Returns all the key pools, and then all the value pools."""
+    keys, values = (list(p) if isinstance(p, list | tuple) else [p] for p in (k_pages, v_pages))
+    if not keys or len(keys) != len(values):
+        raise ValueError(
+            f"k_pages and v_pages need one pool per layer, but have {len(keys)} and {len(values)}"
+        )
+    for name, pools in (("k_pages", keys), ("v_pages", values)):
+        for pool in pools:
+            check_rank(name, pool, "pages, kv_heads, page_size, d")
+            check_shape(name, pool, keys[0].shape, "all pools are alike")
+            if pool.dtype != keys[0].dtype:
+                raise TypeError(f"all pools need one type, not {keys[0].dtype} and {pool.dtype}")
+    return keys + values
+
+
+def check_accepted(
+    batch: int, offsets: Shaped[Array, "..."], indices: Shaped[Array, "..."], num_drafts: Any
+) -> None:
+    check_indices("accepted_offsets", offsets, "batch + 1")
+    check_shape("accepted_offsets", offsets, (batch + 1,), "one more entry than kv_lens")
+    check_indices("accepted_indices", indices, "accepted")
+    if not hasattr(num_drafts, "shape") or isinstance(num_drafts, numbers.Integral):
+        static_int("num_drafts", num_drafts, least=0)
+    else:
+        check_indices("num_drafts", num_drafts.reshape(-1), "batch")
+        if num_drafts.shape:
+            check_shape("num_drafts", num_drafts, (batch,), "one count, or one per sequence")
