@@ -19,7 +19,7 @@ from pallas_kernels.checks.attention import (
 from pallas_kernels.operands import Attended, Keys, Layout
 from pallas_kernels.options import Call, Options
 from pallas_kernels.quantize import saturate
-from pallas_kernels.slots import put_rows, sequence_of_rows
+from pallas_kernels.slots import int32, put_rows, sequence_of_rows
 
 type Pool = Float[Array, "pages _ _ d"]
 
@@ -62,12 +62,13 @@ def _append(
     starts: Int[Array, " batch+1"],
 ) -> tuple[Pool, Pool]:
     tokens, size, heads = jnp.arange(len(new[0])), keys.page_size, jnp.arange(keys.heads)
+    table, lens, starts = int32(keys.table, keys.lens, starts)
     sequences = sequence_of_rows(starts, len(tokens))
-    slots = (keys.lens - starts[1:])[sequences] + tokens
-    pages = keys.table.at[sequences, slots // size].get(mode="fill", fill_value=-1)
+    slots = (lens - starts[1:])[sequences] + tokens
+    pages = table.at[sequences, slots // size].get(mode="fill", fill_value=-1)
     wanted = (tokens >= starts[0]) & (tokens < starts[-1]) & (slots >= 0)
     wanted &= (pages >= 0) & (pages < keys.pages)
-    pages, offsets = pages.astype(jnp.int32)[:, None], slots[:, None] % size
+    pages, offsets = pages[:, None], slots[:, None] % size
     if keys.layout == "HND":
         rows = (pages * keys.heads + heads) * size + offsets
     else:
@@ -132,7 +133,7 @@ def paged_attention(
             k, v, k_pages, v_pages, *where, k_scale=k_scale, v_scale=v_scale, layout=layout
         )
     keys = dataclasses.replace(keys, k=k_pages, v=v_pages)
-    return call.result(_mixed(call, jnp.asarray(q), keys, jnp.asarray(q_starts))), k_pages, v_pages
+    return call.result(_mixed(call, jnp.asarray(q), keys, *int32(q_starts))), k_pages, v_pages
 
 
 def _mixed(

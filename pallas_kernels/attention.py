@@ -1,6 +1,6 @@
 """The public attention ops: check the arguments, then hand them to a backend.
 
-docs/kernels.md lists their `options`, some of which change what they return.
+docs/attention.md lists their `options`, some of which change what they return.
 """
 
 from typing import Any, Unpack

@@ -11,7 +11,7 @@ from jaxtyping import Array, Int
 from pallas_kernels import checks
 from pallas_kernels.backends import Backend, Obstacles, implementation, rewind_obstacle
 from pallas_kernels.checks.drafts import check_accepted, check_pool_lists
-from pallas_kernels.slots import usable_lens
+from pallas_kernels.slots import int32, usable_lens
 
 
 def rewind[Pools: (Array, Sequence[Array])](
@@ -54,6 +54,9 @@ def rewind[Pools: (Array, Sequence[Array])](
     run = implementation("move_rows", backend, Obstacles(obstacle), *pools)
 
     with jax.named_scope("rewind"):
+        page_table, accepted_offsets, accepted_indices = int32(
+            page_table, accepted_offsets, accepted_indices
+        )
         kv_lens = usable_lens(kv_lens, page_table, page_size)
         drafts = jnp.clip(num_drafts, 0, kv_lens)
         offsets = jnp.clip(accepted_offsets, 0, len(accepted_indices))

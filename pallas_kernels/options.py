@@ -20,7 +20,7 @@ OUT_TYPES = ("bfloat16", "float16", "float32", "float8_e4m3fn", NVFP4)
 
 
 class Options(TypedDict, total=False):
-    """docs/kernels.md gives their meaning."""
+    """docs/attention.md gives their meaning."""
 
     out_scale: float | Float[Array, ""]
     causal: bool

@@ -18,7 +18,9 @@ def merge_attention(
     """
     check_partials(outs, lses)
     stacked = jnp.asarray(outs)
-    out, lse = merge(stacked, jnp.asarray(lses, jnp.float32), axis=0)
+    logs = jnp.asarray(lses, jnp.float32)
+    # Other libraries leave NaN where a part saw no key.
+    out, lse = merge(jnp.where(logs[..., None] == -jnp.inf, 0, stacked), logs, axis=0)
     return out.astype(stacked.dtype), lse
 
 

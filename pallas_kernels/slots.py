@@ -6,6 +6,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Shaped
 
 
+def int32(*arrays: Int[Array, "..."]) -> list[Int[Array, "..."]]:
+    """Arithmetic on slots would wrap in a narrower or an unsigned type."""
+    return [jnp.asarray(array).astype(jnp.int32) for array in arrays]
+
+
 def usable_lens(
     kv_lens: Int[Array, " batch"], page_table: Int[Array, "batch width"], page_size: int
 ) -> Int[Array, " batch"]:

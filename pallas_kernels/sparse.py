@@ -14,7 +14,7 @@ from pallas_kernels.checks.attention import check_paged
 from pallas_kernels.checks.sparse import check_scores, check_selected, check_summaries
 from pallas_kernels.operands import Keys
 from pallas_kernels.options import Call
-from pallas_kernels.slots import usable_lens
+from pallas_kernels.slots import int32, usable_lens
 
 
 def score_summaries(
@@ -131,6 +131,7 @@ def sparse_decode(
         return jnp.zeros_like(q)
     # Each summary's slots are a small page, and each KV head is a sequence of such pages.
     with jax.named_scope("sparse_decode"):
+        page_table, selected = int32(page_table, selected)
         kv_lens = usable_lens(kv_lens, page_table, page_size)[:, None, None]
         own, entries = (kv_lens - 1) // size, jnp.arange(selected.shape[2] + 1)
         listed = jnp.pad(selected, ((0, 0), (0, 0), (0, 1)), constant_values=-1)

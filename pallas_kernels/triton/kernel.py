@@ -63,6 +63,7 @@ def attention(
     shift = tl.load(plan_ptr + 3)  # from a token's row in q to its slot
     low, kv_len = tl.load(plan_ptr + 4), tl.load(plan_ptr + 5)
 
+    head_offset = (head.to(tl.int64) if PAGE_SIZE * KV_HEADS * D >= 2**31 else head) * HEAD_STRIDE
     rows, channels = first_row + tl.arange(0, ROWS), tl.arange(0, D)
     owned, tokens, q_heads = rows < stop_row, rows // GROUP, head * GROUP + rows % GROUP
     places = tokens.to(tl.int64) * (KV_HEADS * GROUP) + q_heads
@@ -105,10 +106,10 @@ def attention(
             else:
                 page = tl.load(table_ptr + columns // PAGE_SIZE, mask=live, other=0)
                 page_rows = columns % PAGE_SIZE
+            if PAGE_SIZE * KV_HEADS * D >= 2**31:
+                page_rows = page_rows.to(tl.int64)
             page = tl.minimum(tl.maximum(page, 0), pages - 1).to(tl.int64)
-            origins = page * (KV_HEADS * PAGE_SIZE * D) + (
-                head * HEAD_STRIDE + page_rows * ROW_STRIDE
-            )
+            origins = page * (KV_HEADS * PAGE_SIZE * D) + (head_offset + page_rows * ROW_STRIDE)
             offsets = origins[:, None] + channels
             if phase == 1:
                 k, v = tl.load(k_ptr + offsets), tl.load(v_ptr + offsets)

@@ -1,10 +1,12 @@
 """Cuts decode and prefill into tiles for the one kernel."""
 
-from typing import NamedTuple
+import inspect
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import jax_triton
+from jax.interpreters import partial_eval
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backends import multiprocessors
@@ -25,6 +27,16 @@ class Shape(NamedTuple):
     block: int
     warps: int
     stages: int
+
+
+def _adapt_dce_rule() -> None:
+    """jax-triton 0.4.1 gives JAX a rule of two arguments, and JAX 0.12.1 passes a third between."""
+    rules, primitive = partial_eval.dce_rules, jax_triton.triton_lib.triton_kernel_call_p
+    if (rule := rules.get(primitive)) and len(inspect.signature(rule).parameters) == 2:
+        rules[primitive] = lambda used, *rest: cast(Any, rule)(used, rest[-1])
+
+
+_adapt_dce_rule()
 
 
 def decode_shape(rows: int, d: int) -> Shape:
@@ -59,7 +71,7 @@ def paged_prefill(
 ) -> Attended:
     (tokens, q_heads, d), keys = q.shape, keys.bounded()
     group, shape = q_heads // keys.heads, prefill_shape(d)
-    starts = jnp.clip(q_starts, 0, tokens) * group
+    starts = jnp.clip(q_starts.astype(jnp.int32), 0, tokens) * group
     tiles, _ = plan_tiles(starts, keys.lens, tokens * group, shape.rows)
     stop_token = (tiles.kv_len - tiles.slot + tiles.row) // group  # of the tile's sequence
     low = 0 * tiles.row if keys.firsts is None else keys.firsts[tiles.sequence]

@@ -11,6 +11,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import triton
+from jax.interpreters import partial_eval
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -24,7 +25,7 @@ VARIANTS = {
     "wide decode": ("paged_decode", 256, 64, "bfloat16", 8, {}),
     "prefill": ("paged_prefill", 128, 64, "bfloat16", 300, {}),
     "wide prefill": ("paged_prefill", 256, 16, "bfloat16", 300, {"window_left": 99}),
-    "fp8 prefill": ("paged_prefill", 128, 64, "float8_e5m2", 300, {"causal": False}),
+    "fp8 prefill": ("paged_prefill", 128, 2**21, "float8_e5m2", 300, {"causal": False}),
 }
 
 
@@ -58,5 +59,14 @@ def shared_bytes(capability, op, d, page_size, stored, q_len, options):
     return found[0].metadata.shared
 
 
+def survives_jax_passes():
+    """The real primitive, through the pass that runs before any platform's lowering."""
+    q, pool = jnp.zeros((1, 1, 4, 64), jnp.float16), jnp.zeros((2, 1, 16, 64), jnp.float16)
+    run = functools.partial(pallas_kernels.paged_decode, backend="triton")
+    traced = jax.make_jaxpr(run)(q, pool, pool, jnp.zeros((1, 2), int), jnp.ones(1, int))
+    return "triton_kernel_call" in str(partial_eval.dce_jaxpr(traced.jaxpr, [True])[0])
+
+
 if __name__ == "__main__":
+    assert survives_jax_passes()
     print(json.dumps({name: shared_bytes(int(sys.argv[1]), *v) for name, v in VARIANTS.items()}))

@@ -115,6 +115,14 @@ class Problem:
         rows = slice(before, starts[-1])
         return self._run(pallas_kernels.ragged_attention, *args, backend=backend, rows=rows)
 
+    def mixed(self, backend, before=0, after=0):
+        def attend(*args, **options):
+            return pallas_kernels.paged_attention(*args, **options)[0]
+
+        q, starts = packed(self.q, before, after)
+        options = {"layout": self.layout, "backend": backend, "rows": slice(before, starts[-1])}
+        return self._run(attend, q, *self.paged, starts, **options)
+
     def _run(self, op, q, *args, rows=slice(None), **options):
         options |= self.options | {"return_lse": self.return_lse, "out_dtype": self.out_dtype}
         if self.traced:

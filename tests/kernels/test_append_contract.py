@@ -63,6 +63,19 @@ def test_cross_attention_writes_its_keys_once(any_backend):
     np.testing.assert_array_equal(first, again)
 
 
+def test_narrow_integers(any_backend):
+    problem = Problem([20, 90, 5], [1, 90, 5], (4, 1), page_size=64)
+    paged, new = before_the_step(problem, problem.q_lens)
+    (q, starts), (k, _), (v, _) = (packed(x, 0, 200) for x in (problem.q, *new))
+    indices = [x.astype(np.uint8) for x in (*paged[2:], starts)]
+    out, *pools = pallas_kernels.paged_attention(
+        q, *paged[:2], *indices, k=k, v=v, backend=any_backend
+    )
+    assert_pools(pools, problem)
+    problem.check(out[:96])
+    problem.check(pallas_kernels.paged_prefill(q, *pools, *indices, backend=any_backend)[:96])
+
+
 def test_fp8_scales(any_backend):
     problem = Problem(
         [30, 18], [1, 18], pool_dtype="float8_e4m3fn", scale=0.125 * 0.5, out_scale=4.0
@@ -95,11 +108,13 @@ def test_writes_saturate_and_stay_in_their_pages():
 @pytest.mark.parametrize(
     "name", ["xla", *(pytest.param(n, marks=pytest.mark.gpu) for n in ("mosaic", "triton"))]
 )
-@pytest.mark.parametrize("layout", ["HND", "NHD"])
-def test_donated_pools_are_not_copied(name, layout):
+@pytest.mark.parametrize(("layout", "heads"), [("HND", 16), ("NHD", 16), ("HND", 1)])
+def test_donated_pools_are_not_copied(name, layout, heads):
     on_cpu = jax.default_backend() == "cpu"
-    q = jnp.zeros((32, 48, 64), jnp.float32 if on_cpu else jnp.bfloat16)
-    pool = jax.ShapeDtypeStruct((4096, 16, 16, 64), q.dtype if on_cpu else jnp.float8_e4m3fn)
+    if on_cpu and heads == 1:
+        pytest.skip("XLA copies a pool of one head on the CPU")
+    q = jnp.zeros((32, 3 * heads, 64), jnp.float32 if on_cpu else jnp.bfloat16)
+    pool = jax.ShapeDtypeStruct((4096, heads, 16, 64), q.dtype if on_cpu else jnp.float8_e4m3fn)
     table, options = (
         np.zeros((2, 64), np.int32),
         {"fused_qkv": True, "layout": layout, "backend": name},

@@ -65,8 +65,8 @@ def test_random_combinations(any_backend, slow, seed):
         problem = Problem([n + 5 for n in lens], [5] * len(lens), mask=mask, **options)
         problem.check(problem.decode(any_backend))
     else:
-        problem = Problem(lens, rng.integers(0, 200, len(lens)).tolist(), **options)
-        run = problem.prefill if seed % 3 == 1 else problem.ragged
+        problem = Problem([*lens, 50], [*rng.integers(0, 200, len(lens)).tolist(), 1], **options)
+        run = problem.ragged if seed % 3 == 2 else problem.prefill if seed == 1 else problem.mixed
         problem.check(run(any_backend, before=seed, after=11))
 
 
@@ -114,6 +114,23 @@ def test_mla(backend, heads, q_len, options):
     problem.check(problem.decode(backend))
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_random_combinations_in_mla(backend, seed):
+    rng, options = drawn(seed)
+    options |= {"d": 576, "value_d": 512, "scale": 0.07, "pool_dtype": None, "layout": "HND"}
+    problem = Problem(rng.integers(0, 250, 2).tolist(), [2, 2], (40, 1), **options)
+    problem.check(problem.decode(backend))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["xla", "mosaic", "triton"])
+def test_ragged_keys_above_two_billion_elements(name):
+    problem, offset = Problem([128], [3], (32, 32), d=128), 2**31 // (32 * 128)
+    k, v = (jnp.pad(x[0], ((offset, 0), (0, 0), (0, 0))) for x in (problem.keys, problem.values))
+    starts = np.array([0, 3]), np.array([offset, offset + 128])
+    problem.check(pallas_kernels.ragged_attention(problem.q[0], k, v, *starts, backend=name))
+
+
 def test_merged_parts_equal_the_whole(any_backend):
     """A shared prefix seen in full, and each sequence's own keys causally."""
     problem = Problem([100], [30], with_sinks=True)
@@ -139,6 +156,7 @@ def test_merged_parts_equal_the_whole(any_backend):
     problem.check(out)
     np.testing.assert_allclose(lse, problem.expected[1], atol=1e-4)
     out, lse = pallas_kernels.merge_attention(*(jnp.stack([x, x]) for x in parts[1]))
+    assert not pallas_kernels.merge_attention([out * np.nan], [lse])[0].any()
     assert out.dtype == q.dtype and not out.any() and (lse == -np.inf).all()
 
 

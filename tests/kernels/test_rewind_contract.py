@@ -26,6 +26,13 @@ def test_one_long_page(backend):
     assert (v == -k).all() and lens.tolist() == [8]
 
 
+def test_narrow_integers():
+    pool = np.arange(100 * 16, dtype=np.float32).reshape(100, 1, 16, 1)
+    args = [np.array(x, np.uint8) for x in ([[99]], [5], [0, 1], [2])]
+    k, _, lens = pallas_kernels.rewind(pool, pool, *args, 3, backend="xla")
+    assert k[99, 0, :3, 0].tolist() == [1584, 1585, 1588] and lens.tolist() == [3]
+
+
 def test_across_pages(backend):
     pool, table = numbered(8, 4), ints([[7, 2, 5], [0, 1, -1]])
     args = table, ints([9, 6]), ints([0, 2, 2]), ints([1, 3]), ints([4, 3])
