@@ -16,7 +16,6 @@ from pallas_kernels.options import Call, Options
 from pallas_kernels.slots import Tree
 
 MLA_KEY, MLA_VALUE = 576, 512
-RAGGED_PAGE = 128  # unpaged keys are one long page, whose size is a multiple of this
 
 type Scale = float | Float[Array, ""]
 
@@ -99,9 +98,7 @@ def ragged_attention(
     check_ragged(q, k, v, q_starts, kv_starts)
     call = Call.checked(q, v.shape[2], scale, options)
     bounds = jnp.clip(kv_starts.astype(jnp.int32), 0, len(k))
-    padding = ((0, -len(k) % RAGGED_PAGE if len(k) else RAGGED_PAGE), (0, 0), (0, 0))
-    k, v = (jnp.pad(x, padding)[None] for x in (k, v))
-    keys = Keys(k, v, jnp.zeros_like(bounds[1:, None]), bounds[1:], bounds[:-1], "NHD")
+    keys = Keys(k, v, jnp.zeros_like(bounds[1:, None]), bounds[1:], bounds[:-1], "packed")
     return call.result(attend("paged_prefill", call, q, keys, q_starts, name="ragged_attention"))
 
 
@@ -124,7 +121,7 @@ def mla_decode(
     check_latent(q, kv_pages, page_table, kv_lens, MLA_KEY)
     check_decode(q, kv_lens, mask)
     call = Call.checked(q, MLA_VALUE, checks.factor("scale", scale), options)
-    keys = Keys(jnp.expand_dims(kv_pages, 1), None, page_table, kv_lens, latent_size=MLA_VALUE)
+    keys = Keys(kv_pages, None, page_table, kv_lens, layout="latent", latent_size=MLA_VALUE)
     return call.result(attend("mla_decode", call, q, keys, _tree(mask, call)))
 
 

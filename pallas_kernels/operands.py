@@ -12,6 +12,7 @@ from pallas_kernels.quantize import saturate
 from pallas_kernels.slots import usable_lens
 
 Layout = Literal["HND", "NHD"]
+PACKED_STEP = 128  # the page of packed keys is padded to a multiple of this
 type Attended = tuple[Float[Array, "*rows value_d"], Float32[Array, "*rows"] | None]  # and its LSE
 
 
@@ -20,15 +21,18 @@ type Attended = tuple[Float[Array, "*rows value_d"], Float32[Array, "*rows"] | N
 class Keys:
     """Sequence b has the slots from `firsts[b]`, or from 0, up to `lens[b]`.
 
-    Without `v`, a value is the first `latent_size` channels of its key.
+    Besides the pools' layouts there are two of rank 3, which `bounded` turns into pools:
+    - "packed" keys are `[keys, heads, d]`: one long page, which all sequences share.
+    - "latent" keys are `[pages, page_size, d]`. There is no `v`, for a value is the first
+      `latent_size` channels of its key.
     """
 
-    k: Float[Array, "pages _ _ d"]
-    v: Float[Array, "pages _ _ value_d"] | None
+    k: Float[Array, "... d"]
+    v: Float[Array, "... value_d"] | None
     table: Int[Array, "batch width"]
     lens: Int[Array, " batch"]
     firsts: Int[Array, " batch"] | None = None
-    layout: Layout = dataclasses.field(default="HND", metadata={"static": True})
+    layout: str = dataclasses.field(default="HND", metadata={"static": True})
     latent_size: int = dataclasses.field(default=0, metadata={"static": True})
 
     @property
@@ -41,16 +45,30 @@ class Keys:
 
     @property
     def page_size(self) -> int:
-        return self.k.shape[self.layout.index("N") + 1]
+        if self.layout == "packed":
+            return max(-(-len(self.k) // PACKED_STEP), 1) * PACKED_STEP
+        return self.k.shape[2 if self.layout == "HND" else 1]
 
     @property
     def value_size(self) -> int:
-        return self.latent_size if self.v is None else self.v.shape[3]
+        return self.latent_size if self.v is None else self.v.shape[-1]
 
     def bounded(self) -> Self:
-        """With lengths that no lookup can follow out of the table."""
-        lens = usable_lens(self.lens, self.table, self.page_size)
-        return dataclasses.replace(self, table=self.table.astype(jnp.int32), lens=lens)
+        """As pools, with lengths that no lookup can follow out of the table.
+
+        A backend calls this under its `jit`, outside which a reshape would be a copy.
+        """
+        k, v, layout = self.k, self.v, self.layout
+        if layout == "latent":
+            k, layout = k[:, None], "HND"
+        elif layout == "packed":
+            padding = ((0, self.page_size - len(k)), (0, 0), (0, 0))
+            (k, v), layout = jax.tree.map(lambda x: jnp.pad(x, padding)[None], (k, v)), "NHD"
+        table, lens = (
+            self.table.astype(jnp.int32),
+            usable_lens(self.lens, self.table, self.page_size),
+        )
+        return dataclasses.replace(self, k=k, v=v, table=table, lens=lens, layout=layout)
 
     def of(self, sequence: Int[Array, ""]) -> Self:
         """A batch of one."""

@@ -1,5 +1,6 @@
 """`jaxllm bench`"""
 
+import os
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -7,7 +8,7 @@ from typing import Annotated
 import jax
 import typer
 
-from jaxllm import progress
+from jaxllm import devices, progress
 from jaxllm.checkpoint.load import load
 from jaxllm.cli.flags import Quiet, Values, grouped
 from jaxllm.engine.options import Options
@@ -15,6 +16,15 @@ from jaxllm.evaluation import ceilings, speed
 from jaxllm.model.config import SHAPES, Config
 from jaxllm.model.params import init
 from pallas_kernels.backends import default_device
+
+NO_GRAPHS = "--xla_gpu_enable_command_buffer="
+
+
+def _without_cuda_graphs(profile: Path | None) -> Path | None:
+    """Kernels in a graph lose their names in a trace. XLA reads its flags as JAX first runs."""
+    if profile:
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {NO_GRAPHS}".strip()
+    return profile
 
 
 @grouped
@@ -30,7 +40,11 @@ def bench(
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs; the median counts.")] = 3,
     profile: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Trace one more run of each batch size into this folder."),
+        typer.Option(
+            metavar="DIR",
+            callback=_without_cuda_graphs,
+            help="Trace one more run of each batch size into this folder.",
+        ),
     ] = None,
     quiet: Quiet = False,
     loading: Values,
@@ -54,6 +68,8 @@ def bench(
     where = (f"{count} x " if count > 1 else "") + default_device().device_kind
     print(f"{model}, {params.dtype}, on {where}, JAX {jax.__version__}")
     print(f"ceilings: reading {bandwidth / 1e9:,.0f} GB/s, products {flops / 1e9:,.0f} GFLOP/s")
+    if profile and not devices.on_cpu():
+        print("--profile turns CUDA graphs off, so these rates may be lower than usual")
     if engine.get("sparse") or engine.get("draft"):
         print("decode's ceiling is that of dense attention without drafts")
 

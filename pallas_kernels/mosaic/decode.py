@@ -17,7 +17,16 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.mosaic import softmax
 from pallas_kernels.mosaic.launch import RESIDENT, launch_options
-from pallas_kernels.mosaic.pages import Ref, Scalar, clear_tail, is_fp8, operand, rem, unpack
+from pallas_kernels.mosaic.pages import (
+    Ref,
+    Scalar,
+    clear_tail,
+    is_fp8,
+    operand,
+    rem,
+    strips,
+    unpack,
+)
 from pallas_kernels.mosaic.softmax import ROWS, Softmax
 from pallas_kernels.mosaic.splits import AXES, BLOCK, Plan, Split, Work, decode_in_splits
 from pallas_kernels.operands import Attended, Keys, Rule
@@ -106,12 +115,16 @@ def _kernel(plan: Plan, work: Work, out_ref: Ref, lse_ref: Ref = None) -> None:
         *[operand((BLOCK, d), work.q.dtype)] * (2 if blocks.needs_unpacking(k_ref) else 0),
     )
 
-    def store(staging: Ref) -> None:
-        staging[...] = running.normalise(out, split.out_scale).astype(staging.dtype)
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(staging.at[pl.ds(0, plan.height)], out_ref.at[split.here])
+    out = running.normalise(out, split.out_scale).astype(out_ref.dtype)
+    parts = strips(out, out_ref.at[split.here])
+
+    def store(*buffers: Ref) -> None:
+        for staging, (strip, target) in zip(buffers, parts, strict=True):
+            staging[...] = strip
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(staging.at[pl.ds(0, plan.height)], target)
         if lse_ref is not None:
             lse_ref[split.here] = running.lse()
         plgpu.wait_smem_to_gmem(0)
 
-    pl.run_scoped(store, plgpu.SMEM((ROWS, d), out_ref.dtype))
+    pl.run_scoped(store, *(plgpu.SMEM(strip.shape, strip.dtype) for strip, _ in parts))

@@ -55,11 +55,12 @@ def mla_decode(
 ) -> Attended:
     def launch(plan: Plan, work: Work) -> list[Array]:
         blocks, free = plan.blocks, plgpu.Barrier(num_arrivals=WORKERS, num_barriers=STAGES)
-        rows = Ring(blocks.ring(STAGES, keys.k), blocks.barriers(STAGES), free)
+        rows = Ring(blocks.ring(STAGES, work.keys.k), blocks.barriers(STAGES), free)
         queries = operand((ROWS, q.shape[3]), q.dtype)
         return plgpu.kernel(
             functools.partial(_kernel, plan),
-            out_type=plan.out_types(ROWS, keys.value_size),
+            # No room is left to stage the output, and only 32-bit values leave registers well.
+            out_type=plan._replace(out_dtype=jnp.float32).out_types(ROWS, keys.value_size),
             scratch_types={"shared": _Shared(queries, plgpu.Barrier(), rows, blocks.barriers(1))},
             grid=plan.grid,
             grid_names=AXES,
@@ -101,8 +102,7 @@ def _kernel(plan: Plan, work: Work, out_ref: Ref, lse_ref: Ref = None, *, shared
             return running, out
 
         running, out = lax.fori_loop(0, split.steps, fold, (split.begin(), softmax.zeros(half)))
-        out = running.normalise(out, split.out_scale)
-        out_ref[*split.here, :, own] = out.astype(out_ref.dtype)
+        out_ref[*split.here, :, own] = running.normalise(out, split.out_scale)
         if lse_ref is not None:
 
             @pl.when(warpgroup == 0)

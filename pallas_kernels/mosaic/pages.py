@@ -18,6 +18,7 @@ type Ref = Any  # Pallas has no public type that covers references and their vie
 type Scalar = Int[Array, ""]
 
 TILE_ROWS = 8  # copies to and from an operand buffer start at multiples of this
+STRIP = 128  # a wider buffer of plain rows takes room, and JAX 0.12.1 never infers its layout
 
 
 def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
@@ -27,6 +28,15 @@ def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     tiling = plgpu.TilingTransform((TILE_ROWS, swizzle // itemsize))  # type: ignore[abstract]
     swizzling = plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzling))
+
+
+def strips(out: Float[Array, "rows d"], ref: Ref) -> list[tuple[Array, Ref]]:
+    """Cuts an output, and the last axis of its target, into the widths that are staged at once."""
+    if out.shape[1] <= STRIP:
+        return [(out, ref)]
+    rest = (slice(None),) * (len(ref.shape) - 1)
+    firsts = range(0, out.shape[1], STRIP)
+    return [(out[:, i : i + STRIP], ref.at[*rest, pl.ds(i, STRIP)]) for i in firsts]
 
 
 def is_fp8(pool: Ref) -> bool:

@@ -35,6 +35,7 @@ from pallas_kernels.backends import multiprocessors
 from pallas_kernels.mosaic import softmax
 from pallas_kernels.mosaic.launch import launch_options
 from pallas_kernels.mosaic.pages import (
+    STRIP,
     TILE_ROWS,
     Blocks,
     Ref,
@@ -45,6 +46,7 @@ from pallas_kernels.mosaic.pages import (
     is_fp8,
     operand,
     rem,
+    strips,
     unpack,
 )
 from pallas_kernels.mosaic.ring import Ring
@@ -57,7 +59,6 @@ WORKERS = 2
 TILE = WORKERS * ROWS
 BLOCK = 128
 STAGES = 2
-STRIP = 128  # the most channels of the output that leave at once
 
 
 class _Job(NamedTuple):
@@ -197,12 +198,8 @@ def _kernel(
         out = running.normalise(out, rule.scales()[1]).astype(out_ref.dtype)
         if lse_ref is not None:
             lse_ref[div(job_index(lap), q_heads), job.head, warpgroup] = running.lse()
-        if out.shape[1] <= STRIP:
-            _store(out, out_ref, shared, warpgroup, job)
-            return
-        for first in range(0, out.shape[1], STRIP):
-            strip = out_ref.at[:, :, pl.ds(first, STRIP)]
-            _store(out[:, first : first + STRIP], strip, shared, warpgroup, job)
+        for strip, target in strips(out, out_ref):
+            _store(strip, target, shared, warpgroup, job)
 
     @pl.when(warpgroup == WORKERS)
     def _loader() -> None:

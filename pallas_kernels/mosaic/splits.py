@@ -65,6 +65,7 @@ def decode_in_splits(
     splits: int | None,
 ) -> Attended:
     """`launch` runs a kernel of which `resident` blocks fit in a multiprocessor."""
+    keys = keys.bounded()
     (batch, q_len, q_heads, d), kv_heads = q.shape, keys.heads
     group = q_heads // kv_heads
     tiles = pl.cdiv(q_len * group, ROWS)
@@ -85,7 +86,7 @@ def decode_in_splits(
         out_dtype=rule.out_dtype if splits == 1 else jnp.float32,
         writes_lse=splits > 1 or rule.return_lse,
     )
-    work = Work(rows, keys.bounded(), [] if tree is None else _tree_columns(tree, group), rule)
+    work = Work(rows, keys, [] if tree is None else _tree_columns(tree, group), rule)
     out, *lse = (x[:, :, :, :, : plan.height] for x in launch(plan, work))
     if splits > 1:
         out, lse[0] = merge(out, lse[0], axis=1)

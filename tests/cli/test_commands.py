@@ -1,4 +1,5 @@
 import gzip
+import os
 import re
 
 import jax
@@ -52,7 +53,9 @@ def test_bench_checks_before_it_times(cli, folder, monkeypatch):
 def test_bench_writes_a_profile(cli, folder, monkeypatch, tmp_path):
     monkeypatch.setattr(ceilings, "_seconds", lambda *args: 1.0)
     flags = (*FLAGS, "--prompt-len", 9, "--batch-size", 2, "--repeats", 1)
+    monkeypatch.setenv("XLA_FLAGS", "--xla_dump_to=")
     assert cli("bench", folder, *flags, "--profile", tmp_path / "new").status == 0
+    assert os.environ["XLA_FLAGS"] == "--xla_dump_to= --xla_gpu_enable_command_buffer="
     (trace,) = (tmp_path / "new").rglob("perfetto_trace.json.gz")
     assert b"_step" in gzip.decompress(trace.read_bytes())
     run = cli("bench", folder, *flags, "--profile", trace)

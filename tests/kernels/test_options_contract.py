@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels
+from pallas_kernels import xla
 from tests.kernels import oracle
 from tests.kernels.problems import Problem, packed, tree_mask
 
@@ -27,6 +28,11 @@ def test_each_option(any_backend, options):
     problem.check(problem.decode(any_backend))
     problem = Problem([0, 5, 290], [2, 9, 130], **options)
     problem.check(problem.prefill(any_backend, before=3, after=2))
+
+
+def test_heads_of_256_in_one_split(any_backend):
+    problem = Problem([20, 70], [2, 2], d=256)
+    problem.check(problem.decode(any_backend))
 
 
 def drawn(seed):
@@ -129,6 +135,20 @@ def test_ragged_keys_above_two_billion_elements(name):
     k, v = (jnp.pad(x[0], ((offset, 0), (0, 0), (0, 0))) for x in (problem.keys, problem.values))
     starts = np.array([0, 3]), np.array([offset, offset + 128])
     problem.check(pallas_kernels.ragged_attention(problem.q[0], k, v, *starts, backend=name))
+
+
+@pytest.mark.parametrize("op", ["ragged", "decode"])
+def test_a_direct_call_hands_its_keys_on_without_a_copy(op, monkeypatch):
+    seen, run = [], xla.paged_prefill if op == "ragged" else xla.mla_decode
+
+    def spy(q, keys, *rest):
+        seen.append(keys.k)
+        return run(q, keys, *rest)
+
+    monkeypatch.setattr(xla, "paged_prefill" if op == "ragged" else "mla_decode", spy)
+    problem = Problem([40], [1], d=576, value_d=512, scale=0.07)
+    problem.check(getattr(problem, op)("xla"))
+    assert isinstance(seen[0], np.ndarray)
 
 
 def test_merged_parts_equal_the_whole(any_backend):
