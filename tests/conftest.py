@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import jax
 import pytest
 
 import jaxllm
+from jaxllm.engine import runner
 from tests import models
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -27,6 +30,15 @@ def quick_compilation(request):
     """Tiny models take longer to compile than to run. A real one gets the usual machine code."""
     tiny = jax.default_backend() == "cpu" and not request.node.get_closest_marker("hub")
     jax.config.update("jax_disable_most_optimizations", tiny)
+
+
+@pytest.fixture(autouse=True)
+def room_for_machine_code():
+    """Each compiled function holds memory mappings, and Linux gives a process 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        runner._warm_rows.cache_clear()
 
 
 @pytest.fixture(scope="session")
