@@ -8,8 +8,9 @@ import jax
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
+from jaxllm import devices
 from jaxllm.model import llama
-from jaxllm.model.params import Params, count_weights
+from jaxllm.model.params import Params
 from jaxllm.model.sharding import DATA, MODEL, SHARED_OUT, AnyMesh, Split
 
 
@@ -68,4 +69,9 @@ def run_model(params: Params, *inputs: Any, remat: bool = False) -> Any:
 
 
 def bytes_per_device(params: Params) -> int:
-    return count_weights(params.config, split_of(params)) * params.dtype.itemsize
+    parts = split_of(params).parts
+
+    def held(spec: P, weight: Array) -> int:
+        return devices.nbytes(weight) // (parts if MODEL in spec else 1)
+
+    return sum(jax.tree.leaves(jax.tree.map(held, specs(params), params)))
