@@ -1,0 +1,58 @@
+#!/usr/bin/env bash
+# Runs the GPU's tests and benchmarks one at a time, each under a time limit and into a log.
+# A step that passes its limit leaves its Python stacks there, and the others still run.
+#
+#   bash benchmarks/gpu.sh LOGS CUT [STEP...]
+#
+# LOGS is a folder to write to, and CUT one from cut.py. Both are relative to the checkout.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+usage="usage: bash benchmarks/gpu.sh LOGS CUT [STEP...]"
+logs=${1:?$usage} cut=${2:?$usage}
+shift 2
+
+limited() { timeout --signal=ABRT --kill-after=5 "$@"; }
+measure() { XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 limited "$1" python "${@:2}"; }
+gpu_tests() { limited "$1" python -m pytest -v -m gpu tests "${@:2}"; }
+
+# Compiling takes most of the time, so the tests share the GPU and skip XLA's tuning.
+step_tests() {
+  XLA_PYTHON_CLIENT_PREALLOCATE=false XLA_FLAGS=--xla_gpu_autotune_level=0 OMP_NUM_THREADS=1 \
+    gpu_tests 300 -k 'not two_billion' -n auto --maxprocesses 14 --dist load --maxschedchunk 1
+}
+step_large_tests() { XLA_PYTHON_CLIENT_ALLOCATOR=platform gpu_tests 150 -k two_billion; }
+step_attention() { measure 150 benchmarks/attention.py; }
+step_library() { measure 100 benchmarks/library.py; }
+step_accuracy() { measure 100 benchmarks/accuracy.py "$cut"; }
+step_generate() { measure 200 -m jaxllm bench llama-3.1-8b --batch-size 1 --batch-size 64 -q; }
+step_rollout() { measure 300 benchmarks/rollout.py --real "$cut"; }
+step_engine() { measure 300 benchmarks/engine.py; }
+step_speculation() { measure 150 benchmarks/speculation_gpu.py; }
+step_sparse_kernels() { measure 200 benchmarks/sparse_kernels.py; }
+step_sparse() { measure 400 benchmarks/sparse.py; }
+
+known="tests large_tests attention library accuracy generate rollout engine speculation"
+known+=" sparse_kernels sparse"
+for step in "$@"; do
+  [[ " $known " == *" $step "* ]] || { echo "No step '$step'. The steps: $known" >&2; exit 2; }
+done
+[[ -f $cut/config.json ]] || { echo "$cut is not a folder from benchmarks/cut.py" >&2; exit 2; }
+python -c 'import jax; exit(getattr(jax.devices()[0], "compute_capability", None) != "9.0")' ||
+  { echo "JAX finds no Hopper GPU" >&2; exit 2; }
+
+export PYTHONFAULTHANDLER=1 PYTHONUNBUFFERED=1
+ulimit -c 0
+mkdir -p "$logs" || exit 2
+status=0
+for step in ${*:-$known}; do
+  SECONDS=0
+  "step_$step" >"$logs/$step.log" 2>&1
+  case $? in
+    0) outcome=passed ;;
+    124 | 137) outcome="was stopped" status=1 ;;
+    *) outcome=failed status=1 ;;
+  esac
+  echo "== $step $outcome after $SECONDS s"
+  tail -n 15 "$logs/$step.log"
+done
+exit $status
