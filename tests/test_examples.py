@@ -46,6 +46,7 @@ def test_a_model_of_ones_own_mixes_a_decode_with_a_prompt(monkeypatch, capsys):
     )
 
 
+@pytest.mark.slow
 def test_grpo_compiles_once_and_its_reward_rises(folder, monkeypatch, capsys, compilations):
     run(monkeypatch, "grpo.py", folder, "--updates", 100, "--learning-rate", 0.01)
     rewards = [float(line.split()[3]) for line in capsys.readouterr().out.splitlines()]

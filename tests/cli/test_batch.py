@@ -102,6 +102,7 @@ def test_resuming_from_any_cut(batch):
         assert batch.out.read_bytes() == whole
 
 
+@pytest.mark.slow
 def test_kill_and_resume(batch, folder, tmp_path):
     rows = seeded(1500)
     batch(rows)

@@ -40,6 +40,7 @@ def test_escape_codes_are_spelled_out():
     assert printable(text) == "[bold]é\\x1b[2J\\r\\x9b\\u202e\n\t"
 
 
+@pytest.mark.slow
 def test_bench_checks_before_it_times(cli, folder, monkeypatch):
     monkeypatch.setattr(ceilings, "_seconds", lambda *args: 1.0)
     flags = (*FLAGS, "--prompt-len", 9, "--batch-size", 2, "--repeats", 1)

@@ -9,6 +9,13 @@ MOSAIC = ["interpret", pytest.param("mosaic", marks=pytest.mark.gpu)]
 TRITON = ["triton_interpreted", pytest.param("triton", marks=pytest.mark.gpu)]
 
 
+def pytest_itemcollected(item):
+    """The quick run interprets plain decode and prefill in Mosaic, and leaves the rest."""
+    params = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    if item.path.name != "test_contract.py" and "interpret" in map(str, params):
+        item.add_marker("slow")
+
+
 def served(name):
     if name == "interpret" and not (ON_CPU and jax.__version_info__ >= (0, 12, 1)):
         pytest.skip("kernels are interpreted on the CPU, with JAX 0.12.1 or later")
@@ -33,6 +40,6 @@ def any_backend(request):
 
 
 @pytest.fixture
-def slow(request):
+def interpreted(request):
     """Whether an interpreter runs the kernel, and so the problem must be small."""
     return "interpret" in request.node.callspec.params.get("any_backend", "")

@@ -50,12 +50,12 @@ def test_fp8_pools(any_backend, dtype, pool_dtype, d, page_size):
 
 
 @pytest.mark.parametrize("heads", HEADS, ids=str)
-def test_head_counts(any_backend, slow, heads):
+def test_head_counts(any_backend, interpreted, heads):
     # The interpreter takes a fraction of a second for each head of each sequence.
-    lens = [129] if slow else [1, 127, 129, 192]
+    lens = [129] if interpreted else [1, 127, 129, 192]
     problem = Problem(lens, [1] * len(lens), heads, page_size=64)
     problem.check(problem.decode(any_backend))
-    problem = Problem(lens, [20] if slow else lens, heads, page_size=64)
+    problem = Problem(lens, [20] if interpreted else lens, heads, page_size=64)
     problem.check(problem.prefill(any_backend))
 
 
@@ -157,12 +157,12 @@ def test_scores_far_from_zero(any_backend):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_random_batches(any_backend, slow, seed):
+def test_random_batches(any_backend, interpreted, seed):
     rng = np.random.default_rng(seed)
-    count, longest = (3, 300) if slow else (12, 1500)
+    count, longest = (3, 300) if interpreted else (12, 1500)
     kv_lens = rng.integers(0, longest, count).tolist()
     q_lens = [int(rng.integers(0, min(n, 400) + 1)) for n in kv_lens]
-    options = {"heads": (2, 1) if slow else (16, 4), "d": 128, "seed": seed}
+    options = {"heads": (2, 1) if interpreted else (16, 4), "d": 128, "seed": seed}
     problem = Problem(kv_lens, q_lens, page_size=64, **options)
     problem.check(problem.prefill(any_backend, after=int(rng.integers(20))))
     problem = Problem(kv_lens, [1] * count, page_size=64, **options)

@@ -140,6 +140,7 @@ def test_mla(shape, page_size, options):
 
 @pytest.mark.skipif(not backends.has_triton(), reason="needs jax-triton")
 @pytest.mark.parametrize("capability", [80, 89])
+@pytest.mark.slow
 def test_triton_compiles_for_older_cards_within_99_kb(capability, tmp_path):
     command = [sys.executable, Path(__file__).with_name("compile_triton.py"), str(capability)]
     changes = {"TRITON_INTERPRET": "0", "TRITON_HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"}

@@ -62,10 +62,10 @@ def drawn(seed):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_random_combinations(any_backend, slow, seed):
+def test_random_combinations(any_backend, interpreted, seed):
     rng, options = drawn(seed)
-    options["heads"] = (3, 1) if slow else [(12, 4), (8, 1), (2, 2)][seed % 3]
-    lens = rng.integers(0, 300 if slow else 900, 2 if slow else 7).tolist()
+    options["heads"] = (3, 1) if interpreted else [(12, 4), (8, 1), (2, 2)][seed % 3]
+    lens = rng.integers(0, 300 if interpreted else 900, 2 if interpreted else 7).tolist()
     if seed % 3 == 0:
         mask = tree_mask(rng, len(lens), 5) if seed % 2 else None
         problem = Problem([n + 5 for n in lens], [5] * len(lens), mask=mask, **options)

@@ -110,9 +110,9 @@ def test_top_k_of_none_and_of_more_than_there_are(backend):
     ],
 )
 def test_attention_reads_only_the_selected_slots(
-    any_backend, slow, dtype, stored, heads, d, page_size, size, k
+    any_backend, interpreted, dtype, stored, heads, d, page_size, size, k
 ):
-    lens = [0, 1, 330] if slow else [0, 1, 2, 48, 49, 330, 2047]
+    lens = [0, 1, 330] if interpreted else [0, 1, 2, 48, 49, 330, 2047]
     problem = Problem(lens, [1] * len(lens), heads, d, page_size, dtype, stored)
     rng, q = np.random.default_rng(0), np.concatenate(problem.q)
     selected = np.full((len(lens), heads[1], k), -1, np.int32)

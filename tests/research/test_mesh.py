@@ -21,7 +21,10 @@ from jaxllm.model.shares import bytes_per_device
 from tests import models
 from tests.models import tokens_of
 
-pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices"),
+]
 
 TOKENS, LENGTHS = np.array(models.prompts(20, 20, 20, 20)), np.array([20, 7, 13, 1])
 PROMPTS = [row[:n].tolist() for row, n in zip(TOKENS, LENGTHS, strict=True)]

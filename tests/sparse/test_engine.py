@@ -30,6 +30,7 @@ def assert_greedy(params, policy, completions):
 
 
 @pytest.mark.parametrize("name", POLICIES)
+@pytest.mark.slow
 def test_chunks_prefix_hits_and_preemption_change_nothing(params, name):
     plain = jaxllm.Engine(params, sparse=POLICIES[name], prefix_cache=False, **SIZES)
     expected = plain.generate(PROMPTS, max_new_tokens=50)

@@ -64,6 +64,7 @@ class Fixed(jaxllm.Drafter):
     ],
     ids=["chain", "tree", "fixed tree"],
 )
+@pytest.mark.slow
 def test_the_output_follows_the_target(drafter, top_k, draws):
     assert p_value(drafter(), top_k, draws) > 0.001
 
