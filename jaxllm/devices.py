@@ -83,19 +83,24 @@ def weight_type(dtype: DTypeLike | None, stored: DTypeLike = "bfloat16") -> np.d
     return jnp.dtype("float16" if stored == jnp.float16 else "bfloat16")
 
 
-def check_weights_fit(count: int, dtype: np.dtype, shared: bool = False) -> None:
+def check_weights_fit(
+    count: int, matrices: int, dtype: np.dtype, quantized: bool, shared: bool
+) -> None:
     """Refuses a model, or a device's share of one, before any weight is read or made."""
-    memory = memory_bytes()
-    if count * dtype.itemsize < memory or tracing():
+    memory, in_fp8 = memory_bytes(), matrices + (count - matrices) * 2
+    size = matrices + (count - matrices) * dtype.itemsize if quantized else count * dtype.itemsize
+    if size < memory or tracing():
         return
     remedy = f"At most {memory / 2e9:.1f} billion weights fit, in a 16-bit type"
-    if count * 2 < memory:
+    if in_fp8 < memory:
+        remedy = f"With quantize='fp8' and a 16-bit dtype it takes {gibibytes(in_fp8)} and fits"
+    if count * 2 < memory and not quantized:
         remedy = f"With dtype='bfloat16' it takes {gibibytes(count * 2)} and fits"
     if not on_cpu():
         remedy += "; JAX uses 75% of a GPU unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise"
         remedy += ", and mesh= (--tensor-parallel-size) spreads a model over several"
     owner = "Each device's" if shared else "The model's"
     raise ValueError(
-        f"{owner} {count / 1e9:.1f} billion weights take {gibibytes(count * dtype.itemsize)} "
-        f"in {dtype}, and the device has {gibibytes(memory)}. {remedy}."
+        f"{owner} {count / 1e9:.1f} billion weights take {gibibytes(size)} "
+        f"in {'fp8' if quantized else dtype}, and the device has {gibibytes(memory)}. {remedy}."
     )

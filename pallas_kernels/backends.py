@@ -151,6 +151,35 @@ def rewind_obstacle(kv_heads: int, head_dim: int, dtype: DTypeLike, moves: int) 
     return None
 
 
+def product_blocks(outputs: int, gated: bool) -> int:
+    """How many tiles `linear` cuts its outputs into: at most one a multiprocessor, if it can."""
+    results = outputs // (1 + gated)
+    counts = [results // width for width in range(16, 129, 16) if results % width == 0]
+    return next((count for count in counts if count <= multiprocessors()), counts[-1])
+
+
+def product_obstacle(
+    dtype: DTypeLike, rows: int, outputs: int, inputs: int, gated: bool
+) -> str | None:
+    if rows % 8 or rows > 64:
+        return f"the rows must be a multiple of 8 up to 64, not {rows}"
+    return _type_obstacle(dtype) or _matrix_obstacle(outputs, inputs, 32 if gated else 16, 64)
+
+
+def scaled_product_obstacle(
+    dtype: DTypeLike, stored: DTypeLike, outputs: int, inputs: int
+) -> str | None:
+    if jnp.dtype(stored) != jnp.float8_e4m3fn:
+        return f"weights with scales must be float8_e4m3fn, not {jnp.dtype(stored)}"
+    return _type_obstacle(dtype) or _matrix_obstacle(outputs, inputs, 64, 128)
+
+
+def _matrix_obstacle(outputs: int, inputs: int, *steps: int) -> str | None:
+    if outputs % steps[0] or inputs % steps[1]:
+        return f"the weights' sizes must be multiples of {steps}, not {outputs, inputs}"
+    return None
+
+
 def _type_obstacle(dtype: DTypeLike) -> str | None:
     if jnp.dtype(dtype) in (jnp.bfloat16, jnp.float16):
         return None

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import jax
@@ -8,6 +9,9 @@ from jaxllm.engine import runner
 from tests import models
 
 jax.config.update("jax_num_cpu_devices", 4)
+# The commands that tests run must not fill the cache in the home folder.
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+jax.config.update("jax_enable_compilation_cache", False)
 
 HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
 

@@ -3,22 +3,25 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from jaxllm.checkpoint import hf_config, hf_weights, shards
+from jaxllm import devices
+from jaxllm.checkpoint import hf_config, hf_weights, quantize, shards
 from jaxllm.checkpoint.folder import GENERATION, HF_CONFIG, MANIFEST, Folder
 from jaxllm.checkpoint.shards import Tensor
+from jaxllm.model import fp8
 from jaxllm.model import tokenizer as tokenizer_files
 from jaxllm.model.config import Config
 from jaxllm.model.generation_config import GenerationConfig, end_tokens
-from jaxllm.model.params import weight_shapes
+from jaxllm.model.params import weight_shapes, weight_types
 from jaxllm.model.tokenizer import Tokenizer
 
-FORMAT_VERSION = 1
+PLAIN_VERSION, FORMAT_VERSION = 1, 2  # 2 adds fp8, and is written only for that
+NO_FP8_IN_HF = "transformers cannot read jaxllm's fp8 weights; write the 'jaxllm' format"
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -37,8 +40,17 @@ class Checkpoint:
     def dtype(self) -> np.dtype:
         return self.weights["embedding"].dtype
 
+    @property
+    def quantized(self) -> bool:
+        return fp8.has_scales(self.weights)
+
     def astype(self, dtype: np.dtype) -> Self:
-        weights = {name: weight.astype(dtype, name) for name, weight in self.weights.items()}
+        types = weight_types(self.weights, dtype, self.quantized)
+        weights = {name: weight.astype(types[name], name) for name, weight in self.weights.items()}
+        return dataclasses.replace(self, weights=weights)
+
+    def in_fp8(self) -> Self:
+        weights = self.weights if self.quantized else quantize.quantized(self.weights)
         return dataclasses.replace(self, weights=weights)
 
     def tokenizer(self) -> Tokenizer | None:
@@ -46,8 +58,8 @@ class Checkpoint:
         return Tokenizer(files) if "tokenizer.json" in files else None
 
 
-def read(folder: Folder, check: Callable[[Config], object] = lambda config: None) -> Checkpoint:
-    """`check` sees the configuration before any weight is downloaded."""
+def read(folder: Folder, check: Callable[[Config, bool], object] = lambda *_: None) -> Checkpoint:
+    """`check` sees the configuration, and whether it is quantised, before any download."""
     converted = folder.has(MANIFEST)
     if not converted and not folder.has(HF_CONFIG):
         raise FileNotFoundError(
@@ -58,7 +70,8 @@ def read(folder: Folder, check: Callable[[Config], object] = lambda config: None
     values = folder.json(name)
     with _blame(folder, name):
         config = _read_manifest(values) if converted else hf_config.from_hf(values)
-    check(config)
+        quantized = converted and fp8.wanted(values.get("quantize"))
+    check(config, quantized)
     generation = _read_generation(folder, values)
 
     stem = "weights" if converted else "model"
@@ -67,13 +80,29 @@ def read(folder: Folder, check: Callable[[Config], object] = lambda config: None
             f"{folder.label} has no {stem}.safetensors, nor an index of shards"
             f"{_other_format(folder)}"
         )
-    weights = shards.read(folder, stem, hf_weights.ignored)
+    weights = shards.read(
+        folder, stem, hf_weights.ignored, shards.FP8_TYPES if quantized else shards.TYPES
+    )
     if converted:
-        shards.check_shapes(weights, weight_shapes(config), folder.label)
+        check_weights(weights, config, quantized, folder.label)
     else:
         weights = hf_weights.fuse(config, weights, folder.label)
     names = filter(folder.has, tokenizer_files.FILES)
     return Checkpoint(config, generation, {n: folder.path(n).read_bytes() for n in names}, weights)
+
+
+def check_weights(
+    weights: Mapping[str, Tensor], config: Config, quantized: bool, label: str
+) -> None:
+    shapes = weight_shapes(config)
+    shards.check_shapes(weights, fp8.with_scales(shapes) if quantized else shapes, label)
+    for name, weight in weights.items():
+        fixed = fp8.fixed_type(name) if quantized else None
+        allowed = devices.FLOATS if fixed is None else (fixed.name,)
+        if weight.dtype.name not in allowed:
+            raise ValueError(
+                f"the dtype of {name} in {label} must be {' or '.join(allowed)}, not {weight.dtype}"
+            )
 
 
 def write(
@@ -81,12 +110,17 @@ def write(
 ) -> None:
     config, generation = checkpoint.config, checkpoint.generation_config.as_dict()
     if format == "hf":
+        if checkpoint.quantized:
+            raise ValueError(NO_FP8_IN_HF)
         values = hf_config.to_hf(config) | {name: generation.get(name) for name in SPECIAL_IDS}
         _write_json(folder / HF_CONFIG, values | {"torch_dtype": checkpoint.dtype.name})
         shards.write(folder, "model", hf_weights.split(config, checkpoint.weights), advance)
     else:
         values = vars(config) | {"rope_scaling": config.rope.as_dict()}
-        _write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "config": values})
+        manifest = {"format_version": PLAIN_VERSION, "config": values}
+        if checkpoint.quantized:
+            manifest |= {"format_version": FORMAT_VERSION, "quantize": "fp8"}
+        _write_json(folder / MANIFEST, manifest)
         shards.write(folder, "weights", checkpoint.weights, advance)
     _write_json(folder / GENERATION, generation)
     for name, content in checkpoint.tokenizer_files.items():

@@ -11,6 +11,7 @@ from jaxllm import devices
 from jaxllm import progress as bars
 from jaxllm.checkpoint import formats
 from jaxllm.checkpoint.folder import Source, open_folder
+from jaxllm.model import fp8
 from jaxllm.model.params import Params, checked_split, nest
 from jaxllm.model.sharding import Split
 
@@ -20,6 +21,7 @@ def load(
     *,
     dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
+    quantize: fp8.Quantize | None = None,
     revision: str | None = None,
     progress: bool | None = None,
 ) -> Params:
@@ -29,14 +31,16 @@ def load(
         source: A Hub id, a Hugging Face folder or a converted folder.
         dtype: By default float32 on the CPU, and the checkpoint's 16-bit type on a GPU.
         mesh: Splits the weights over its `"model"` axis. It may have a `"data"` axis too.
+        quantize: `"fp8"` holds the matrices in a byte a weight. A quantised folder needs none.
         revision: A branch, tag or commit on the Hub.
         progress: Whether to show progress; by default, if standard error is a terminal.
     """
-    sized_as = devices.weight_type(dtype)
+    sized_as, in_fp8 = devices.weight_type(dtype), fp8.wanted(quantize)
     checkpoint = formats.read(
         open_folder(source, revision, progress),
-        check=lambda config: checked_split(config, sized_as, mesh),
+        check=lambda config, stored: checked_split(config, sized_as, mesh, in_fp8 or stored),
     )
+    checkpoint = checkpoint.in_fp8() if in_fp8 else checkpoint
     checkpoint = checkpoint.astype(devices.weight_type(dtype, checkpoint.dtype))
     tokenizer = checkpoint.tokenizer()
     if names := checkpoint.generation_config.not_applied():

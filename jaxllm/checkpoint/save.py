@@ -11,7 +11,8 @@ from jaxllm import progress as bars
 from jaxllm.checkpoint import atomic, formats, shards
 from jaxllm.checkpoint.folder import Source, open_folder
 from jaxllm.checkpoint.formats import Checkpoint
-from jaxllm.model.params import Params, check_params, flatten, weight_shapes
+from jaxllm.model import fp8
+from jaxllm.model.params import Params, check_params, flatten
 
 Format = Literal["jaxllm", "hf"]
 FORMATS = ("jaxllm", "hf")
@@ -37,10 +38,10 @@ def save(
             "params, tiled=True) in every process, and save its result in one"
         )
     weights = {
-        name: shards.Tensor(x.shape, devices.float_type(x.dtype), functools.partial(_to_host, x))
+        name: shards.Tensor(x.shape, x.dtype, functools.partial(_to_host, x))
         for name, x in flatten(params.weights).items()
     }
-    shards.check_shapes(weights, weight_shapes(params.config), "params")
+    formats.check_weights(weights, params.config, fp8.has_scales(weights), "params")
     files = params.tokenizer.files if params.tokenizer else {}
     checkpoint = Checkpoint(params.config, params.generation_config, files, weights)
     _write(checkpoint, folder, format, overwrite, progress)
@@ -52,6 +53,7 @@ def convert(
     *,
     format: Format = "jaxllm",
     dtype: DTypeLike | None = None,
+    quantize: fp8.Quantize | None = None,
     revision: str | None = None,
     overwrite: bool = False,
     progress: bool | None = None,
@@ -59,9 +61,12 @@ def convert(
     """Like `save(load(source))`, but the weights keep their types and never all sit in memory."""
     arguments.choice("format", format, FORMATS)
     cast = None if dtype is None else devices.float_type(dtype)
+    if (in_fp8 := fp8.wanted(quantize)) and format == "hf":
+        raise ValueError(formats.NO_FP8_IN_HF)
     atomic.check_target(folder, overwrite)
     checkpoint = formats.read(open_folder(source, revision, progress))
     checkpoint.tokenizer()  # a broken one should fail now, not when the result is loaded
+    checkpoint = checkpoint.in_fp8() if in_fp8 else checkpoint
     _write(
         checkpoint if cast is None else checkpoint.astype(cast), folder, format, overwrite, progress
     )

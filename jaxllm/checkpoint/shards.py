@@ -16,6 +16,7 @@ from jaxllm.checkpoint.folder import Folder
 
 SHARD_BYTES = 2**30
 TYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32}
+FP8_TYPES = TYPES | {"U8": jnp.float8_e4m3fn}  # as bytes: safetensors cannot read fp8 into NumPy
 
 
 class Tensor(NamedTuple):
@@ -46,11 +47,13 @@ def exist(folder: Folder, stem: str) -> bool:
     return folder.has(f"{stem}.safetensors") or folder.has(f"{stem}.safetensors.index.json")
 
 
-def read(folder: Folder, stem: str, ignored: Callable[[str], bool]) -> dict[str, Tensor]:
+def read(
+    folder: Folder, stem: str, ignored: Callable[[str], bool], types: Mapping[str, Any] = TYPES
+) -> dict[str, Tensor]:
     """Reads and checks the headers alone. An index, if there is one, decides what counts."""
     index, single = f"{stem}.safetensors.index.json", f"{stem}.safetensors"
     if not folder.has(index):
-        return _header(folder.path(single), lambda name: not ignored(name))
+        return _header(folder.path(single), lambda name: not ignored(name), types)
     homes = folder.json(index).get("weight_map")
     if not isinstance(homes, dict):
         raise ValueError(f"{index} in {folder.label} has no weight_map")
@@ -61,7 +64,7 @@ def read(folder: Folder, stem: str, ignored: Callable[[str], bool]) -> dict[str,
     tensors: dict[str, Tensor] = {}
     for file in sorted(set(wanted.values())):
         names = {name for name, home in wanted.items() if home == file}
-        tensors |= _header(folder.path(file), names.__contains__)
+        tensors |= _header(folder.path(file), names.__contains__, types)
     for name in wanted.keys() - tensors.keys():
         raise ValueError(f"{index} puts {name} in {wanted[name]}, which lacks it; download again")
     return tensors
@@ -87,7 +90,8 @@ def write(
         arrays = {}
         for name in names:
             # safetensors writes an array's memory as it lies, whatever the strides.
-            arrays[name] = np.ascontiguousarray(tensors[name].read())
+            array = np.ascontiguousarray(tensors[name].read())
+            arrays[name] = array.view(np.uint8) if array.itemsize == 1 else array
             advance(tensors[name].nbytes)
         path.touch()
         mode = path.stat().st_mode  # it would make a file that only its owner can read
@@ -103,11 +107,13 @@ def write(
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def _header(path: Path, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
-    def reader(name: str) -> Callable[[], np.ndarray]:
+def _header(
+    path: Path, wanted: Callable[[str], bool], types: Mapping[str, Any]
+) -> dict[str, Tensor]:
+    def reader(name: str, dtype: np.dtype) -> Callable[[], np.ndarray]:
         def read() -> np.ndarray:
             with _open(path) as file:  # anew each time, so that no mapping of the file piles up
-                return file.get_tensor(name)
+                return file.get_tensor(name).view(dtype)
 
         return read
 
@@ -115,12 +121,13 @@ def _header(path: Path, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
     with _open(path) as file:
         for name in filter(wanted, file.keys()):
             entry = file.get_slice(name)
-            if (stored := entry.get_dtype()) not in TYPES:
+            if (stored := entry.get_dtype()) not in types:
                 raise ValueError(
-                    f"{name} in {path} is stored as {stored}, and jaxllm reads {', '.join(TYPES)}; "
+                    f"{name} in {path} is stored as {stored}, and jaxllm reads {', '.join(types)}; "
                     "if the checkpoint is quantised, use the one it was made from"
                 )
-            tensors[name] = Tensor(tuple(entry.get_shape()), jnp.dtype(TYPES[stored]), reader(name))
+            dtype = jnp.dtype(types[stored])
+            tensors[name] = Tensor(tuple(entry.get_shape()), dtype, reader(name, dtype))
     return tensors
 
 

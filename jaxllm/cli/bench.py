@@ -13,8 +13,9 @@ from jaxllm.checkpoint.load import load
 from jaxllm.cli.flags import Quiet, Values, grouped
 from jaxllm.engine.options import Options
 from jaxllm.evaluation import ceilings, speed
+from jaxllm.model import fp8
 from jaxllm.model.config import SHAPES, Config
-from jaxllm.model.params import init
+from jaxllm.model.params import flatten, init
 from pallas_kernels.backends import default_device
 
 NO_GRAPHS = "--xla_gpu_enable_command_buffer="
@@ -56,7 +57,7 @@ def bench(
     if profile:
         _check_writable(profile)
     if model in SHAPES and not Path(model).is_dir():
-        how = {name: loading.get(name) for name in ("dtype", "mesh")}
+        how = {name: loading.get(name) for name in ("dtype", "mesh", "quantize")}
         params = init(Config.named(model), jax.random.key(0), **how)
     else:
         params = load(model, **loading, progress=not quiet)
@@ -66,7 +67,8 @@ def bench(
     count = params.mesh.size if params.mesh else 1
     bandwidth, flops = count * bandwidth, count * flops
     where = (f"{count} x " if count > 1 else "") + default_device().device_kind
-    print(f"{model}, {params.dtype}, on {where}, JAX {jax.__version__}")
+    weights = " with fp8 weights" if fp8.has_scales(flatten(params.weights)) else ""
+    print(f"{model}, {params.dtype}{weights}, on {where}, JAX {jax.__version__}")
     print(f"ceilings: reading {bandwidth / 1e9:,.0f} GB/s, products {flops / 1e9:,.0f} GFLOP/s")
     if profile and not devices.on_cpu():
         print("--profile turns CUDA graphs off, so these rates may be lower than usual")

@@ -11,9 +11,10 @@ from jax.sharding import Mesh
 
 from jaxllm import arguments, devices
 from jaxllm.checkpoint.load import load
-from jaxllm.cli import policies
+from jaxllm.cli import compilation_cache, policies
 from jaxllm.engine.options import Options
 from jaxllm.engine.sampling import Sampling
+from jaxllm.model import fp8
 from jaxllm.model.sharding import MODEL
 from jaxllm.speculative.draft_model import DraftModel
 from jaxllm.speculative.drafter import Drafter, NGram
@@ -27,6 +28,7 @@ Values = dict[str, Any]
 GROUPS: dict[str, dict[str, tuple[Any, str]]] = {
     "loading": {
         "dtype": (str, "bfloat16, float16 or float32."),
+        "quantize": (str, "fp8 holds the matrices in a byte a weight."),
         "revision": (str, "A branch, tag or commit on the Hub."),
         "tensor_parallel_size": (int, "Split the model over this many devices."),
     },
@@ -82,6 +84,9 @@ def grouped(command: Callable[..., None], without: Sequence[str] = ()) -> Callab
         for group in groups:
             flags = {name: values.pop(name, None) for name in GROUPS[group]}
             values[group] = {name: value for name, value in flags.items() if value is not None}
+        fp8.wanted(values.get("loading", {}).get("quantize"))
+        if "engine" in groups:
+            compilation_cache.turn_on()
         Sampling(**values.get("sampling", {}))
         if (size := values.get("loading", {}).pop("tensor_parallel_size", None)) is not None:
             values["loading"]["mesh"] = _mesh(size)

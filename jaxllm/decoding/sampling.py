@@ -38,12 +38,22 @@ def sample(
     filters: bool = True,
 ) -> tuple[Int[Array, " rows"], Float32[Array, " rows"]]:
     """Returns each row's token for `positions`, and its logprob before the filters."""
-    greedy, scaled = settings.temperature == 0, tempered(logits, settings)
-    filtered = jnp.where(kept(jnp.exp(scaled), settings), scaled, -jnp.inf) if filters else scaled
+    scaled = tempered(logits, settings)
+    return draw(scaled, kept(jnp.exp(scaled), settings) if filters else True, settings, positions)
+
+
+def draw(
+    scaled: Float32[Array, "rows vocab"],
+    allowed: Bool[Array, "rows vocab"] | bool,
+    settings: Settings,
+    positions: Int[Array, " rows"],
+) -> tuple[Int[Array, " rows"], Float32[Array, " rows"]]:
+    """The last part of `sample`, given tempered logits."""
+    greedy, filtered = settings.temperature == 0, jnp.where(allowed, scaled, -jnp.inf)
     drawn = jax.vmap(jax.random.categorical)(keys(settings, positions, DRAW), filtered)
-    tokens = jnp.where(greedy, logits.argmax(axis=1), drawn).astype(jnp.int32)
+    tokens = jnp.where(greedy, scaled.argmax(axis=1), drawn).astype(jnp.int32)
     chosen = jnp.take_along_axis(scaled, tokens[:, None], axis=1)[:, 0]
-    return tokens, chosen - jax.nn.logsumexp(scaled, axis=1)
+    return tokens, chosen - jnp.log(jnp.exp(scaled).sum(axis=1))
 
 
 @jax.named_scope("sampling")
@@ -79,32 +89,41 @@ def kept(odds: Float32[Array, "rows vocab"], settings: Settings) -> Bool[Array, 
 
     Tokens that tie with the last one kept are kept too.
     """
-    top_k = jnp.where(settings.top_k > 0, settings.top_k, jnp.inf)
-    keep = odds >= _cutoff(odds, jnp.float32(1), top_k)
-    mass = jnp.where(keep, odds, 0)
-    top_p = jnp.where(settings.top_p < 1, settings.top_p * mass.sum(axis=1), jnp.inf)
-    return keep & (odds >= _cutoff(odds, mass, top_p)) & (odds >= settings.min_p[:, None])
+    floors = raised(odds, jnp.zeros(len(odds), jnp.float32), settings, by_count=True)
+    return above(odds, raised(odds, floors, settings, by_count=False), settings)
 
 
-def _cutoff(
+def above(
+    odds: Float32[Array, "rows vocab"], floors: Float32[Array, " rows"], settings: Settings
+) -> Bool[Array, "rows vocab"]:
+    return odds >= jnp.maximum(floors, settings.min_p)[:, None]
+
+
+def raised(
     odds: Float32[Array, "rows vocab"],
-    weights: Float32[Array, "*#shape"],
-    target: Float32[Array, " rows"],
-) -> Float32[Array, "rows 1"]:
-    """The greatest value such that the weights of the odds from it up reach the target, or 0.
+    floors: Float32[Array, " rows"],
+    settings: Settings,
+    by_count: Bool[Array, ""] | bool,
+) -> Float32[Array, " rows"]:
+    """The least odds that top-k (`by_count`) or top-p keeps, of those from `floors` up.
 
-    Floats from 0 to 1 order like their low 30 bits, so the answer is found a bit at a time,
-    without a sort.
+    That is the greatest value such that the odds from it up are enough, in number or in sum.
+    Floats from 0 to 1 order like their low 30 bits, so it is found two bits at a time, without a
+    sort. More bits at a time would take longer to compare than the odds take to read.
     """
-    bits = lax.bitcast_convert_type(odds, jnp.int32)
+    mass = jnp.where(odds >= floors[:, None], odds, 0).sum(axis=1)
+    top_k = jnp.where(settings.top_k > 0, settings.top_k, jnp.inf)
+    top_p = jnp.where(settings.top_p < 1, settings.top_p * mass, jnp.inf)
+    enough = jnp.maximum(jnp.where(by_count, top_k, top_p), jnp.finfo(jnp.float32).tiny)
 
-    def try_bit(step: Int[Array, ""], found: Int[Array, " rows"]) -> Int[Array, " rows"]:
-        trial = found | (jnp.int32(1 << 29) >> step.astype(jnp.int32))
-        reached = jnp.where(bits >= trial[:, None], weights, 0).sum(axis=1)
-        return jnp.where((reached >= target) & (reached > 0), trial, found)
+    def try_bits(step: Int[Array, ""], found: Int[Array, " rows"]) -> Int[Array, " rows"]:
+        bits, weights = lax.bitcast_convert_type(odds, jnp.int32), jnp.where(by_count, 1, odds)
+        unit = jnp.int32(1 << 28) >> 2 * step.astype(jnp.int32)
+        sums = (jnp.where(bits >= found[:, None] + n * unit, weights, 0).sum(1) for n in (1, 2, 3))
+        return found + unit * sum((total >= enough).astype(jnp.int32) for total in sums)
 
-    found = lax.fori_loop(0, 30, try_bit, jnp.zeros(len(odds), jnp.int32))
-    return lax.bitcast_convert_type(found, jnp.float32)[:, None]
+    found = lax.fori_loop(0, 15, try_bits, jnp.zeros(len(odds), jnp.int32))
+    return jnp.maximum(floors, lax.bitcast_convert_type(found, jnp.float32))
 
 
 def keys(

@@ -35,7 +35,8 @@ def run_batch(
         dense = (batch, config.window_left, backend)
         attend = SparseAttention(*dense, batch.sparse) if batch.sparse else PagedAttention(*dense)
         rows = None if batch.decode_only else batch.last_rows
-        out, pools = run_model(as_share(params), batch.tokens, rotate, attend, pools, rows)
+        inputs = batch.tokens, rotate, attend, pools, rows
+        out, pools = run_model(as_share(params), *inputs, backend=backend)
         return out.logits(), pools
 
     return over_heads(run, pools, params, batch, specs=(specs(params),))

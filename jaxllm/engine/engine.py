@@ -46,6 +46,13 @@ class Engine:
         """Whether `step` has more to report of the requests that came through `add`."""
         return self._updates.owed
 
+    def warmup(self) -> None:
+        """Compiles every size of step now, so that no request waits for that.
+
+        A sparse policy still compiles for each new size of prompt, and of sequence.
+        """
+        self._loop.exclusively(self._loop.runner.warmup)
+
     def generate(
         self,
         prompts: Iterable[Prompt] | str,
@@ -114,6 +121,6 @@ class Engine:
         if old != new:
             raise ValueError(
                 f"the new weights must have the shapes and the type ({self.params.dtype}) of the "
-                "old ones; cast them, or make a new Engine"
+                "old ones, and be quantised if those are; cast them, or make a new Engine"
             )
         self._loop.swap(params)

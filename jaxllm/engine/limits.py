@@ -11,6 +11,11 @@ def bucket(count: int, least: int = 1) -> int:
     return 1 << (max(count, least) - 1).bit_length()
 
 
+def buckets(least: int, most: int) -> list[int]:
+    """Those of all counts up to `most`."""
+    return sorted({bucket(1 << power, least) for power in range(bucket(most).bit_length())})
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limits:
     max_batch_size: int

@@ -23,6 +23,7 @@ def pack(
     decode_only: bool,
     limits: Limits,
     rows_before: Mapping[Placement, int],
+    fewest_tokens: int,
 ) -> Batch:
     """A token that the step before is still drawing stands as `~row`, for the device to fill in."""
     tokens: list[int] = []
@@ -31,7 +32,7 @@ def pack(
         if stop > placement.request.length:
             tokens.append(~rows_before[placement])
 
-    size = rows if decode_only else min(bucket(len(tokens), FEW_TOKENS), limits.max_num_tokens)
+    size = rows if decode_only else min(bucket(len(tokens), fewest_tokens), limits.max_num_tokens)
     counts = padded([0, *(chunk.stop - chunk.start for chunk in chunks)], rows + 1)
     return Batch(
         tokens=padded(tokens, size),
@@ -57,9 +58,8 @@ def decode_width(chunks: Sequence[Chunk], limits: Limits) -> int:
     Selection takes time for every entry, used or not.
     """
     requests = [chunk.placement.request for chunk in chunks]
-    slots = (
-        max(r.most_positions - limits.evicted(len(r.prompt)) for r in requests) + limits.overshoot
-    )
+    longest = max((r.most_positions - limits.evicted(len(r.prompt)) for r in requests), default=0)
+    slots = longest + limits.overshoot
     least = max(SHORTEST, 2 * (limits.prompt_budget or 0))
     return min(bucket(limits.pages(max(slots, least))), limits.table_width)
 

@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Float32, Int, UInt8
+from jaxtyping import Array, Float32, Int
 
 from jaxllm.cache import eviction
 from jaxllm.cache.batch import Batch, SparseStep
@@ -18,9 +18,10 @@ from jaxllm.decoding import sampling
 from jaxllm.decoding.steps import run_batch
 from jaxllm.devices import CUBLAS, FEW_ROWS, prefers_cublas
 from jaxllm.engine import packing
-from jaxllm.engine.limits import Limits, bucket
+from jaxllm.engine.limits import Limits, bucket, buckets
 from jaxllm.engine.options import Options
 from jaxllm.engine.placement import Chunk, Drawn, Placement
+from jaxllm.engine.sampler import Sampler
 from jaxllm.model.params import Params
 from jaxllm.model.shares import specs, split_of
 from jaxllm.sparse.policy import Policy
@@ -64,15 +65,15 @@ class Runner:
         self.limits, self._formats = limits, options.pool_formats(params)
         self._backends = tuple(f.backend(options.backend, limits.page_size) for f in self._formats)
         self._policy, self._layers = self._formats[0].policy, params.config.num_hidden_layers
-        self._seen = packing.SeenTokens(params.config.vocab_size)
-        self._nothing_seen: dict[int, UInt8[Array, "rows bytes"]] = {}
         self._rows_before: dict[Placement, int] = {}
         self._pools: tuple[Pools, ...] = ()
         self.set_params(params)
         self.restore()
+        self._sampler = Sampler(params.config.vocab_size)
         self._drawn = self._put(np.zeros(bucket(limits.max_batch_size), np.int32))
         statics = jax.tree.structure((params, self._pools, options.draft)), params.dtype
         self._warm = _warm_rows((statics, self._backends, limits, self._policy, self._device))
+        self._prompt_rows = 1  # the fewest in a step that reads prompts
         self.idle()
 
     def set_params(self, params: Params) -> None:
@@ -104,6 +105,19 @@ class Runner:
         self._peak = 1  # rows for the most requests wanted at once since the engine was last idle
         self._width = 0  # likewise, the widest table that sparse decode has needed
 
+    def warmup(self) -> None:
+        """Runs every size of step empty. To keep them few, prompts now take all the rows."""
+        self._grow([], 0)
+        self._prompt_rows = most = bucket(self.limits.max_batch_size)
+        for rows in buckets(1, most):
+            self._warm_decode(rows)
+        for tokens in buckets(packing.FEW_TOKENS, self.limits.max_num_tokens):
+            self._run([], most, decode_only=False, fewest_tokens=tokens)
+        self._pools = jax.block_until_ready(_copy_page(self._pools, 0, 0))
+
+    def _warm_decode(self, rows: int) -> None:
+        self._run([], rows)
+
     def launch(self, chunks: list[Chunk], demand: int) -> Pending:
         """Starts a step and returns at once. `demand` counts the running and waiting requests."""
         self._grow(chunks, demand)
@@ -117,7 +131,9 @@ class Runner:
     def _launch(self, chunks: list[Chunk]) -> Launched:
         # Under a policy, a prompt's token differs from a generated one even if it comes alone.
         decode_only = all(c.decodes if self._policy else c.stop - c.start == 1 for c in chunks)
-        rows = self._decode_rows(len(chunks), self._run) if decode_only else self._peak
+        rows = max(self._peak, self._prompt_rows)
+        if decode_only:
+            rows = self._decode_rows(len(chunks), self._run)
         self._drawn, logprobs = self._run(chunks, rows, decode_only)
         self._rows_before = {chunk.placement: row for row, chunk in enumerate(chunks)}
         for chunk in chunks:
@@ -152,9 +168,15 @@ class Runner:
             )
 
     def _run(
-        self, chunks: list[Chunk], rows: int, decode_only: bool = True
+        self,
+        chunks: list[Chunk],
+        rows: int,
+        decode_only: bool = True,
+        fewest_tokens: int = packing.FEW_TOKENS,
     ) -> tuple[Int[Array, " max_rows"], Float32[Array, " rows"] | None]:
-        batch = packing.pack(chunks, rows, decode_only, self.limits, self._rows_before)
+        batch = packing.pack(
+            chunks, rows, decode_only, self.limits, self._rows_before, fewest_tokens
+        )
         batch = dataclasses.replace(batch, sparse=self._sparse_step(chunks, decode_only))
         own, others = self._pools[: self._layers], self._pools[self._layers :]
         logits, inputs, drawn, own = step.suited_to(self._device, len(batch.tokens))(
@@ -162,15 +184,7 @@ class Runner:
         )
         self._pools = own + others
         self._cache(batch)
-        logprobs = None
-        # A new size goes through the sampler once regardless, so no setting compiles it later.
-        if rows not in self._nothing_seen or any(map(packing.needs_sampler, chunks)):
-            settings, penalties = packing.settings(chunks, rows)
-            seen = self._seen_tokens(chunks, rows, penalties)
-            drawn, logprobs = _sample(
-                logits, settings, batch.next_positions, penalties, seen, inputs, drawn
-            )
-            logprobs.copy_to_host_async()
+        drawn, logprobs = self._sampler(chunks, logits, batch.next_positions, inputs, drawn)
         drawn.copy_to_host_async()
         return drawn, logprobs
 
@@ -181,13 +195,6 @@ class Runner:
 
     def _cache(self, batch: Batch) -> None:
         """Lets any other model that shares the pages cache the batch too."""
-
-    def _seen_tokens(self, chunks: Sequence[Chunk], rows: int, penalties: np.ndarray) -> Any:
-        if rows not in self._nothing_seen:
-            self._nothing_seen[rows] = jnp.asarray(self._seen.bits([], rows))
-        if (penalties == 1).all():
-            return self._nothing_seen[rows]
-        return jnp.asarray(self._seen.bits(chunks, rows))
 
 
 @functools.lru_cache(64)
@@ -231,34 +238,9 @@ def _step(
     batch = dataclasses.replace(batch, tokens=jnp.maximum(tokens, 0))
     logits, pools = run_batch(params, pools, batch, backend)
     with jax.named_scope("sampling"):
-        greedy = _checked(logits.argmax(axis=1).astype(jnp.int32), logits)
+        best, finite = logits.argmax(axis=1).astype(jnp.int32), jnp.isfinite(logits).all(axis=1)
+        greedy = jnp.where(finite, best, sampling.NOT_FINITE)
     return logits, tokens[batch.last_rows], drawn_before.at[: len(greedy)].set(greedy), pools
 
 
 step = ModelCall(_step, static="backend")
-
-
-@jax.jit
-def _sample(
-    logits: Float32[Array, "rows vocab"],
-    settings: sampling.Settings,
-    positions: Int[Array, " rows"],
-    penalties: Float32[Array, " rows"],
-    seen_bits: UInt8[Array, "rows bytes"],
-    inputs: Int[Array, " rows"],
-    drawn: Int[Array, " max_rows"],
-) -> tuple[Int[Array, " max_rows"], Float32[Array, " rows"]]:
-    """The newest input may not have reached the host, so it is added to `seen_bits` here."""
-    rows, vocab = logits.shape
-    seen = jnp.unpackbits(seen_bits, axis=1, count=vocab).astype(bool)
-    seen |= inputs[:, None] == jnp.arange(vocab)
-    tokens, logprobs = sampling.sample(
-        sampling.penalise(logits, seen, penalties), settings, positions
-    )
-    return drawn.at[:rows].set(_checked(tokens, logits)), logprobs
-
-
-def _checked(
-    tokens: Int[Array, " rows"], logits: Float32[Array, "rows vocab"]
-) -> Int[Array, " rows"]:
-    return jnp.where(jnp.isfinite(logits).all(axis=1), tokens, sampling.NOT_FINITE)

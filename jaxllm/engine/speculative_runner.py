@@ -66,6 +66,14 @@ class SpeculativeRunner(Runner):
         zeros = functools.partial(jnp.zeros, dtype=jnp.int32)
         self._history = self._put(step.History(zeros((seats, width)), zeros(seats)))
 
+    def warmup(self) -> None:
+        super().warmup()
+        self._seat(self.limits.max_batch_size, [], self._drawn, 0)  # past the last, so none changes
+
+    def _warm_decode(self, rows: int) -> None:
+        super()._warm_decode(rows)
+        self._speculate([], rows)
+
     def launch(self, chunks: list[Chunk], demand: int) -> Pending:
         """The speculative rows go first, since a prompt may read a page that they complete."""
         self._grow(chunks, demand)
@@ -77,15 +85,15 @@ class SpeculativeRunner(Runner):
             parts.append(launched := self._launch(plain))
             for row, chunk in enumerate(plain):
                 if chunk.draws:
-                    self._seat(chunk, launched.tokens, row)
+                    known = chunk.placement.request.tokens(0, chunk.stop)
+                    self._seat(chunk.placement.seat, known, launched.tokens, row)
         return parts
 
-    def _seat(self, chunk: Chunk, drawn: Int[Array, " max_rows"], row: int) -> None:
-        known = chunk.placement.request.tokens(0, chunk.stop)
+    def _seat(
+        self, seat: int | None, known: list[int], drawn: Int[Array, " max_rows"], row: int
+    ) -> None:
         tokens = packing.padded(known, self._history.tokens.shape[1])
-        self._history = step.seat(
-            self._history, chunk.placement.seat, tokens, len(known), drawn, row
-        )
+        self._history = step.seat(self._history, seat, tokens, len(known), drawn, row)
 
     def _cache(self, batch: Batch) -> None:
         if model := self._drafter.cached_model:

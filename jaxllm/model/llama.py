@@ -10,13 +10,16 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxllm.model.config import Config
+from jaxllm.model.fp8 import SCALES
 from jaxllm.model.readout import Readout
 from jaxllm.model.rope import Rotation
 from jaxllm.model.sharding import ONE_DEVICE, Split
+from pallas_kernels.backends import Backend
+from pallas_kernels.fused import Fused, Norm
+from pallas_kernels.products import fastest_linear
 
 # (q, k, v, a layer's state) -> (output, its new state), with arrays [*tokens, heads, d].
 # It must be a pytree, such as a `jax.tree_util.Partial`, because each layer is jitted.
@@ -26,80 +29,107 @@ normal = nn.initializers.normal(0.02)
 
 
 class Linear(nn.Module):
+    """It is handed the steps on either side of its product, since one kernel may do them all."""
+
     features: tuple[int, ...]
-    use_bias: bool = False
+    use_bias: bool
+    backend: Backend
     inputs: Split = ONE_DEVICE
 
     @nn.compact
-    def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "..."]:
-        weight = self.param("weight", normal, (*self.features, x.shape[-1]))
+    def __call__(
+        self,
+        x: Float[Array, "*tokens inputs"],
+        norm: Norm | None = None,
+        gated: bool = False,
+        residual: Float[Array, "*tokens outputs"] | None = None,
+    ) -> Float[Array, "*tokens outputs"]:
         # As a matrix, because XLA would otherwise transpose a fused weight at every step.
-        y = jnp.tensordot(x, weight.reshape(-1, x.shape[-1]), axes=(-1, -1))
-        y = self.inputs.total(y).reshape(*x.shape[:-1], *self.features)
-        return y + self.param("bias", nn.initializers.zeros, self.features) if self.use_bias else y
+        weight = self.param("weight", normal, (*self.features, x.shape[-1])).reshape(
+            -1, x.shape[-1]
+        )
+        scales: Any = self.get_variable("params", f"weight{SCALES}")
+        bias = self.param("bias", nn.initializers.zeros, self.features) if self.use_bias else None
+        scales, bias = jax.tree.map(jnp.ravel, (scales, bias))
+        fused = Fused(norm, bias, gated, residual)
+        if self.inputs.parts == 1:
+            return fastest_linear(x, weight, scales, fused, beside=self.backend)
+        share = fastest_linear(fused.before(x), weight, scales, beside=self.backend)
+        return fused.after(self.inputs.total(share))
 
 
 class RMSNorm(nn.Module):
     epsilon: float
 
     @nn.compact
+    def of(self, x: Float[Array, "*tokens width"]) -> Norm:
+        return Norm(self.param("scale", nn.initializers.ones, x.shape[-1:]), self.epsilon)
+
     def __call__(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
-        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
-        wide = x.astype(jnp.float32)
-        wide *= lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
-        return (wide * scale).astype(x.dtype)
+        return self.of(x)(x)
 
 
 class Attention(nn.Module):
+    """Like `MLP`, it normalises `x`, and returns `x` plus what it computes from that."""
+
     config: Config
     split: Split
+    backend: Backend
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "*tokens hidden"], rotate: Rotation, attend: Attend, state: Any
+        self,
+        x: Float[Array, "*tokens hidden"],
+        norm: Norm,
+        rotate: Rotation,
+        attend: Attend,
+        state: Any,
     ) -> tuple[Float[Array, "*tokens hidden"], Any]:
         config, tokens = self.config, x.shape[:-1]
         kv_heads, d = config.num_key_value_heads, config.head_dim
         group = config.num_attention_heads // kv_heads
         # Each KV head's rows are its group's queries, then its key, then its value.
-        qkv = Linear((kv_heads, group + 2, d), config.qkv_bias, name="qkv")(x)
+        fused = (kv_heads, group + 2, d)
+        qkv = Linear(fused, config.qkv_bias, self.backend, name="qkv")(x, norm)
+        qkv = qkv.reshape(*tokens, *fused)
         q = qkv[..., :group, :].reshape(*tokens, kv_heads * group, d)
         k, v = qkv[..., group, :], qkv[..., group + 1, :]
         if config.qk_norm:
             q = RMSNorm(config.rms_norm_eps, name="q_norm")(q)
             k = RMSNorm(config.rms_norm_eps, name="k_norm")(k)
-        out, state = attend(rotate(q), rotate(k), v, state)
-        out = out.reshape(*tokens, kv_heads * group * d)
-        return Linear((config.hidden_size,), config.out_bias, self.split, name="out")(out), state
+        heads, state = attend(rotate(q), rotate(k), v, state)
+        out = Linear((config.hidden_size,), config.out_bias, self.backend, self.split, name="out")
+        return out(heads.reshape(*tokens, kv_heads * group * d), residual=x), state
 
 
 class MLP(nn.Module):
     config: Config
     split: Split
+    backend: Backend
 
     @nn.compact
-    def __call__(self, x: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens hidden"]:
+    def __call__(
+        self, x: Float[Array, "*tokens hidden"], norm: Norm
+    ) -> Float[Array, "*tokens hidden"]:
         config = self.config
-        both = Linear((2, config.intermediate_size), config.mlp_bias, name="gate_up")(x)
-        gate, up = jnp.unstack(both.astype(jnp.float32), axis=-2)
-        inner = (nn.silu(gate) * up).astype(x.dtype)
-        return Linear((config.hidden_size,), config.mlp_bias, self.split, name="down")(inner)
+        both = Linear((2, config.intermediate_size), config.mlp_bias, self.backend, name="gate_up")
+        down = Linear((config.hidden_size,), config.mlp_bias, self.backend, self.split, name="down")
+        return down(both(x, norm, gated=True), residual=x)
 
 
 class Layer(nn.Module):
     config: Config
     split: Split
+    backend: Backend
 
     @nn.compact
     def __call__(
         self, x: Float[Array, "*tokens hidden"], rotate: Rotation, attend: Attend, state: Any
     ) -> tuple[Float[Array, "*tokens hidden"], Any]:
-        config, split = self.config, self.split
-        normed = RMSNorm(config.rms_norm_eps, name="attention_norm")(x)
-        out, state = Attention(config, split, name="attention")(normed, rotate, attend, state)
-        x += out
-        normed = RMSNorm(config.rms_norm_eps, name="mlp_norm")(x)
-        return x + MLP(config, split, name="mlp")(normed), state
+        shared, epsilon = (self.config, self.split, self.backend), self.config.rms_norm_eps
+        norm = RMSNorm(epsilon, name="attention_norm").of(x)
+        x, state = Attention(*shared, name="attention")(x, norm, rotate, attend, state)
+        return MLP(*shared, name="mlp")(x, RMSNorm(epsilon, name="mlp_norm").of(x)), state
 
 
 @jax.jit(static_argnums=0)
@@ -112,11 +142,12 @@ _run_layer_twice = jax.checkpoint(_run_layer, static_argnums=0)
 
 
 class Llama(nn.Module):
-    """On a mesh, `config` gives the sizes of one device's share."""
+    """On a mesh, `config` gives the sizes of one device's share. Only XLA has gradients."""
 
     config: Config
     split: Split = ONE_DEVICE
     remat: bool = False
+    backend: Backend = "xla"
 
     @nn.compact
     def __call__(
@@ -133,7 +164,7 @@ class Llama(nn.Module):
         # An id outside the vocabulary gives NaN, never another token's row.
         x = table.at[tokens].get(mode="fill", wrap_negative_indices=False)
 
-        layer, hidden, new_states = Layer(config, self.split, parent=None), [], []
+        layer, hidden, new_states = Layer(config, self.split, self.backend, parent=None), [], []
         run = _run_layer_twice if self.remat else _run_layer
         for index, state in enumerate(states):
             inputs = (x, rotate, attend, state)
@@ -146,7 +177,9 @@ class Llama(nn.Module):
         parts = self.split.head_parts(config)
         shape = (config.vocab_size // parts, config.hidden_size)
         head = table if config.tie_word_embeddings else self.param("head", normal, shape)
-        return Readout((*hidden, x), head, Split(parts=parts)), tuple(new_states)
+        scales: Any = self.get_variable("params", f"head{SCALES}")
+        readout = Readout((*hidden, x), head, scales, Split(parts=parts), self.backend)
+        return readout, tuple(new_states)
 
     def _init_layer(self, layer: Layer, inputs: tuple[Any, ...]) -> Any:
         return _init_layer(layer, self.make_rng("params"), *inputs)

@@ -1,7 +1,9 @@
 """A model's weights, with everything else that is needed to run them."""
 
+import dataclasses
 import functools
 import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import flax.struct
@@ -15,7 +17,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxllm import devices
 from jaxllm.inputs import random_key
-from jaxllm.model import llama
+from jaxllm.model import fp8, llama
 from jaxllm.model.config import Config
 from jaxllm.model.generation_config import GenerationConfig
 from jaxllm.model.rope import rotation
@@ -52,7 +54,17 @@ def check_params(params: object) -> None:
 
 
 def cast(params: Params, dtype: np.dtype | None) -> Params:
-    return params if dtype is None else jax.tree.map(lambda w: w.astype(dtype), params)
+    """Quantised matrices and their scales stay as they are."""
+    if dtype is None:
+        return params
+    flat = flatten(params.weights)
+    types = weight_types(flat, dtype, fp8.has_scales(flat))
+    return dataclasses.replace(params, weights=nest({n: flat[n].astype(types[n]) for n in flat}))
+
+
+def weight_types(names: Iterable[str], dtype: np.dtype, quantized: bool) -> dict[str, np.dtype]:
+    fixed = {name: fp8.fixed_type(name) if quantized else None for name in names}
+    return {name: dtype if own is None else own for name, own in fixed.items()}
 
 
 def init(
@@ -61,6 +73,7 @@ def init(
     *,
     dtype: DTypeLike | None = None,
     mesh: AnyMesh | None = None,
+    quantize: fp8.Quantize | None = None,
 ) -> Params:
     """Random weights, made on the device: float32 on the CPU, else bfloat16, by default.
 
@@ -68,19 +81,24 @@ def init(
     """
     if not isinstance(config, Config):
         raise TypeError(f"config must be a jaxllm.Config, not a {type(config).__name__}")
-    dtype, flat = devices.weight_type(dtype), {}
-    split = checked_split(config, dtype, mesh)
+    dtype, quantized, flat = devices.weight_type(dtype), fp8.wanted(quantize), {}
+    split = checked_split(config, dtype, mesh, quantized)
     key = key if mesh is None else random_key(key)
     for index, (name, shape) in enumerate(weight_shapes(config).items()):
         sharding = split.sharding(split.weight_spec(config, name))
         flat[name] = _random(key, index, name.rpartition(".")[2], shape, dtype, sharding)
+        if quantized and fp8.is_matrix(name):
+            names = name, name + fp8.SCALES
+            specs = tuple(split.weight_spec(config, n) for n in names)
+            flat |= zip(names, split.place(fp8.quantized(flat[name]), specs), strict=True)
     return Params(nest(flat), config, mesh=mesh)
 
 
-def checked_split(config: Config, dtype: np.dtype, mesh: object) -> Split:
+def checked_split(config: Config, dtype: np.dtype, mesh: object, quantized: bool) -> Split:
     """Raises unless the model divides over the mesh, and each device has room for its share."""
     split = Split.checked(config, mesh)
-    devices.check_weights_fit(count_weights(config, split), dtype, shared=split.parts > 1)
+    total, matrices = count_weights(config, split), count_weights(config, split, fp8.is_matrix)
+    devices.check_weights_fit(total, matrices, dtype, quantized, shared=split.parts > 1)
     return split
 
 
@@ -116,11 +134,14 @@ def weight_shapes(config: Config) -> dict[str, tuple[int, ...]]:
 _NO_ATTENTION = jax.tree_util.Partial(lambda q, k, v, state: (q, state))
 
 
-def count_weights(config: Config, split: Split = ONE_DEVICE) -> int:
+def count_weights(
+    config: Config, split: Split = ONE_DEVICE, counts: Callable[[str], bool] = lambda name: True
+) -> int:
     """On each device."""
     return sum(
         math.prod(shape) // (split.parts if MODEL in split.weight_spec(config, name) else 1)
         for name, shape in weight_shapes(config).items()
+        if counts(name)
     )
 
 

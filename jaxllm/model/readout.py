@@ -8,8 +8,11 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
 from jaxllm.model.sharding import Split
+from pallas_kernels.backends import Backend
+from pallas_kernels.products import fastest_linear, linear
 
 SLICES = 32  # of the vocabulary, of which `logprobs` holds one at a time
+LOGITS = jnp.dtype("float32")
 
 
 class Readout(NamedTuple):
@@ -17,10 +20,14 @@ class Readout(NamedTuple):
 
     hidden: tuple[Float[Array, "*tokens hidden"], ...]
     head: Float[Array, "share hidden"]
+    scales: Float32[Array, " share"] | None  # of a head in fp8
     split: Split  # of the head's rows
+    backend: Backend
 
     def logits(self) -> Float32[Array, "*tokens vocab"]:
-        return self.split.joined(_product(self.hidden[-1], self.head), axis=-1)
+        operands = self.hidden[-1], self.head, self.scales
+        share = fastest_linear(*operands, out_dtype=LOGITS, beside=self.backend)
+        return self.split.joined(share, axis=-1)
 
     def logprobs(
         self, targets: Int[Array, "*tokens"], temperature: Float32[Array, "*#tokens"]
@@ -29,23 +36,23 @@ class Readout(NamedTuple):
         rows, dtype = len(self.head), self.hidden[-1].dtype
         height = -(-rows // SLICES)
         ids = jnp.arange(rows + -rows % height).reshape(-1, height)
-        slices = jnp.pad(self.head, ((0, ids.size - rows), (0, 0))).reshape(*ids.shape, -1)
+
+        def sliced(x: Array) -> Array:
+            padded = jnp.pad(x, [(0, ids.size - rows), *[(0, 0)] * (x.ndim - 1)])
+            return padded.reshape(*ids.shape, *x.shape[1:])
+
+        slices = jax.tree.map(sliced, (self.head, self.scales))
         own_targets = (targets - self.split.own_index() * rows)[..., None]
         wide = self.hidden[-1].astype(jnp.float32)  # the slices' gradients add up in this type
 
         @jax.checkpoint
-        def read(piece: tuple[Array, Array]) -> tuple[Array, Array]:
-            head, ids = piece
-            logits = _product(wide.astype(dtype), head) / temperature[..., None]
+        def read(piece: tuple[tuple[Array, Array | None], Array]) -> tuple[Array, Array]:
+            (head, scales), ids = piece
+            logits = linear(wide.astype(dtype), head, scales, out_dtype=LOGITS, backend="xla")
+            logits /= temperature[..., None]
             picked = jnp.where((ids == own_targets) & (ids < rows), logits, 0).sum(axis=-1)
             return picked, jax.nn.logsumexp(logits, axis=-1, where=ids < rows)
 
         picked, totals = (self.split.joined(x, axis=0) for x in lax.map(read, (slices, ids)))
         known = (targets >= 0) & (targets < rows * self.split.parts)
         return jnp.where(known, picked.sum(axis=0) - jax.nn.logsumexp(totals, axis=0), jnp.nan)
-
-
-def _product(
-    hidden: Float[Array, "*tokens hidden"], head: Float[Array, "rows hidden"]
-) -> Float32[Array, "*tokens rows"]:
-    return jnp.tensordot(hidden, head, axes=(-1, -1), preferred_element_type=jnp.float32)

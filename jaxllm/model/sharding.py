@@ -24,9 +24,11 @@ SHARED_OUT = ("num_key_value_heads", "num_attention_heads", "intermediate_size")
 # The axis along which a weight is split, by the end of its name. The others are held whole.
 WEIGHT_AXES = {
     "qkv.weight": 0,
+    "qkv.weight_scales": 0,
     "qkv.bias": 0,
     "out.weight": 1,
     "gate_up.weight": 1,
+    "gate_up.weight_scales": 1,
     "gate_up.bias": 1,
     "down.weight": 1,
 }
@@ -82,7 +84,7 @@ class Split:
         return 1 if config.tie_word_embeddings or config.vocab_size % self.parts else self.parts
 
     def weight_spec(self, config: Config, name: str) -> P:
-        if name == "head":
+        if name in ("head", "head_scales"):
             return self.spec(0 if self.head_parts(config) > 1 else None)
         return self.spec(WEIGHT_AXES.get(".".join(name.split(".")[-2:])))
 

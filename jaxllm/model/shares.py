@@ -12,6 +12,7 @@ from jaxllm import devices
 from jaxllm.model import llama
 from jaxllm.model.params import Params
 from jaxllm.model.sharding import DATA, MODEL, SHARED_OUT, AnyMesh, Split
+from pallas_kernels.backends import Backend
 
 
 def split_of(params: Params) -> Split:
@@ -62,9 +63,9 @@ def over_rows(function: Callable[..., Any], params: Params, rows: Any, *whole: A
     return found
 
 
-def run_model(params: Params, *inputs: Any, remat: bool = False) -> Any:
+def run_model(params: Params, *inputs: Any, remat: bool = False, backend: Backend = "xla") -> Any:
     """`params` are those of one device."""
-    model = llama.Llama(params.config, split_of(params), remat)
+    model = llama.Llama(params.config, split_of(params), remat, backend)
     return model.apply({"params": params.weights}, *inputs)
 
 

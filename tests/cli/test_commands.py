@@ -1,6 +1,8 @@
 import gzip
 import os
 import re
+import subprocess
+import sys
 
 import jax
 import pytest
@@ -96,3 +98,29 @@ def test_a_draft_model_keeps_the_text_and_bench_reports_its_acceptance(cli, fold
 def test_mistakes_get_a_message(cli, folder, args, message):
     run = cli(*(folder if arg == "MODEL" else arg for arg in args))
     assert run.status == 2 and message in run.err and run.out == ""
+
+
+def test_fp8_weights(cli, folder, tmp_path):
+    assert cli("convert", folder, tmp_path, "--quantize", "fp8").status == 0
+    asked = ("hello", "--max-new-tokens", 4)
+    converted = cli("generate", tmp_path, *asked)
+    assert len(converted.out) == 5
+    assert converted.out == cli("generate", folder, *asked, "--quantize", "fp8").out
+    assert "quantize must be one of" in cli("generate", folder, *asked, "--quantize", "int4").err
+
+
+@pytest.mark.slow
+def test_a_second_command_reuses_what_the_first_compiled(folder, tmp_path):
+    def run(home, **env):
+        env = {k: v for k, v in os.environ.items() if "COMPILATION_CACHE" not in k} | env
+        env |= {"XDG_CACHE_HOME": str(home), "JAX_LOG_COMPILES": "1"}
+        command = [sys.executable, "-m", "jaxllm", "generate", folder, "a", "--max-new-tokens", "3"]
+        return subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+
+    hit = "Persistent compilation cache hit for 'jit__step'"
+    first, second = run(tmp_path), run(tmp_path)
+    assert hit not in first.stderr and hit in second.stderr and first.stdout == second.stdout
+    assert hit in run(tmp_path / "b", JAX_COMPILATION_CACHE_DIR=str(tmp_path / "jaxllm")).stderr
+    (tmp_path / "file").touch()
+    unwritable = run(tmp_path / "file")
+    assert unwritable.stdout == first.stdout and "are not kept" in unwritable.stderr

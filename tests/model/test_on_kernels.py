@@ -1,6 +1,7 @@
 """The model and the engine on the Mosaic kernels."""
 
 import contextlib
+import dataclasses
 import functools
 
 import jax
@@ -17,6 +18,8 @@ from pallas_kernels import backends
 from tests import models
 from tests.kernels.triton_interpreter import interpreted
 from tests.models import similar
+
+KEY = jax.random.key(0)
 
 
 def abstract_step(config, pages, rows, tokens, dtype=None):
@@ -174,6 +177,35 @@ def test_rollout_and_score_with_master_weights(on_mesh):
     np.testing.assert_allclose(out.logprobs[out.logprobs != 0], exact[exact != 0], atol=0.03)
     for a, b in zip(*map(jax.tree.leaves, (gradient, exact_gradient)), strict=True):
         assert np.linalg.norm(a - b) < 0.02 * np.linalg.norm(b)
+
+
+@pytest.mark.parametrize("quantize", [None, "fp8"])
+def test_a_step_of_64_rows_lowers_with_the_product_kernels(quantize):
+    config = jaxllm.Config.named("llama-3.1-8b")
+    params = jax.eval_shape(lambda: jaxllm.init(config, KEY, dtype="bfloat16", quantize=quantize))
+    traced = runner.step.by_default.trace(params, *abstract_step(config, 256, 64, 64)[1:], "mosaic")
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("custom_call @mosaic_gpu") == (6 if quantize else 5)  # the head is one more
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("quantize", "sharded"), [(None, False), ("fp8", False), ("fp8", True)])
+def test_the_product_kernels_in_the_model(quantize, sharded):
+    """They lie as near to float32 as XLA's products do."""
+    config = jaxllm.Config.named("llama-3.1-8b")
+    config = dataclasses.replace(config, num_hidden_layers=2, vocab_size=2048)
+    mesh = jax.make_mesh((1,), ("model",), devices=jax.devices()[:1]) if sharded else None
+    params = jaxllm.init(config, KEY, dtype="bfloat16", quantize=quantize, mesh=mesh)
+    tokens, lengths = np.random.default_rng(0).integers(2048, size=(16, 4)), np.full(16, 3)
+    with jax.default_matmul_precision("highest"):
+        exact = jaxllm.forward(params, tokens, dtype="float32", backend="xla")[:, 3]
+
+    def error(backend):
+        cache = jaxllm.KVCache.create(params, 16, 64, backend=backend)
+        _, cache = jaxllm.prefill(params, cache, tokens[:, :3], lengths)
+        return np.linalg.norm(jaxllm.decode_step(params, cache, tokens[:, 3])[0] - exact)
+
+    assert error("mosaic") < 1.2 * error("xla") < 0.05 * np.linalg.norm(exact)
 
 
 @pytest.mark.gpu

@@ -1,0 +1,91 @@
+"""Draws a step's tokens where its argmax will not do, and runs only the filters asked for."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float32, Int, UInt8
+
+from jaxllm.decoding import sampling
+from jaxllm.decoding.sampling import NOT_FINITE, Settings
+from jaxllm.engine import packing
+from jaxllm.engine.placement import Chunk
+
+
+class Sampler:
+    def __init__(self, vocab_size: int) -> None:
+        self._seen = packing.SeenTokens(vocab_size)
+        self._nothing_seen: dict[int, UInt8[Array, "rows bytes"]] = {}
+
+    def __call__(
+        self,
+        chunks: Sequence[Chunk],
+        logits: Float32[Array, "rows vocab"],
+        positions: Int[Array, " rows"],
+        inputs: Int[Array, " rows"],
+        greedy: Int[Array, " max_rows"],
+    ) -> tuple[Int[Array, " max_rows"], Float32[Array, " rows"] | None]:
+        """A new size goes through every stage once regardless, so no setting compiles it later."""
+        rows = len(logits)
+        if new := rows not in self._nothing_seen:
+            self._nothing_seen[rows] = jnp.asarray(self._seen.bits([], rows))
+        elif not any(map(packing.needs_sampler, chunks)):
+            return greedy, None
+        settings, penalties = packing.settings(chunks, rows)
+        seen = self._nothing_seen[rows]
+        if (penalties != 1).any():
+            seen = jnp.asarray(self._seen.bits(chunks, rows))
+        scaled, odds, floors = _temper(logits, settings, penalties, seen, inputs)
+        if (settings.top_k > 0).any():
+            floors = _raise(odds, floors, settings, True)
+        if new or (settings.top_p < 1).any():
+            floors = _raise(odds, floors, settings, False)
+        drawn, logprobs = _draw(scaled, odds, floors, settings, positions, greedy)
+        logprobs.copy_to_host_async()
+        return drawn, logprobs
+
+
+@jax.jit
+@jax.named_scope("sampling")
+def _temper(
+    logits: Float32[Array, "rows vocab"],
+    settings: Settings,
+    penalties: Float32[Array, " rows"],
+    seen_bits: UInt8[Array, "rows bytes"],
+    inputs: Int[Array, " rows"],
+) -> tuple[Float32[Array, "rows vocab"], Float32[Array, "rows vocab"], Float32[Array, " rows"]]:
+    """The newest input may not have reached the host, so it is added to `seen_bits` here."""
+    vocab = logits.shape[1]
+    seen = jnp.unpackbits(seen_bits, axis=1, count=vocab).astype(bool)
+    seen |= inputs[:, None] == jnp.arange(vocab)
+    scaled = sampling.tempered(sampling.penalise(logits, seen, penalties), settings)
+    return scaled, jnp.exp(scaled), jnp.zeros_like(settings.min_p)
+
+
+@jax.jit
+@jax.named_scope("sampling")
+def _raise(
+    odds: Float32[Array, "rows vocab"],
+    floors: Float32[Array, " rows"],
+    settings: Settings,
+    by_count: Bool[Array, ""],
+) -> Float32[Array, " rows"]:
+    return sampling.raised(odds, floors, settings, by_count)
+
+
+@jax.jit
+@jax.named_scope("sampling")
+def _draw(
+    scaled: Float32[Array, "rows vocab"],
+    odds: Float32[Array, "rows vocab"],
+    floors: Float32[Array, " rows"],
+    settings: Settings,
+    positions: Int[Array, " rows"],
+    greedy: Int[Array, " max_rows"],
+) -> tuple[Int[Array, " max_rows"], Float32[Array, " rows"]]:
+    """The step has marked the rows whose logits are not finite."""
+    allowed, rows = sampling.above(odds, floors, settings), len(scaled)
+    tokens, logprobs = sampling.draw(scaled, allowed, settings, positions)
+    return greedy.at[:rows].set(
+        jnp.where(greedy[:rows] == NOT_FINITE, NOT_FINITE, tokens)
+    ), logprobs

@@ -1,0 +1,97 @@
+"""A product of a few 16-bit rows with fp8 weights.
+
+Grid: (tile of rows, tile of outputs, split of the inputs), one warpgroup each. The weights are the
+wgmma's left operand, which alone can come from registers, where they are widened. So the sums come
+out transposed. Widening hides behind reading only if several blocks share a multiprocessor, which
+is what the splits are for. XLA adds them up, and applies the scales and the fused steps.
+
+The warpgroup keeps its stages in flight as that of `linear.py` does.
+"""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Float32
+
+from pallas_kernels.fused import Fused
+from pallas_kernels.mosaic.launch import launch_options, split_count
+from pallas_kernels.mosaic.pages import TILE_ROWS, Ref, Scalar, operand, rem
+from pallas_kernels.mosaic.softmax import ROWS
+
+BLOCK = 128
+FEWEST_BLOCKS = 4  # in a split
+AXES = ("rows", "outputs", "split")
+
+
+@jax.jit(static_argnames=("out_dtype", "interpret"))
+def scaled_linear(
+    x: Float[Array, "rows inputs"],
+    weight: Float[Array, "outputs inputs"],
+    scales: Float32[Array, " outputs"],
+    fused: Fused,
+    out_dtype: np.dtype,
+    *,
+    interpret: bool,
+) -> Float[Array, "rows results"]:
+    (rows, inputs), outputs = x.shape, len(weight)
+    height = min(ROWS, pl.cdiv(rows, TILE_ROWS) * TILE_ROWS)
+    x = jnp.pad(fused.before(x), ((0, -rows % height), (0, 0)))
+    # With more rows, a wider tile reads x less often, and fewer blocks fit in a multiprocessor.
+    width, stages, resident = (ROWS, 4, 4) if rows <= 16 or outputs % 128 else (128, 3, 2)
+    tiles, blocks = (len(x) // height, outputs // width), inputs // BLOCK
+    most = split_count(math.prod(tiles), blocks // FEWEST_BLOCKS, resident)
+    splits = max(count for count in range(1, most + 1) if blocks % count == 0)
+    sums = plgpu.kernel(
+        functools.partial(_kernel, blocks // splits),
+        out_type=jax.ShapeDtypeStruct((splits, tiles[0], outputs, height), jnp.float32),
+        scratch_types=[
+            operand((stages, height, BLOCK), x.dtype),
+            operand((stages, width, BLOCK), weight.dtype),
+            plgpu.Barrier(num_arrivals=2, num_barriers=stages),
+        ],
+        grid=(*tiles, splits),
+        grid_names=AXES,
+        **launch_options("scaled_linear", interpret),
+    )(x, weight)
+    # As plain additions, they join the kernel that XLA makes of the steps after them.
+    y = functools.reduce(jnp.add, jnp.unstack(sums)).swapaxes(1, 2).reshape(-1, outputs)[:rows]
+    return fused.after((y * scales).astype(out_dtype))
+
+
+def _kernel(
+    steps: int, x_ref: Ref, weight_ref: Ref, out_ref: Ref, xs: Ref, weights: Ref, ready: Ref
+) -> None:
+    row_tile, tile, split = map(lax.axis_index, AXES)
+    (stages, height, _), width = xs.shape, weights.shape[1]
+    rows, outputs = pl.ds(row_tile * height, height), pl.ds(tile * width, width)
+
+    def fetch(step: Scalar | int, stage: Scalar | int) -> None:
+        span = pl.ds((split * steps + step) * BLOCK, BLOCK)
+        plgpu.copy_gmem_to_smem(weight_ref.at[outputs, span], weights.at[stage], ready.at[stage])
+        plgpu.copy_gmem_to_smem(x_ref.at[rows, span], xs.at[stage], ready.at[stage])
+
+    def multiply(acc: Ref) -> Float32[Array, "width height"]:
+        @pl.loop(jnp.int32(0), jnp.int32(steps))
+        def _(step: Scalar) -> None:
+            stage = rem(step, stages)
+            plgpu.barrier_wait(ready.at[stage])
+            stored = plgpu.load(weights.at[stage], layout=plgpu.Layout.WGMMA)
+            # Hopper widens fp8 to float16 alone, and from there to float32.
+            wide = stored if xs.dtype == jnp.float16 else stored.astype(jnp.float32)
+            plgpu.wgmma(acc, wide.astype(xs.dtype), xs.at[stage].transpose((1, 0)))
+            plgpu.commit_smem()
+            plgpu.wgmma_wait(0)
+            pl.when(step + stages < steps)(functools.partial(fetch, step + stages, stage))
+
+        return acc[...]
+
+    for stage in range(min(stages, steps)):
+        fetch(stage, stage)
+    sums = pl.run_scoped(multiply, plgpu.ACC((width, height), jnp.float32))
+    out_ref[split, row_tile, outputs] = sums
