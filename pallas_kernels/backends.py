@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Shaped
 
 Backend = Literal["auto", "mosaic", "triton", "xla", "interpret"]
+MOSAIC = ("mosaic", "interpret")  # those that run the Mosaic kernels
 
 REWIND_BYTES = 224 * 1024  # of shared memory, for one sequence's accepted rows
 H100_MULTIPROCESSORS = 132
@@ -161,8 +162,8 @@ def product_blocks(outputs: int, gated: bool) -> int:
 def product_obstacle(
     dtype: DTypeLike, rows: int, outputs: int, inputs: int, gated: bool
 ) -> str | None:
-    if rows % 8 or rows > 64:
-        return f"the rows must be a multiple of 8 up to 64, not {rows}"
+    if rows > 64 or (rows > 8 and rows % 8):
+        return f"the rows must be fewer than 8, or a multiple of 8 up to 64, not {rows}"
     return _type_obstacle(dtype) or _matrix_obstacle(outputs, inputs, 32 if gated else 16, 64)
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Float32
 
 
 @jax.tree_util.register_dataclass
@@ -18,8 +18,11 @@ class Norm:
 
     def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
         wide = x.astype(jnp.float32)
-        wide *= lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
-        return (wide * self.scale).astype(x.dtype)
+        return (wide * self.factors(wide) * self.scale).astype(x.dtype)
+
+    def factors(self, x: Float[Array, "*rows width"]) -> Float32[Array, "*rows 1"]:
+        wide = x.astype(jnp.float32)
+        return lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
 
 
 @jax.tree_util.register_dataclass

@@ -40,7 +40,7 @@ def fastest_linear(
 ) -> Float[Array, "*rows results"]:
     """`linear` in a model whose attention runs on `beside`, by a kernel where that beats XLA."""
     problem = x, weight, scales, fused, out_dtype
-    suits = beside in ("mosaic", "interpret") and not _obstacle(*problem)
+    suits = beside in backends.MOSAIC and not _obstacle(*problem)
     return linear(*problem, backend=beside if suits and _pays(*problem[:4]) else "xla")
 
 
@@ -50,7 +50,7 @@ def _pays(x: Array, weight: Array, scales: Array | None, fused: Fused) -> bool:
     if scales is not None:
         return len(x) <= FP8_ROWS
     blocks = backends.product_blocks(len(weight), fused.gated)
-    return len(x) > 8 and 0.7 <= blocks / backends.multiprocessors() <= 1
+    return 0.7 <= blocks / backends.multiprocessors() <= 1
 
 
 def _obstacle(

@@ -9,6 +9,7 @@ import pallas_kernels
 from jaxllm.cache.batch import Batch
 from jaxllm.cache.format import query_type
 from jaxllm.cache.pools import Pools
+from jaxllm.model.heads import Heads
 from pallas_kernels.backends import Backend
 
 
@@ -24,16 +25,12 @@ class PagedAttention:
     backend: Backend = flax.struct.field(pytree_node=False)
 
     def __call__(
-        self,
-        q: Float[Array, "tokens q_heads d"],
-        k: Float[Array, "tokens kv_heads d"],
-        v: Float[Array, "tokens kv_heads d"],
-        pools: Pools,
+        self, heads: Heads, pools: Pools
     ) -> tuple[Float[Array, "tokens q_heads d"], Pools]:
         batch = self.batch
         with jax.named_scope("cache_write"):
             pages = batch.page_table[batch.sequences, batch.slots // pools.page_size]
-            pools = pools.write(k, v, pages, batch.slots)
+            q, pools = pools.append(heads, pages, batch.slots, self.backend)
         k_scale, v_scale = (1, 1) if pools.scales is None else pools.scales
         scaled = (q * k_scale).astype(query_type(q.dtype, pools.dtype))
         if batch.decode_only:

@@ -13,8 +13,9 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Float32, Int, Shaped
 
 import pallas_kernels
+from jaxllm.model.heads import Heads
 from jaxllm.model.sharding import ONE_DEVICE, Split
-from pallas_kernels.backends import Backend, beside
+from pallas_kernels.backends import MOSAIC, Backend, Obstacles, beside, implementation
 from pallas_kernels.quantize import saturate
 from pallas_kernels.slots import put_rows, sequence_of_rows
 
@@ -57,6 +58,24 @@ class Pools:
     def page_size(self) -> int:
         return self.stored_k.shape[2]
 
+    def append(
+        self,
+        heads: Heads,
+        pages: Int[Array, " tokens"],
+        slots: Int[Array, " tokens"],
+        backend: Backend,
+    ) -> tuple[Float[Array, "tokens q_heads d"], Self]:
+        """Writes the keys and values, and returns the queries: in one kernel, where that serves."""
+        fused, (cos, sin) = heads.fused, (x[:, 0] for x in heads.rotate)
+        d, plain = fused.shape[3], self.scales is None and self.dtype == fused.dtype
+        if not (backend in MOSAIC and plain and d % 128 == 0 and d == 2 * cos.shape[1]):
+            q, k, v = heads.apart()
+            return q, self.write(k, v, pages, slots)
+        targets = jnp.where(slots >= 0, pages * self.page_size + slots % self.page_size, -1)
+        kernel = implementation("turn_and_write", backend, Obstacles(None), fused)
+        q, stored_k, stored_v = kernel(fused, cos, sin, self.stored_k, self.stored_v, targets)
+        return q, self._with(stored_k, stored_v, pages, slots)
+
     def write(
         self,
         k: Float[Array, "tokens kv_heads d"],
@@ -77,13 +96,27 @@ class Pools:
         slots: Int[Array, " tokens"],
     ) -> Self:
         """Like `write`, for keys and values that are already in their stored form."""
-        _, heads, page_size, d = self.stored_k.shape
-        rows = (pages[:, None] * heads + jnp.arange(heads)) * page_size + slots[:, None] % page_size
+        rows = self._rows(pages, slots)
         stored_k = put_rows(self.stored_k, k, rows, slots >= 0)
-        stored_v = put_rows(self.stored_v, v, rows, slots >= 0)
+        return self._with(stored_k, put_rows(self.stored_v, v, rows, slots >= 0), pages, slots)
+
+    def _rows(
+        self, pages: Int[Array, " tokens"], slots: Int[Array, " tokens"]
+    ) -> Int[Array, "tokens kv_heads"]:
+        _, heads, page_size, _ = self.stored_k.shape
+        return (pages[:, None] * heads + jnp.arange(heads)) * page_size + slots[:, None] % page_size
+
+    def _with(
+        self,
+        stored_k: Shaped[Array, "pages kv_heads page_size d"],
+        stored_v: Shaped[Array, "pages kv_heads page_size d"],
+        pages: Int[Array, " tokens"],
+        slots: Int[Array, " tokens"],
+    ) -> Self:
+        """Takes pools in which these slots are new, and adds the summaries that they complete."""
         if (summaries := self.stored_summaries) is not None:
-            size = page_size // summaries.shape[2]
-            run = stored_k.reshape(-1, size, d).at[rows // size].get(mode="clip")
+            size, rows = self.page_size // summaries.shape[2], self._rows(pages, slots)
+            run = stored_k.reshape(-1, size, stored_k.shape[3]).at[rows // size].get(mode="clip")
             keys = jnp.unstack(run.view(self.dtype).astype(jnp.float32), axis=2)
             bounds = [functools.reduce(pick, keys) for pick in (jnp.minimum, jnp.maximum)]
             new = saturate(jnp.concatenate(bounds, axis=2), jnp.dtype(self.summary_dtype))

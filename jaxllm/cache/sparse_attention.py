@@ -10,6 +10,7 @@ import pallas_kernels
 from jaxllm.cache.attention import PagedAttention
 from jaxllm.cache.batch import SparseStep
 from jaxllm.cache.pools import Pools
+from jaxllm.model.heads import Heads
 from jaxllm.sparse.inputs import Candidates
 from pallas_kernels.backends import beside
 
@@ -21,13 +22,9 @@ class SparseAttention(PagedAttention):
     step: SparseStep
 
     def __call__(
-        self,
-        q: Float[Array, "tokens q_heads d"],
-        k: Float[Array, "tokens kv_heads d"],
-        v: Float[Array, "tokens kv_heads d"],
-        pools: Pools,
+        self, heads: Heads, pools: Pools
     ) -> tuple[Float[Array, "tokens q_heads d"], Pools]:
-        return super().__call__(q, k, v, self._with_windows(q, pools))
+        return super().__call__(heads, self._with_windows(heads.apart()[0], pools))
 
     def _with_windows(self, q: Float[Array, "tokens q_heads d"], pools: Pools) -> Pools:
         batch, owners = self.batch, self.step.window_owners

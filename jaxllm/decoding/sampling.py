@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float32, Int, PRNGKeyArray, UInt32
+
+from pallas_kernels.backends import Backend
+from pallas_kernels.thresholds import thresholds
 
 DRAW, DRAFT, ACCEPT = range(3)  # a key's purposes; one key for two would bias speculation
 NOT_FINITE = -1  # stands for the token of a row whose logits hold NaN or infinity
@@ -104,26 +106,14 @@ def raised(
     floors: Float32[Array, " rows"],
     settings: Settings,
     by_count: Bool[Array, ""] | bool,
+    backend: Backend = "xla",
 ) -> Float32[Array, " rows"]:
-    """The least odds that top-k (`by_count`) or top-p keeps, of those from `floors` up.
-
-    That is the greatest value such that the odds from it up are enough, in number or in sum.
-    Floats from 0 to 1 order like their low 30 bits, so it is found two bits at a time, without a
-    sort. More bits at a time would take longer to compare than the odds take to read.
-    """
+    """The least odds that top-k (`by_count`) or top-p keeps, of those from `floors` up."""
     mass = jnp.where(odds >= floors[:, None], odds, 0).sum(axis=1)
     top_k = jnp.where(settings.top_k > 0, settings.top_k, jnp.inf)
     top_p = jnp.where(settings.top_p < 1, settings.top_p * mass, jnp.inf)
-    enough = jnp.maximum(jnp.where(by_count, top_k, top_p), jnp.finfo(jnp.float32).tiny)
-
-    def try_bits(step: Int[Array, ""], found: Int[Array, " rows"]) -> Int[Array, " rows"]:
-        bits, weights = lax.bitcast_convert_type(odds, jnp.int32), jnp.where(by_count, 1, odds)
-        unit = jnp.int32(1 << 28) >> 2 * step.astype(jnp.int32)
-        sums = (jnp.where(bits >= found[:, None] + n * unit, weights, 0).sum(1) for n in (1, 2, 3))
-        return found + unit * sum((total >= enough).astype(jnp.int32) for total in sums)
-
-    found = lax.fori_loop(0, 15, try_bits, jnp.zeros(len(odds), jnp.int32))
-    return jnp.maximum(floors, lax.bitcast_convert_type(found, jnp.float32))
+    enough = jnp.where(by_count, top_k, top_p)
+    return jnp.maximum(floors, thresholds(odds, enough, by_count, backend=backend))
 
 
 def keys(

@@ -69,7 +69,9 @@ class Runner:
         self._pools: tuple[Pools, ...] = ()
         self.set_params(params)
         self.restore()
-        self._sampler = Sampler(params.config.vocab_size)
+        # The sampler runs outside `shard_map`, where a kernel cannot span devices.
+        by_kernel = self._backends[0] == "mosaic" and params.mesh is None
+        self._sampler = Sampler(params.config.vocab_size, "mosaic" if by_kernel else "xla")
         self._drawn = self._put(np.zeros(bucket(limits.max_batch_size), np.int32))
         statics = jax.tree.structure((params, self._pools, options.draft)), params.dtype
         self._warm = _warm_rows((statics, self._backends, limits, self._policy, self._device))

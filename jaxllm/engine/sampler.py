@@ -10,11 +10,12 @@ from jaxllm.decoding import sampling
 from jaxllm.decoding.sampling import NOT_FINITE, Settings
 from jaxllm.engine import packing
 from jaxllm.engine.placement import Chunk
+from pallas_kernels.backends import Backend
 
 
 class Sampler:
-    def __init__(self, vocab_size: int) -> None:
-        self._seen = packing.SeenTokens(vocab_size)
+    def __init__(self, vocab_size: int, backend: Backend) -> None:
+        self._seen, self._backend = packing.SeenTokens(vocab_size), backend
         self._nothing_seen: dict[int, UInt8[Array, "rows bytes"]] = {}
 
     def __call__(
@@ -37,9 +38,9 @@ class Sampler:
             seen = jnp.asarray(self._seen.bits(chunks, rows))
         scaled, odds, floors = _temper(logits, settings, penalties, seen, inputs)
         if (settings.top_k > 0).any():
-            floors = _raise(odds, floors, settings, True)
+            floors = _raise(odds, floors, settings, True, self._backend)
         if new or (settings.top_p < 1).any():
-            floors = _raise(odds, floors, settings, False)
+            floors = _raise(odds, floors, settings, False, self._backend)
         drawn, logprobs = _draw(scaled, odds, floors, settings, positions, greedy)
         logprobs.copy_to_host_async()
         return drawn, logprobs
@@ -62,15 +63,16 @@ def _temper(
     return scaled, jnp.exp(scaled), jnp.zeros_like(settings.min_p)
 
 
-@jax.jit
+@jax.jit(static_argnames="backend")
 @jax.named_scope("sampling")
 def _raise(
     odds: Float32[Array, "rows vocab"],
     floors: Float32[Array, " rows"],
     settings: Settings,
     by_count: Bool[Array, ""],
+    backend: Backend,
 ) -> Float32[Array, " rows"]:
-    return sampling.raised(odds, floors, settings, by_count)
+    return sampling.raised(odds, floors, settings, by_count, backend)
 
 
 @jax.jit

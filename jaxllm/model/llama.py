@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxllm.model.config import Config
 from jaxllm.model.fp8 import SCALES
+from jaxllm.model.heads import Heads
 from jaxllm.model.readout import Readout
 from jaxllm.model.rope import Rotation
 from jaxllm.model.sharding import ONE_DEVICE, Split
@@ -21,9 +22,9 @@ from pallas_kernels.backends import Backend
 from pallas_kernels.fused import Fused, Norm
 from pallas_kernels.products import fastest_linear
 
-# (q, k, v, a layer's state) -> (output, its new state), with arrays [*tokens, heads, d].
+# (heads, a layer's state) -> (the output [*tokens, q_heads, d], its new state).
 # It must be a pytree, such as a `jax.tree_util.Partial`, because each layer is jitted.
-type Attend = Callable[[Array, Array, Array, Any], tuple[Array, Any]]
+type Attend = Callable[[Heads, Any], tuple[Array, Any]]
 
 normal = nn.initializers.normal(0.02)
 
@@ -88,16 +89,15 @@ class Attention(nn.Module):
         config, tokens = self.config, x.shape[:-1]
         kv_heads, d = config.num_key_value_heads, config.head_dim
         group = config.num_attention_heads // kv_heads
-        # Each KV head's rows are its group's queries, then its key, then its value.
         fused = (kv_heads, group + 2, d)
         qkv = Linear(fused, config.qkv_bias, self.backend, name="qkv")(x, norm)
         qkv = qkv.reshape(*tokens, *fused)
-        q = qkv[..., :group, :].reshape(*tokens, kv_heads * group, d)
-        k, v = qkv[..., group, :], qkv[..., group + 1, :]
         if config.qk_norm:
+            q, k, v = jnp.split(qkv, [group, group + 1], axis=-2)
             q = RMSNorm(config.rms_norm_eps, name="q_norm")(q)
             k = RMSNorm(config.rms_norm_eps, name="k_norm")(k)
-        heads, state = attend(rotate(q), rotate(k), v, state)
+            qkv = jnp.concatenate([q, k, v], axis=-2)
+        heads, state = attend(Heads(qkv, rotate), state)
         out = Linear((config.hidden_size,), config.out_bias, self.backend, self.split, name="out")
         return out(heads.reshape(*tokens, kv_heads * group * d), residual=x), state
 

@@ -131,7 +131,7 @@ def weight_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     return {name: leaf.shape for name, leaf in flatten(jax.eval_shape(declare)).items()}
 
 
-_NO_ATTENTION = jax.tree_util.Partial(lambda q, k, v, state: (q, state))
+_NO_ATTENTION = jax.tree_util.Partial(lambda heads, state: (heads.apart()[0], state))
 
 
 def count_weights(

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxllm import arguments
 from jaxllm.model.config import Config
+from jaxllm.model.heads import Heads
 from pallas_kernels.backends import default_device
 
 Backend = Literal["auto", "cudnn", "xla"]
@@ -23,12 +24,9 @@ class WholeAttention:
 
     @jax.named_scope("whole_attention")
     def __call__(
-        self,
-        q: Float[Array, "batch length q_heads d"],
-        k: Float[Array, "batch length kv_heads d"],
-        v: Float[Array, "batch length kv_heads d"],
-        state: None,
+        self, heads: Heads, state: None
     ) -> tuple[Float[Array, "batch length q_heads d"], None]:
+        q, k, v = heads.apart()
         length, window = q.shape[1], self.sliding_window
         if self.fused:  # cuDNN's backward pass refuses some lengths
             q, k, v = (jnp.pad(x, ((0, 0), (0, -length % 64), (0, 0), (0, 0))) for x in (q, k, v))

@@ -7,7 +7,9 @@ from pallas_kernels.mosaic.move_rows import move_rows
 from pallas_kernels.mosaic.prefill import paged_prefill
 from pallas_kernels.mosaic.scaled_linear import scaled_linear
 from pallas_kernels.mosaic.summaries import score_summaries
+from pallas_kernels.mosaic.thresholds import thresholds
 from pallas_kernels.mosaic.top_k import top_k
+from pallas_kernels.mosaic.turn_and_write import turn_and_write
 
 __all__ = [
     "linear",
@@ -17,5 +19,7 @@ __all__ = [
     "paged_prefill",
     "scaled_linear",
     "score_summaries",
+    "thresholds",
     "top_k",
+    "turn_and_write",
 ]

@@ -78,7 +78,7 @@ def _kernel(plan: Plan, work: Work, out_ref: Ref, lse_ref: Ref = None) -> None:
             blocks.fetch(k_ref, split.head, runs, k.at[stage], k_ready.at[stage])
             blocks.fetch(v_ref, split.head, runs, v.at[stage], v_ready.at[stage])
 
-        plgpu.copy_gmem_to_smem(split.queries, q.at[pl.ds(0, work.q.shape[-2])], q_ready)
+        split.fetch_queries(q, q_ready)
         for stage, runs in enumerate([split.locate(step) for step in range(stages)]):
             pl.when(stage < steps)(functools.partial(fetch, runs, stage))
         plgpu.barrier_wait(q_ready)

@@ -28,7 +28,7 @@ from pallas_kernels.backends import product_blocks
 from pallas_kernels.fused import Fused
 from pallas_kernels.mosaic import softmax
 from pallas_kernels.mosaic.launch import launch_options
-from pallas_kernels.mosaic.pages import Ref, Scalar, operand, rem
+from pallas_kernels.mosaic.pages import Ref, Scalar, operand, rem, top_rows
 from pallas_kernels.mosaic.softmax import ROWS
 
 STAGES = 4
@@ -97,7 +97,8 @@ def _kernel(
 
 def _sums(x_ref: Ref, weight_ref: Ref, fused: Fused, tiles: list[pl.Slice]) -> Array:
     """The normalised rows times the weights' `tiles`, side by side."""
-    (rows, inputs), norm, width = x_ref.shape, fused.norm, int(tiles[0].size)
+    top = top_rows(x_ref.shape[0], lax.axis_index("tile"))
+    inputs, norm, width = x_ref.shape[1], fused.norm, int(tiles[0].size)
     scale_ref: Ref = norm and norm.scale
     columns = width * len(tiles)
     block = math.gcd(inputs, 256 if columns <= 48 else 128)
@@ -111,7 +112,7 @@ def _sums(x_ref: Ref, weight_ref: Ref, fused: Fused, tiles: list[pl.Slice]) -> A
             copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=ready.at[stage])
             for half, tile in enumerate(tiles):
                 copy(weight_ref.at[tile, span], weights.at[stage, pl.ds(half * width, width)])
-            copy(x_ref.at[:, span], xs.at[stage, pl.ds(0, rows)])
+            copy(x_ref.at[top, span], xs.at[stage, pl.ds(0, top.size)])
             if norm:
                 copy(scale_ref.at[span], scales.at[stage])
 

@@ -112,8 +112,7 @@ def _kernel(plan: Plan, work: Work, out_ref: Ref, lse_ref: Ref = None, *, shared
 
 def _load(split: Split, shared: _Shared, value_size: int) -> None:
     blocks, pool, last = split.plan.blocks, split.work.keys.k, split.steps - 1
-    top = shared.q.at[pl.ds(0, split.work.q.shape[-2])]
-    plgpu.copy_gmem_to_smem(split.queries, top, shared.q_ready)
+    split.fetch_queries(shared.q, shared.q_ready)
 
     @pl.loop(0, jnp.maximum(last, 0))
     def _whole(step: Scalar) -> None:

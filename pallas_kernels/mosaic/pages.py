@@ -43,10 +43,21 @@ def is_fp8(pool: Ref) -> bool:
     return pool.dtype.itemsize == 1
 
 
+def copied_rows(count: int) -> int:
+    """The height of a copy to an operand buffer. If its source is shorter than 8, zeros follow."""
+    return pl.cdiv(count, TILE_ROWS) * TILE_ROWS
+
+
+def top_rows(count: int, index: Scalar) -> pl.Slice:
+    """Such a copy's source. Pallas lets a slice pass the end only if its start is traced."""
+    return pl.ds(0 if count % TILE_ROWS == 0 else index * 0, copied_rows(count))
+
+
 def row_tiles(rows: Float[Array, "batch heads rows d"]) -> Float[Array, "batch heads tiles _ d"]:
     """Cuts rows into the tiles of a wgmma, padded to a height that can be copied."""
     batch, heads, count, d = rows.shape
-    tiles, height = pl.cdiv(count, ROWS), pl.cdiv(min(count, ROWS), TILE_ROWS) * TILE_ROWS
+    tiles, height = pl.cdiv(count, ROWS), copied_rows(min(count, ROWS))
+    height = count if count < TILE_ROWS else height
     rows = jnp.pad(rows, ((0, 0), (0, 0), (0, tiles * height - count), (0, 0)))
     return rows.reshape(batch, heads, tiles, height, d)
 

@@ -21,7 +21,7 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.fused import Fused
 from pallas_kernels.mosaic.launch import launch_options, split_count
-from pallas_kernels.mosaic.pages import TILE_ROWS, Ref, Scalar, operand, rem
+from pallas_kernels.mosaic.pages import TILE_ROWS, Ref, Scalar, copied_rows, operand, rem
 from pallas_kernels.mosaic.softmax import ROWS
 
 BLOCK = 128
@@ -40,11 +40,16 @@ def scaled_linear(
     interpret: bool,
 ) -> Float[Array, "rows results"]:
     (rows, inputs), outputs = x.shape, len(weight)
-    height = min(ROWS, pl.cdiv(rows, TILE_ROWS) * TILE_ROWS)
-    x = jnp.pad(fused.before(x), ((0, -rows % height), (0, 0)))
+    height = min(ROWS, copied_rows(rows))
+    if (norm := fused.norm) and x.dtype == jnp.bfloat16:  # float16 could overflow
+        # With the division after the product, the scale can join the kernel that makes x.
+        x, scales = x * norm.scale.astype(x.dtype), scales * norm.factors(x)
+    else:
+        x = fused.before(x)
+    x = jnp.pad(x, ((0, -rows % height if rows > TILE_ROWS else 0), (0, 0)))
     # With more rows, a wider tile reads x less often, and fewer blocks fit in a multiprocessor.
     width, stages, resident = (ROWS, 4, 4) if rows <= 16 or outputs % 128 else (128, 3, 2)
-    tiles, blocks = (len(x) // height, outputs // width), inputs // BLOCK
+    tiles, blocks = (pl.cdiv(rows, height), outputs // width), inputs // BLOCK
     most = split_count(math.prod(tiles), blocks // FEWEST_BLOCKS, resident)
     splits = max(count for count in range(1, most + 1) if blocks % count == 0)
     sums = plgpu.kernel(

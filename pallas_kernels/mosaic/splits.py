@@ -14,11 +14,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.mosaic import softmax
 from pallas_kernels.mosaic.launch import split_count
-from pallas_kernels.mosaic.pages import Blocks, Ref, Scalar, row_tiles, share
+from pallas_kernels.mosaic.pages import Blocks, Ref, Scalar, row_tiles, share, top_rows
 from pallas_kernels.mosaic.softmax import ROWS, Softmax
 from pallas_kernels.operands import Attended, Keys, Rule, as_operand
 from pallas_kernels.partials import merge
@@ -131,9 +132,10 @@ class Split:
         ]
         self.scale, self.out_scale = work.rule.scales()
 
-    @property
-    def queries(self) -> Ref:
-        return self._view(self.work.q, self.sequence, self.head, self.tile)
+    def fetch_queries(self, into: Ref, barrier: Ref) -> None:
+        top = top_rows(self.work.q.shape[3], self.tile)
+        queries = self._view(self.work.q, self.sequence, self.head, self.tile, top)
+        plgpu.copy_gmem_to_smem(queries, into.at[pl.ds(0, top.size)], barrier)
 
     def locate(self, step: Scalar | int) -> list[tuple[Scalar, Scalar]]:
         table = self._view(self.work.keys.table, self.sequence)
@@ -163,5 +165,5 @@ class Split:
         return softmax.mask(scores, lead, rule.window_left, self.plan.group, self.tile * ROWS)
 
     @staticmethod
-    def _view(ref: Ref, *index: Scalar) -> Ref:
+    def _view(ref: Ref, *index: Scalar | pl.Slice) -> Ref:
         return ref.at[index]

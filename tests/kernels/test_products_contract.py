@@ -65,7 +65,7 @@ def check(backend, *operands):
 @pytest.mark.parametrize("steps", STEPS, ids="-".join)
 def test_steps(backend, steps, fp8):
     """The ring of stages goes round more than once."""
-    check(backend, *problem(24, 64, 640, steps, fp8=fp8))
+    check(backend, *problem(3 if "gated" in steps else 24, 64, 640, steps, fp8=fp8))
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -95,7 +95,7 @@ def test_nan_stays_in_its_row(backend, fp8):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "fp8"), [(64, False), (1, True), (200, True)])
+@pytest.mark.parametrize(("rows", "fp8"), [(64, False), (1, False), (1, True), (200, True)])
 @pytest.mark.parametrize(("outputs", "inputs", "steps"), LLAMA)
 def test_llama_shapes(outputs, inputs, steps, rows, fp8):
     check("mosaic", *problem(rows, outputs, inputs, steps, fp8=fp8))
@@ -122,14 +122,14 @@ def kernels_in(rows, outputs, inputs, steps=(), fp8=False, dtype="bfloat16", bes
 def test_large_products_of_few_rows_lower_to_a_kernel(outputs, inputs, steps):
     for rows, fp8, dtype in [
         (64, False, "bfloat16"),
-        (16, False, "float16"),
+        (5, False, "float16"),
         (1, True, "bfloat16"),
     ]:
         assert kernels_in(rows, outputs, inputs, steps, fp8, dtype) == 1
 
 
 def test_other_products_are_left_to_xla():
-    assert not any(kernels_in(rows, 4096, 4096) for rows in (1, 20, 128))
+    assert not any(kernels_in(rows, 4096, 4096) for rows in (20, 128))
     assert not kernels_in(64, 1024, 1024) and not kernels_in(512, 4096, 4096, fp8=True)
     assert not kernels_in(64, 4096, 4096, dtype="float32")
     assert not kernels_in(64, 4096, 4096, beside="triton")

@@ -39,13 +39,14 @@ def test_a_whole_step_lowers_for_cuda(tokens):
     args = abstract_step(jaxllm.Config.named("llama-3.1-8b"), 256, 8, tokens)
     traced = runner.step.by_default.trace(*args, "mosaic")
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("custom_call @mosaic_gpu") == (1 if tokens == 8 else 2)
+    assert text.count("custom_call @mosaic_gpu") == (6 if tokens == 8 else 3)
 
 
 def compare_with_float32(backend, lengths, count, **options):
     """Returns the engine's stats. Each logprob must be as near to float32's as bfloat16 allows."""
     window = options.pop("sliding_window", None)
-    shape = {"hidden_size": 128, "head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    shape = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
+    shape["head_dim"] = options.pop("head_dim", 64)
     params = models.tiny(0, "bfloat16", **shape, max_position_embeddings=512, sliding_window=window)
     if tree := options.pop("tree", None):
         options["draft"] = jaxllm.DraftModel(similar(params), tree=tree)
@@ -75,11 +76,11 @@ def test_engine_on_the_interpreter():
 @pytest.mark.parametrize(
     "options",
     [
-        {"page_size": 16, "num_pages": 30},
-        {"cache_layout": "contiguous"},
+        {"page_size": 16, "num_pages": 30, "head_dim": 128},
+        {"cache_layout": "contiguous", "head_dim": 128},
         {"page_size": 32, "num_pages": 64, "kv_cache_dtype": "fp8", "kv_scales": (0.5, 0.25)},
         {"page_size": 16, "num_pages": 16, "sliding_window": 50},
-        {"page_size": 16, "num_pages": 40, "tree": (2, 2, 1)},
+        {"page_size": 16, "num_pages": 40, "tree": (2, 2, 1), "head_dim": 128},
         {"page_size": 16, "num_pages": 18, "sliding_window": 50, "tree": (1, 1, 1)},
         {
             "num_pages": 12,
@@ -134,6 +135,31 @@ def test_rocketkv_on_the_gpu(dtype):
 
 
 @pytest.mark.gpu
+def test_branches_of_one_cache_under_vmap():
+    """A kernel writes the pools in place, which must reach neither a sibling nor the original."""
+    params = models.tiny(0, "float16", hidden_size=128, head_dim=128)
+    cache = jaxllm.KVCache.create(params, 1, 64, backend="mosaic")
+    _, cache = jaxllm.prefill(params, cache, models.prompts(9), [9])
+    before, tokens = np.array(cache.pools[0].k), np.array([[40], [41], [42]])
+    step = functools.partial(jaxllm.decode_step, params, cache)
+    expected = [step(token)[0] for token in tokens]
+    np.testing.assert_allclose(jax.vmap(step)(tokens)[0], np.stack(expected), atol=0.03)
+    np.testing.assert_array_equal(cache.pools[0].k, before)
+
+
+@pytest.mark.gpu
+def test_filters_keep_the_same_tokens_on_a_kernel():
+    params = models.tiny(0, "float16", hidden_size=128, head_dim=128)
+    asked = {"temperature": 2, "top_k": 9, "top_p": 0.7, "seed": 0, "n": 64, "max_new_tokens": 1}
+    prompts = models.prompts(9)
+    drawn = {done.token_ids[0] for done in jaxllm.generate(params, prompts, **asked)}
+    logits = np.asarray(jaxllm.forward(params, prompts, backend="xla")[0, -1]) / 2
+    order = np.argsort(-logits)[:9]
+    count = np.searchsorted(np.cumsum(jax.nn.softmax(logits[order])), 0.7) + 1
+    assert count > 1 and drawn == set(order[:count])
+
+
+@pytest.mark.gpu
 def test_core_inside_jit_and_scan():
     params = models.tiny(0, "float16", hidden_size=128, head_dim=128)
     tokens = np.array(models.prompts(40, 40))
@@ -185,7 +211,7 @@ def test_a_step_of_64_rows_lowers_with_the_product_kernels(quantize):
     params = jax.eval_shape(lambda: jaxllm.init(config, KEY, dtype="bfloat16", quantize=quantize))
     traced = runner.step.by_default.trace(params, *abstract_step(config, 256, 64, 64)[1:], "mosaic")
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("custom_call @mosaic_gpu") == (6 if quantize else 5)  # the head is one more
+    assert text.count("custom_call @mosaic_gpu") == (7 if quantize else 6)  # the head is one more
 
 
 @pytest.mark.gpu
@@ -211,7 +237,7 @@ def test_the_product_kernels_in_the_model(quantize, sharded):
 @pytest.mark.gpu
 def test_speculation_under_shard_map():
     mesh = jax.make_mesh((1,), ("model",), devices=jax.devices()[:1])
-    stats = compare_with_float32("mosaic", [70], 40, tree=(2, 1), mesh=mesh)
+    stats = compare_with_float32("mosaic", [70], 40, tree=(2, 1), mesh=mesh, head_dim=128)
     assert 0 < stats.accepted_tokens < stats.drafted_tokens
 
 

@@ -38,7 +38,8 @@ def run(params, tokens, prompt_len, policy, dense_appends=0):
     def stored(rows):
         return rows.astype(jnp.dtype(policy.kt_cache_dtype or "float32")).astype(np.float64)
 
-    def attend(q, k, v, state):
+    def attend(heads, state):
+        q, k, v = heads.apart()
         padded = np.zeros(q.shape, np.float32)
         q, k, v = (np.asarray(x, np.float64)[:count] for x in (q, k, v))
         groups = q.reshape(len(q), k.shape[1], -1, q.shape[2])
