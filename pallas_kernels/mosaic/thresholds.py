@@ -37,8 +37,9 @@ def thresholds(
 ) -> Float32[Array, " rows"]:
     """Whole laps are read where they lie, if their rows start at multiples of 16 bytes."""
     rows, n = values.shape
-    whole = 0 if n % 4 else (n - 1) // LAP * LAP
+    whole = 0 if n % 4 else n // LAP * LAP
     rest = jnp.pad(values[:, whole:], ((0, 0), (0, -n % LAP)))
+    parts = [values] * (whole > 0) + [rest] * (whole < n)
     found = plgpu.kernel(
         _kernel,
         out_type=jax.ShapeDtypeStruct((rows,), jnp.int32),
@@ -52,7 +53,7 @@ def thresholds(
         num_threads=WORKERS,
         thread_name="worker",
         **launch_options("thresholds", interpret, reduces_across_warps=True),
-    )([values, rest] if whole else [rest], enough, by_count.astype(jnp.float32)[None])
+    )(parts, enough, by_count.astype(jnp.float32)[None])
     return lax.bitcast_convert_type(found, jnp.float32)
 
 

@@ -26,7 +26,7 @@ def check(backend, rows, n, by_count):
     np.testing.assert_array_equal(found, expected)
 
 
-@pytest.mark.parametrize(("n", "by_count"), [(259, True), (16_500, False)])
+@pytest.mark.parametrize(("n", "by_count"), [(259, True), (16_500, False), (32_768, True)])
 def test_thresholds(backend, n, by_count):
     check(backend, 3, n, by_count)
 
@@ -38,7 +38,7 @@ def test_whole_vocabularies(n, by_count):
     check("mosaic", 140, n, by_count)
 
 
-@pytest.mark.parametrize("n", [128_256, 259])
+@pytest.mark.parametrize("n", [128_256, 49_152, 259])
 def test_it_lowers_for_cuda(n):
     shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in ((64, n), (64,))]
     traced = jax.jit(functools.partial(thresholds, backend="mosaic")).trace(*shapes, True)
