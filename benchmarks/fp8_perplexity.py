@@ -1,4 +1,4 @@
-"""Perplexity with an fp8 cache and without, on the Python reference that ships with Python.
+"""Perplexity with an fp8 cache and with fp8 weights, on the reference that ships with Python.
 
 python benchmarks/fp8_perplexity.py [MODEL]
 """
@@ -34,7 +34,8 @@ def logprobs(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    params = jaxllm.load(parser.parse_args().model)
+    source = parser.parse_args().model
+    params = jaxllm.load(source)
     if params.tokenizer is None:
         parser.error("the model needs a tokenizer")
     ids = params.tokenizer.encode("\n".join(topics.values()))
@@ -42,6 +43,9 @@ def main() -> None:
     tokens = np.array([ids[start : start + LENGTH] for start in starts])
     plain, fp8 = (float(np.exp(-logprobs(params, tokens, t).mean())) for t in (None, "fp8"))
     print(f"perplexity: {params.dtype} cache {plain:.3f}, fp8 {fp8:.3f} ({fp8 / plain - 1:+.2%})")
+    scores = jaxllm.score(jaxllm.load(source, quantize="fp8"), tokens, np.full(WINDOWS, LENGTH))
+    small = float(np.exp(-scores.mean()))
+    print(f"perplexity: fp8 weights {small:.3f} ({small / plain - 1:+.2%})")
 
 
 if __name__ == "__main__":
