@@ -54,6 +54,8 @@ def batch(
         settings = [Path(model).absolute().name, sampling]
         if policy := engine.get("sparse"):
             settings.append(policies.describe(policy))
+        if quantize := loading.get("quantize"):
+            settings.append(quantize)
         rows = read_rows(source, ignore_unknown, settings)
         if resume:
             output.skip_done(rows)

@@ -13,9 +13,8 @@ from jaxllm.checkpoint.load import load
 from jaxllm.cli.flags import Quiet, Values, grouped
 from jaxllm.engine.options import Options
 from jaxllm.evaluation import ceilings, speed
-from jaxllm.model import fp8
 from jaxllm.model.config import SHAPES, Config
-from jaxllm.model.params import flatten, init
+from jaxllm.model.params import init, is_quantized
 from pallas_kernels.backends import default_device
 
 NO_GRAPHS = "--xla_gpu_enable_command_buffer="
@@ -67,7 +66,7 @@ def bench(
     count = params.mesh.size if params.mesh else 1
     bandwidth, flops = count * bandwidth, count * flops
     where = (f"{count} x " if count > 1 else "") + default_device().device_kind
-    weights = " with fp8 weights" if fp8.has_scales(flatten(params.weights)) else ""
+    weights = " with fp8 weights" if is_quantized(params) else ""
     print(f"{model}, {params.dtype}{weights}, on {where}, JAX {jax.__version__}")
     print(f"ceilings: reading {bandwidth / 1e9:,.0f} GB/s, products {flops / 1e9:,.0f} GFLOP/s")
     if profile and not devices.on_cpu():

@@ -1,12 +1,17 @@
 """Lets a command reuse what earlier ones compiled."""
 
 import os
+import re
 import tempfile
+import warnings
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from jaxllm.cli.terminal import tell
+
+UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for '(\w+)'")
 
 
 def turn_on() -> None:
@@ -23,3 +28,17 @@ def turn_on() -> None:
     jax.config.update("jax_compilation_cache_dir", str(folder))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    _drop_damaged_entries(folder)
+
+
+def _drop_damaged_entries(folder: Path) -> None:
+    """A kill can leave half an entry. JAX then warns and compiles, but never writes over it."""
+    show = warnings.showwarning
+
+    def drop_or_show(message: Warning | str, *rest: Any, **named: Any) -> None:
+        if not (match := UNREADABLE.match(str(message))):
+            return show(message, *rest, **named)
+        for entry in folder.glob(f"{match[1]}-*"):
+            entry.unlink(missing_ok=True)
+
+    warnings.showwarning = drop_or_show

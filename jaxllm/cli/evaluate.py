@@ -17,6 +17,7 @@ from jaxllm.cli.flags import Model, Quiet, Values, grouped
 from jaxllm.cli.terminal import printable
 from jaxllm.evaluation import quality, report, tasks
 from jaxllm.evaluation.questions import read_questions
+from jaxllm.model.params import is_quantized
 from pallas_kernels.backends import default_device
 
 POLICIES = (
@@ -98,6 +99,7 @@ def evaluate(
             found = {
                 "model": model,
                 "dtype": params.dtype.name,
+                "quantize": "fp8" if is_quantized(params) else None,
                 "device": default_device().device_kind,
                 "complete": len(answers) == len(runs) * len(questions),
                 "summaries": list(map(dataclasses.asdict, summaries)),

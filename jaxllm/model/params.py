@@ -44,6 +44,10 @@ class Params:
         return self.weights["embedding"].dtype
 
 
+def is_quantized(params: Params) -> bool:
+    return fp8.has_scales(flatten(params.weights))
+
+
 def check_params(params: object) -> None:
     if not isinstance(params, Params):
         raise TypeError(
@@ -58,7 +62,7 @@ def cast(params: Params, dtype: np.dtype | None) -> Params:
     if dtype is None:
         return params
     flat = flatten(params.weights)
-    types = weight_types(flat, dtype, fp8.has_scales(flat))
+    types = weight_types(flat, dtype, is_quantized(params))
     return dataclasses.replace(params, weights=nest({n: flat[n].astype(types[n]) for n in flat}))
 
 

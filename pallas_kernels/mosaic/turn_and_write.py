@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int
 
-from pallas_kernels.mosaic.launch import launch_options
+from pallas_kernels.mosaic.launch import indivisible, launch_options
 from pallas_kernels.mosaic.pages import Ref, div, rem
 
 type Pool = Float[Array, "pages kv_heads page_size d"]
@@ -31,17 +31,23 @@ def turn_and_write(
 ) -> tuple[Float[Array, "tokens q_heads d"], Pool, Pool]:
     """A target is `page * page_size + row`. One outside the pools writes nothing."""
     tokens, kv_heads, rows, d = fused.shape
-    k_ref, v_ref = jax.new_ref(k_pages), jax.new_ref(v_pages)
     turns = jnp.concatenate([cos, cos, -sin, sin], axis=1).reshape(tokens, 2, d)
-    q = plgpu.kernel(
+    kernel = plgpu.kernel(
         _kernel,
         out_type=jax.ShapeDtypeStruct((tokens, kv_heads, rows - 2, d), fused.dtype),
         scratch_types=[plgpu.SMEM(((rows + 1) * d,), fused.dtype)],
         grid=(tokens * kv_heads,),
         grid_names=("block",),
         **launch_options("turn_and_write", interpret),
-    )(fused.reshape(tokens, kv_heads, rows * d), turns, targets, k_ref, v_ref)
-    return q.reshape(tokens, -1, d), jax.freeze(k_ref), jax.freeze(v_ref)
+    )
+
+    @indivisible
+    def run(k_pages: Pool, v_pages: Pool, *inputs: Array) -> tuple[Array, Pool, Pool]:
+        k_ref, v_ref = jax.new_ref(k_pages), jax.new_ref(v_pages)
+        q = kernel(*inputs, k_ref, v_ref)
+        return q.reshape(tokens, -1, d), jax.freeze(k_ref), jax.freeze(v_ref)
+
+    return run(k_pages, v_pages, fused.reshape(tokens, kv_heads, rows * d), turns, targets)
 
 
 def _kernel(

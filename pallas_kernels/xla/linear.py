@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.fused import Fused
@@ -26,7 +27,7 @@ def scaled_linear(
     fused: Fused,
     out_dtype: np.dtype,
 ) -> Float[Array, "*rows results"]:
-    """Before its scales, a sum may be too large for float16."""
-    x, weight = fused.before(x), weight.astype(x.dtype)
+    """Before its scales, a sum may be too large for float16, and a gradient too small for fp8."""
+    x, weight = fused.before(x), lax.stop_gradient(weight).astype(x.dtype)
     sums = jnp.tensordot(x, weight, (-1, -1), preferred_element_type=jnp.float32)
     return fused.after((sums * scales).astype(out_dtype))

@@ -66,6 +66,13 @@ def test_generation(small):
         jaxllm.Engine(small).update_params(widened(small))
 
 
+def test_gradients_pass_through_the_frozen_matrices(small):
+    gradient = jax.grad(lambda p: jaxllm.score(p, np.arange(9)[None], np.array([9])).sum())
+    found, expected = gradient(small).weights, gradient(widened(small)).weights
+    np.testing.assert_allclose(found["embedding"], expected["embedding"], atol=1e-4)
+    assert not found["head"].astype("float32").any()
+
+
 def test_a_mesh(small, folder):
     mesh = jax.make_mesh((2,), ("model",), devices=jax.devices()[:2])
     spread, tokens = jaxllm.load(folder, mesh=mesh, quantize="fp8"), np.arange(9)[None]

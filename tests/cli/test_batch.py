@@ -92,6 +92,13 @@ def test_an_output_is_never_lost(batch, cli, tmp_path):
     assert batch(seeded(3), "--overwrite").status == 0 and batch.out.read_bytes() == before
 
 
+def test_resuming_with_other_weights_is_refused(batch):
+    batch(seeded(2))
+    before = batch.out.read_bytes()
+    assert batch(seeded(3), "--resume", "--quantize", "fp8").status == 2
+    assert batch.out.read_bytes() == before
+
+
 def test_resuming_from_any_cut(batch):
     batch(seeded(5))
     whole = batch.out.read_bytes()

@@ -121,6 +121,9 @@ def test_a_second_command_reuses_what_the_first_compiled(folder, tmp_path):
     first, second = run(tmp_path), run(tmp_path)
     assert hit not in first.stderr and hit in second.stderr and first.stdout == second.stdout
     assert hit in run(tmp_path / "b", JAX_COMPILATION_CACHE_DIR=str(tmp_path / "jaxllm")).stderr
+    for entry in tmp_path.glob("jaxllm/jit__step*"):
+        entry.write_bytes(entry.read_bytes()[:100])
+    assert "Warning" not in run(tmp_path).stderr and hit in run(tmp_path).stderr
     (tmp_path / "file").touch()
     unwritable = run(tmp_path / "file")
     assert unwritable.stdout == first.stdout and "are not kept" in unwritable.stderr

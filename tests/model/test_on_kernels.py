@@ -42,6 +42,27 @@ def test_a_whole_step_lowers_for_cuda(tokens):
     assert text.count("custom_call @mosaic_gpu") == (6 if tokens == 8 else 3)
 
 
+@pytest.mark.parametrize("around", ["map", "checkpoint", "map of vmap"])
+def test_kernels_that_write_in_place_lower_inside_a_gradient(around):
+    params = models.tiny(0, "bfloat16", hidden_size=128, head_dim=128, num_hidden_layers=1)
+
+    def loss(weight, tokens):
+        cache = jaxllm.KVCache.create(params, 1, 64, backend="mosaic")
+        _, cache = jaxllm.verify(params, cache, tokens)
+        cache = jaxllm.rewind(cache, 2, np.array([[1]]), np.array([1]))
+        return weight * jaxllm.decode_step(params, cache, tokens[:, 0])[0].sum()
+
+    def total(weight, tokens):
+        if around == "checkpoint":
+            return jax.checkpoint(loss)(weight, tokens[0])
+        return jax.lax.map(
+            lambda t: loss(weight, t), tokens, batch_size=2 if "vmap" in around else None
+        ).sum()
+
+    traced = jax.jit(jax.grad(total)).trace(1.0, np.ones((4, 1, 2), int))
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
 def compare_with_float32(backend, lengths, count, **options):
     """Returns the engine's stats. Each logprob must be as near to float32's as bfloat16 allows."""
     window = options.pop("sliding_window", None)
