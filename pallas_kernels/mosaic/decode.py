@@ -3,7 +3,8 @@
 The warpgroup keeps `STAGES` blocks in flight. It waits on a stage's barrier before reading the
 stage, and refills the stage only after the wgmma that read it has finished, so no barrier is
 needed in the other direction. A block of fp8, or of pages too short for the layout that wgmma
-reads, is first unpacked into a buffer of its own.
+reads, is first unpacked into a buffer of its own. That happens while the other product runs: a
+block's values during its scores, and the next block's keys during its weighing.
 """
 
 import functools
@@ -21,7 +22,6 @@ from pallas_kernels.mosaic.pages import (
     Ref,
     Scalar,
     clear_tail,
-    is_fp8,
     operand,
     rem,
     strips,
@@ -33,7 +33,6 @@ from pallas_kernels.operands import Attended, Keys, Rule
 from pallas_kernels.slots import Tree
 
 STAGES = 2
-FP8_STAGES = 3
 
 type _State = tuple[Softmax, Float[Array, "rows d"]]
 
@@ -64,7 +63,6 @@ def paged_decode(
 def _kernel(plan: Plan, work: Work, out_ref: Ref, lse_ref: Ref = None) -> None:
     split, blocks, k_ref, v_ref = Split(plan, work), plan.blocks, work.keys.k, work.keys.v
     d, steps = out_ref.shape[-1], split.steps
-    stages = FP8_STAGES if is_fp8(k_ref) else STAGES
 
     def attend(
         q: Ref, k: Ref, v: Ref, q_ready: Ref, k_ready: Ref, v_ready: Ref, *unpacked: Ref
@@ -79,16 +77,20 @@ def _kernel(plan: Plan, work: Work, out_ref: Ref, lse_ref: Ref = None) -> None:
             blocks.fetch(v_ref, split.head, runs, v.at[stage], v_ready.at[stage])
 
         split.fetch_queries(q, q_ready)
-        for stage, runs in enumerate([split.locate(step) for step in range(stages)]):
+        for stage, runs in enumerate([split.locate(step) for step in range(STAGES)]):
             pl.when(stage < steps)(functools.partial(fetch, runs, stage))
         plgpu.barrier_wait(q_ready)
 
+        def unpack_keys(step: Scalar) -> None:
+            pl.when(step < steps)(lambda: acquire(k, k_ready, rem(step, STAGES), unpacked[0]))
+
         def fold(step: Scalar, state: _State) -> _State:
             running, out = state
-            stage = rem(step, stages)
-            upcoming = split.locate(step + stages)  # early, so that the wait hides the lookup
+            stage = rem(step, STAGES)
+            upcoming = split.locate(step + STAGES)  # early, so that the wait hides the lookup
             keys, values = unpacked or (k.at[stage], v.at[stage])
-            acquire(k, k_ready, stage, keys)
+            if not unpacked:
+                plgpu.barrier_wait(k_ready.at[stage])
 
             def score(acc: Ref) -> Float[Array, "rows block"]:
                 plgpu.wgmma(acc, q, keys.transpose((1, 0)))
@@ -96,22 +98,33 @@ def _kernel(plan: Plan, work: Work, out_ref: Ref, lse_ref: Ref = None) -> None:
                 clear_tail(values, split.live(step))
                 return acc[...]
 
+            def refill() -> None:
+                pl.when(step + STAGES < steps)(functools.partial(fetch, upcoming, stage))
+
+            def look_ahead() -> None:
+                refill()
+                unpack_keys(step + 1)
+
             scores = pl.run_scoped(score, plgpu.ACC((ROWS, BLOCK), jnp.float32))
-            running, weights, decay = running.add(split.masked(scores, step), split.scale)
+            running, weights, decay = running.add(_masked(split, scores, step), split.scale)
+            if unpacked:
+                return running, softmax.weigh(out, decay, weights, values, meanwhile=look_ahead)
             out = softmax.weigh(out, decay, weights, values)
-            pl.when(step + stages < steps)(functools.partial(fetch, upcoming, stage))
+            refill()
             return running, out
 
+        if unpacked:
+            unpack_keys(jnp.int32(0))
         return lax.fori_loop(0, steps, fold, (split.begin(), softmax.zeros(d)))
 
     running, out = pl.run_scoped(
         attend,
         operand((ROWS, d), work.q.dtype),
-        blocks.ring(stages, k_ref),
-        blocks.ring(stages, v_ref),
+        blocks.ring(STAGES, k_ref),
+        blocks.ring(STAGES, v_ref),
         plgpu.Barrier(),
-        blocks.barriers(stages),
-        blocks.barriers(stages),
+        blocks.barriers(STAGES),
+        blocks.barriers(STAGES),
         *[operand((BLOCK, d), work.q.dtype)] * (2 if blocks.needs_unpacking(k_ref) else 0),
     )
 
@@ -128,3 +141,13 @@ def _kernel(plan: Plan, work: Work, out_ref: Ref, lse_ref: Ref = None) -> None:
         plgpu.wait_smem_to_gmem(0)
 
     pl.run_scoped(store, *(plgpu.SMEM(strip.shape, strip.dtype) for strip, _ in parts))
+
+
+def _masked(
+    split: Split, scores: Float[Array, "rows block"], step: Scalar
+) -> Float[Array, "rows block"]:
+    """Without a window, every row sees all of a block that ends before the first query."""
+    mask = functools.partial(split.masked, step=step)
+    if split.work.rule.window_left >= 0:
+        return mask(scores)
+    return lax.cond(split.live(step) - split.plan.q_len < BLOCK, mask, lambda x: x, scores)

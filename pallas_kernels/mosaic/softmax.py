@@ -1,6 +1,7 @@
 """The online softmax of one warpgroup, over 64 rows held in registers."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -41,11 +42,13 @@ def weigh(
     decay: Float[Array, " rows"],
     weights: Float[Array, "rows block"],
     values: Any,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> Float[Array, "rows d"]:
     """Adds a block's weighted values to the output. They have been read when it returns."""
 
     def product(acc: Any) -> None:
         plgpu.wgmma(acc, weights.astype(values.dtype), values)
+        meanwhile()
 
     return pl.run_state(product)(plgpu.ACC.init(scale_rows(out, decay)))
 

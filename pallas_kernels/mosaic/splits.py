@@ -4,6 +4,9 @@ The grid is (sequence, split, KV head, row tile). The rows are the queries that 
 `q_len * group` of them, so every key is read once for 64 rows. They fill the top of a wgmma; the
 rows below hold leftovers that no result depends on. A split takes an equal share of the
 sequence's real blocks, and XLA merges the splits by their softmax denominators.
+
+If the table has room for long sequences and the batch leaves each few splits, the grid's first
+axis runs over the pieces of `pieces.py` instead.
 """
 
 import dataclasses
@@ -17,16 +20,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.mosaic import softmax
+from pallas_kernels.mosaic import pieces, softmax
 from pallas_kernels.mosaic.launch import split_count
 from pallas_kernels.mosaic.pages import Blocks, Ref, Scalar, row_tiles, share, top_rows
 from pallas_kernels.mosaic.softmax import ROWS, Softmax
 from pallas_kernels.operands import Attended, Keys, Rule, as_operand
 from pallas_kernels.partials import merge
-from pallas_kernels.slots import Tree, first_visible
+from pallas_kernels.slots import Tree, first_visible, usable_lens
 
 BLOCK = 64
 FEWEST_BLOCKS = 2  # that a split of the longest possible sequence takes
+LONG = 4096  # up to this many slots, waiting for a sequence costs little more than a merge
 AXES = ("sequence", "split", "head", "tile")
 
 
@@ -37,6 +41,7 @@ class Work(NamedTuple):
     keys: Keys
     tree: list[Int[Array, "batch tiles rows"]]
     rule: Rule
+    spans: Int[Array, "pieces 3"] | None
 
 
 class Plan(NamedTuple):
@@ -66,13 +71,20 @@ def decode_in_splits(
     splits: int | None,
 ) -> Attended:
     """`launch` runs a kernel of which `resident` blocks fit in a multiprocessor."""
-    keys = keys.bounded()
+    lens, keys = keys.lens.astype(jnp.int32), keys.bounded()
     (batch, q_len, q_heads, d), kv_heads = q.shape, keys.heads
     group = q_heads // kv_heads
     tiles = pl.cdiv(q_len * group, ROWS)
+    blocks, spans, places = Blocks(BLOCK, keys.page_size, keys.pages, keys.layout), None, None
     if splits is None:
-        most = keys.table.shape[1] * keys.page_size // (FEWEST_BLOCKS * BLOCK)
-        splits = split_count(batch * kv_heads * tiles, most, resident)
+        slots = keys.table.shape[1] * keys.page_size
+        splits = split_count(batch * kv_heads * tiles, slots // (FEWEST_BLOCKS * BLOCK), resident)
+        at_once = split_count(kv_heads * tiles, batch * pieces.MOST, resident)
+        may_be_long = slots > LONG and not 0 <= rule.window_left < LONG
+        if may_be_long and splits < min(at_once, pieces.MOST):
+            origins = blocks.align(first_visible(keys.lens - q_len, rule.window_left))
+            (spans, places), splits = pieces.cut(blocks.count(origins, keys.lens), at_once), 1
+    merges = splits > 1 or places is not None
 
     rows = as_operand(q, keys.k).reshape(batch, q_len, kv_heads, group, d).swapaxes(1, 2)
     rows = row_tiles(rows.reshape(batch, kv_heads, q_len * group, d))
@@ -80,16 +92,19 @@ def decode_in_splits(
         sinks = _columns(jnp.tile(rule.sinks.reshape(kv_heads, group), q_len))
         rule = dataclasses.replace(rule, sinks=sinks)
     plan = Plan(
-        grid=(batch, splits, kv_heads, tiles),
+        grid=(batch if spans is None else len(spans), splits, kv_heads, tiles),
         q_len=q_len,
         group=group,
-        blocks=Blocks(BLOCK, keys.page_size, keys.pages, keys.layout),
-        out_dtype=rule.out_dtype if splits == 1 else jnp.float32,
-        writes_lse=splits > 1 or rule.return_lse,
+        blocks=blocks,
+        out_dtype=jnp.float32 if merges else rule.out_dtype,
+        writes_lse=merges or rule.return_lse,
     )
-    work = Work(rows, keys, [] if tree is None else _tree_columns(tree, group), rule)
+    keys = dataclasses.replace(keys, lens=lens)  # `Split` bounds them, which saves XLA a kernel
+    work = Work(rows, keys, [] if tree is None else _tree_columns(tree, group), rule, spans)
     out, *lse = (x[:, :, :, :, : plan.height] for x in launch(plan, work))
-    if splits > 1:
+    if places is not None:
+        out, lse[0] = (x.at[places, 0].get(mode="promise_in_bounds") for x in (out, lse[0]))
+    if merges:
         out, lse[0] = merge(out, lse[0], axis=1)
 
     def like_q(x: Array, *size: int) -> Array:
@@ -119,13 +134,15 @@ class Split:
 
     def __init__(self, plan: Plan, work: Work) -> None:
         self.plan, self.work, blocks = plan, work, plan.blocks
-        self.here = self.sequence, self.index, self.head, self.tile = tuple(
-            map(lax.axis_index, AXES)
-        )
-        self.kv_len = work.keys.lens[self.sequence]
+        self.here = self.sequence, index, self.head, self.tile = tuple(map(lax.axis_index, AXES))
+        if work.spans is not None:
+            self.sequence, first_block, self.steps = (work.spans[self.here[0], i] for i in range(3))
+        self.kv_len = usable_lens(work.keys.lens[self.sequence], work.keys.table, blocks.page_size)
         self.first_query = self.kv_len - plan.q_len
         origin = blocks.align(first_visible(self.first_query, work.rule.window_left))
-        first_block, self.steps = share(blocks.count(origin, self.kv_len), self.index, plan.grid[1])
+        if work.spans is None:
+            first_block, self.steps = share(blocks.count(origin, self.kv_len), index, plan.grid[1])
+        self.leads = (index if work.spans is None else first_block) == 0
         self.start = origin + first_block * BLOCK
         self.tree = [
             softmax.load_column(self._view(x, self.sequence, self.tile)) for x in work.tree
@@ -149,7 +166,7 @@ class Split:
         """The first split takes the sinks."""
         if (sinks := self.work.rule.sinks) is None:
             return Softmax.empty()
-        absent = jnp.where(self.index == 0, jnp.float32(0), jnp.float32(-jnp.inf))
+        absent = jnp.where(self.leads, jnp.float32(0), jnp.float32(-jnp.inf))
         return Softmax.of_sinks(
             softmax.load_column(self._view(sinks, self.head, self.tile)) + absent
         )
