@@ -4,6 +4,8 @@ Grid: (tile of rows, tile of outputs, split of the inputs), one warpgroup each. 
 wgmma's left operand, which alone can come from registers, where they are widened. So the sums come
 out transposed. Widening hides behind reading only if several blocks share a multiprocessor, which
 is what the splits are for. XLA adds them up, and applies the scales and the fused steps.
+A norm's division comes after the product too: while their first stages arrive, some blocks each
+find the factor for a row.
 
 The warpgroup keeps its stages in flight as that of `linear.py` does.
 """
@@ -41,20 +43,21 @@ def scaled_linear(
 ) -> Float[Array, "rows results"]:
     (rows, inputs), outputs = x.shape, len(weight)
     height = min(ROWS, copied_rows(rows))
-    if (norm := fused.norm) and x.dtype == jnp.bfloat16:  # float16 could overflow
-        # With the division after the product, the scale can join the kernel that makes x.
-        x, scales = x * norm.scale.astype(x.dtype), scales * norm.factors(x)
-    else:
-        x = fused.before(x)
+    norm = fused.norm if x.dtype == jnp.bfloat16 else None  # float16 could overflow
+    # Without the division, the norm can join the kernel that makes x.
+    x, plain = (x * norm.scale.astype(x.dtype), x) if norm else (fused.before(x), None)
     x = jnp.pad(x, ((0, -rows % height if rows > TILE_ROWS else 0), (0, 0)))
     # With more rows, a wider tile reads x less often, and fewer blocks fit in a multiprocessor.
     width, stages, resident = (ROWS, 4, 4) if rows <= 16 or outputs % 128 else (128, 3, 2)
     tiles, blocks = (pl.cdiv(rows, height), outputs // width), inputs // BLOCK
     most = split_count(math.prod(tiles), blocks // FEWEST_BLOCKS, resident)
     splits = max(count for count in range(1, most + 1) if blocks % count == 0)
-    sums = plgpu.kernel(
-        functools.partial(_kernel, blocks // splits),
-        out_type=jax.ShapeDtypeStruct((splits, tiles[0], outputs, height), jnp.float32),
+    sums, factors = plgpu.kernel(
+        functools.partial(_kernel, blocks // splits, norm.epsilon if norm else 0),
+        out_type=[
+            jax.ShapeDtypeStruct(shape, jnp.float32)
+            for shape in ((splits, tiles[0], outputs, height), (rows,))
+        ],
         scratch_types=[
             operand((stages, height, BLOCK), x.dtype),
             operand((stages, width, BLOCK), weight.dtype),
@@ -62,15 +65,25 @@ def scaled_linear(
         ],
         grid=(*tiles, splits),
         grid_names=AXES,
-        **launch_options("scaled_linear", interpret),
-    )(x, weight)
+        **launch_options("scaled_linear", interpret, reduces_across_warps=bool(norm)),
+    )(x, weight, plain)
+    scales = scales * factors[:, None] if norm else scales
     # As plain additions, they join the kernel that XLA makes of the steps after them.
     y = functools.reduce(jnp.add, jnp.unstack(sums)).swapaxes(1, 2).reshape(-1, outputs)[:rows]
     return fused.after((y * scales).astype(out_dtype))
 
 
 def _kernel(
-    steps: int, x_ref: Ref, weight_ref: Ref, out_ref: Ref, xs: Ref, weights: Ref, ready: Ref
+    steps: int,
+    epsilon: float,
+    x_ref: Ref,
+    weight_ref: Ref,
+    plain_ref: Ref,
+    out_ref: Ref,
+    factors_ref: Ref,
+    xs: Ref,
+    weights: Ref,
+    ready: Ref,
 ) -> None:
     row_tile, tile, split = map(lax.axis_index, AXES)
     (stages, height, _), width = xs.shape, weights.shape[1]
@@ -98,5 +111,14 @@ def _kernel(
 
     for stage in range(min(stages, steps)):
         fetch(stage, stage)
+    if plain_ref is not None:
+        count, inputs = plain_ref.shape
+        first = jnp.where(row_tile + split == 0, tile, count)
+
+        @pl.loop(first, count, step=weight_ref.shape[0] // width)
+        def _norm(row: Scalar) -> None:
+            squares = jnp.square(plain_ref[row].astype(jnp.float32)).sum()
+            factors_ref[row] = lax.rsqrt(squares / inputs + epsilon)
+
     sums = pl.run_scoped(multiply, plgpu.ACC((width, height), jnp.float32))
     out_ref[split, row_tile, outputs] = sums
