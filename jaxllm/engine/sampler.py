@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float32, Int, UInt8
+import numpy as np
+from jaxtyping import Array, Bool, Float32, Int, UInt8, UInt32
 
 from jaxllm.decoding import sampling
 from jaxllm.decoding.sampling import NOT_FINITE, Settings
@@ -22,7 +23,7 @@ class Sampler:
         self,
         chunks: Sequence[Chunk],
         logits: Float32[Array, "rows vocab"],
-        positions: Int[Array, " rows"],
+        positions: Int[Array | np.ndarray, " rows"],
         inputs: Int[Array, " rows"],
         greedy: Int[Array, " max_rows"],
     ) -> tuple[Int[Array, " max_rows"], Float32[Array, " rows"] | None]:
@@ -36,14 +37,39 @@ class Sampler:
         seen = self._nothing_seen[rows]
         if (penalties != 1).any():
             seen = jnp.asarray(self._seen.bits(chunks, rows))
-        scaled, odds, floors = _temper(logits, settings, penalties, seen, inputs)
-        if (settings.top_k > 0).any():
-            floors = _raise(odds, floors, settings, True, self._backend)
-        if new or (settings.top_p < 1).any():
-            floors = _raise(odds, floors, settings, False, self._backend)
-        drawn, logprobs = _draw(scaled, odds, floors, settings, positions, greedy)
+        if self._backend != "xla":
+            table = np.column_stack([x.view(np.uint32) for x in (*settings, penalties, positions)])
+            drawn, logprobs = _at_once(logits, table, seen, inputs, greedy, self._backend)
+        else:
+            scaled, odds, floors = _temper(logits, settings, penalties, seen, inputs)
+            if (settings.top_k > 0).any():
+                floors = _raise(odds, floors, settings, True, "xla")
+            if new or (settings.top_p < 1).any():
+                floors = _raise(odds, floors, settings, False, "xla")
+            drawn, logprobs = _draw(scaled, odds, floors, settings, positions, greedy)
         logprobs.copy_to_host_async()
         return drawn, logprobs
+
+
+@jax.jit(static_argnames="backend")
+def _at_once(
+    logits: Float32[Array, "rows vocab"],
+    table: UInt32[Array, "rows 9"],
+    seen_bits: UInt8[Array, "rows bytes"],
+    inputs: Int[Array, " rows"],
+    greedy: Int[Array, " max_rows"],
+    backend: Backend,
+) -> tuple[Int[Array, " max_rows"], Float32[Array, " rows"]]:
+    """All stages, for a kernel that skips a filter by itself.
+
+    The host's arrays come as the columns of one, since the GPU waits for each copy in turn.
+    """
+    real, whole = table.view(jnp.float32).T, table.view(jnp.int32).T
+    settings = Settings(real[0], whole[1], real[2], real[3], table[:, 4:6], whole[6])
+    scaled, odds, floors = _temper(logits, settings, real[7], seen_bits, inputs)
+    for by_count in (True, False):
+        floors = _raise(odds, floors, settings, by_count, backend)
+    return _draw(scaled, odds, floors, settings, whole[8], greedy)
 
 
 @jax.jit

@@ -8,6 +8,7 @@ from scipy import special, stats
 
 import jaxllm
 from jaxllm.decoding import sampling
+from jaxllm.engine import runner, sampler
 from tests import models
 
 DRAWS = 20_000
@@ -112,3 +113,22 @@ def test_one_seed_does_not_tie_prompts_together(params):
 def test_unseeded_samples_differ(params):
     a, b = jaxllm.generate(params, ["a", "a"], temperature=2, max_new_tokens=20)
     assert a.token_ids != b.token_ids
+
+
+def test_all_stages_at_once_draw_what_they_draw_one_by_one(params, monkeypatch):
+    """The first is how a kernel is served; here XLA's search stands in for it."""
+    each = [
+        jaxllm.Sampling(temperature=3, top_k=20, top_p=0.8, seed=2**40 + 1, n=2),
+        jaxllm.Sampling(temperature=2, min_p=0.3, repetition_penalty=1.5, seed=1),
+        jaxllm.Sampling(temperature=0, repetition_penalty=2),
+    ]
+    asked = {"sampling": each, "max_new_tokens": 6, "logprobs": True}
+    prompts = models.prompts(5, 9, 7)
+    expected = jaxllm.generate(params, prompts, **asked)
+    calls, at_once = [], sampler._at_once
+    monkeypatch.setattr(runner, "Sampler", lambda size, _: sampler.Sampler(size, "mosaic"))
+    monkeypatch.setattr(sampler, "_at_once", lambda *a: calls.append(1) or at_once(*a[:-1], "xla"))
+    for found, staged in zip(jaxllm.generate(params, prompts, **asked), expected, strict=True):
+        assert found.token_ids == staged.token_ids
+        np.testing.assert_allclose(found.logprobs, staged.logprobs, atol=1e-5)
+    assert len(calls) == 6

@@ -181,6 +181,24 @@ def test_filters_keep_the_same_tokens_on_a_kernel():
 
 
 @pytest.mark.gpu
+def test_a_warm_engine_mixes_long_and_short_requests(compilations):
+    """Its table is wide, so decode cuts the batch into pieces."""
+    sizes = {"hidden_size": 128, "head_dim": 128, "num_attention_heads": 16}
+    params = models.tiny(0, "float16", num_key_value_heads=16, num_hidden_layers=1, **sizes)
+    engine = jaxllm.Engine(params, max_batch_size=4, max_seq_len=8192, max_num_tokens=64)
+    engine.warmup()
+    compilations.clear()
+    prompts = models.prompts(5, 700, 70, 1)
+    asked = {"max_new_tokens": 30, "temperature": 1, "top_p": 0.9, "logprobs": True, "seed": 0}
+    results = engine.generate(prompts, ignore_eos=True, **asked)
+    assert compilations == []
+    for done in results[1:3]:
+        tokens = np.array([done.prompt_token_ids + done.token_ids])
+        expected = jaxllm.score(params, tokens, np.array([tokens.size]), backend="xla")[0, -30:]
+        np.testing.assert_allclose(done.logprobs, expected, atol=0.05)
+
+
+@pytest.mark.gpu
 def test_core_inside_jit_and_scan():
     params = models.tiny(0, "float16", hidden_size=128, head_dim=128)
     tokens = np.array(models.prompts(40, 40))
