@@ -57,8 +57,8 @@ class PagedAttention:
             backend=self.backend,
         )
         decoded = self._decode(q[:count], pools, jnp.where(leading, batch.kv_lens[:count], 0))
-        # Each kernel gives zeros in the other's rows.
-        return out.at[:count].add(decoded)
+        # XLA makes a scatter in place, where it would copy `out` to add to a slice of it.
+        return out.at[jnp.where(leading, jnp.arange(count), len(q))].set(decoded, mode="drop")
 
     def _decodes(self, count: int) -> Bool[Array, " rows"]:
         """The leading sequences of one token each go to the decode kernel, which suits them."""

@@ -107,8 +107,7 @@ class PoolFormat:
         return tuple(map(layer, range(config.num_hidden_layers)))
 
     def _zeros(self, shape: tuple[int, ...], dtype: DTypeLike, head_axis: int) -> Array:
-        sharding = self.split.sharding(self.split.spec(head_axis))
-        return jnp.zeros(shape, dtype) if sharding is None else _zeros_on(sharding, shape, dtype)
+        return _zeros_on(self.split.sharding(self.split.spec(head_axis)), shape, dtype)
 
     @property
     def _summary(self) -> tuple[int, np.dtype]:
@@ -123,9 +122,10 @@ class PoolFormat:
 
 
 @jax.jit(static_argnums=(0, 1, 2))
-def _zeros_on(sharding: NamedSharding, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+def _zeros_on(sharding: NamedSharding | None, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """No device ever holds more than its share."""
-    return jax.device_put(jnp.zeros(shape, dtype), sharding)
+    zeros = jnp.zeros(shape, dtype)
+    return zeros if sharding is None else jax.device_put(zeros, sharding)
 
 
 def _checked_scales(

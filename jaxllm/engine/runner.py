@@ -86,7 +86,7 @@ class Runner:
         else:
             on_device = isinstance(leaf, jax.Array)
             self._device = next(iter(leaf.devices())) if on_device else default_device()
-        self.params = self._put(params, specs(params))
+        self.params = self._put(params, specs(params) if params.mesh else None)
 
     def _put(self, tree: Any, layout: Any = None) -> Any:
         """Whether an array is committed is part of what a compilation is keyed on, so all that

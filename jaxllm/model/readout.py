@@ -25,9 +25,11 @@ class Readout(NamedTuple):
     backend: Backend
 
     def logits(self) -> Float32[Array, "*tokens vocab"]:
-        operands = self.hidden[-1], self.head, self.scales
-        share = fastest_linear(*operands, out_dtype=LOGITS, beside=self.backend)
-        return self.split.joined(share, axis=-1)
+        x = self.hidden[-1]
+        if x.shape[:-1] == (1,) and self.scales is None and self.backend != "xla":
+            x = jnp.pad(x, ((0, 7), (0, 0)))  # for one row, XLA would widen the whole head
+        share = fastest_linear(x, self.head, self.scales, out_dtype=LOGITS, beside=self.backend)
+        return self.split.joined(share[: len(self.hidden[-1])], axis=-1)
 
     def logprobs(
         self, targets: Int[Array, "*tokens"], temperature: Float32[Array, "*#tokens"]

@@ -70,7 +70,8 @@ def run_model(params: Params, *inputs: Any, remat: bool = False, backend: Backen
 
 
 def bytes_per_device(params: Params) -> int:
-    parts = split_of(params).parts
+    if (parts := split_of(params).parts) == 1:
+        return devices.nbytes(params)
 
     def held(spec: P, weight: Array) -> int:
         return devices.nbytes(weight) // (parts if MODEL in spec else 1)
