@@ -58,15 +58,19 @@ def reference(
     return (weights @ values.swapaxes(0, 1) / weights.sum(-1, keepdims=True)).reshape(q.shape)
 
 
+def check(out: Any, rows: Any, expected: np.ndarray) -> None:
+    found = np.asarray(out.reshape(-1, *expected.shape[1:])[np.asarray(rows)], np.float32)
+    error = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    if not error.max() < TOLERANCE:
+        raise ArithmeticError(f"the result is off by {error.max():.2g}")
+
+
 def seconds(
     run: Callable[..., Array], args: tuple[Any, ...], rows: Any, expected: np.ndarray
 ) -> float:
     """Checks the given rows of the result, then takes the median time of all its kernels."""
     run = jax.jit(run)
-    found = np.asarray(run(*args).reshape(-1, *expected.shape[1:])[rows], np.float32)
-    error = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
-    if not error.max() < TOLERANCE:
-        raise ArithmeticError(f"the result is off by {error.max():.2g}")
+    check(run(*args), rows, expected)
     _, milliseconds = profiler.Cupti(finalize=False).measure(run, iterations=20)(*args)
     return statistics.median(milliseconds) / 1e3
 
