@@ -53,7 +53,7 @@ def scaled_linear(
     most = split_count(math.prod(tiles), blocks // FEWEST_BLOCKS, resident)
     splits = max(count for count in range(1, most + 1) if blocks % count == 0)
     sums, factors = plgpu.kernel(
-        functools.partial(_kernel, blocks // splits, norm.epsilon if norm else 0),
+        functools.partial(_kernel, blocks // splits, float(norm.epsilon) if norm else 0),
         out_type=[
             jax.ShapeDtypeStruct(shape, jnp.float32)
             for shape in ((splits, tiles[0], outputs, height), (rows,))
