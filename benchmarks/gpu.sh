@@ -5,6 +5,7 @@
 #   bash benchmarks/gpu.sh LOGS CUT [STEP...]
 #
 # LOGS is a folder to write to, and CUT one from cut.py. Both are relative to the checkout.
+# The flashinfer step needs packages of its own, and so runs only when it is named.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 usage="usage: bash benchmarks/gpu.sh LOGS CUT [STEP...]"
@@ -40,10 +41,10 @@ step_speculation() { measure 150 benchmarks/speculation_gpu.py; }
 step_sparse_kernels() { measure 200 benchmarks/sparse_kernels.py; }
 step_sparse() { measure 400 benchmarks/sparse.py; }
 
-known="tests large_tests attention flashinfer library accuracy generate sampled fp8_weights"
+known="tests large_tests attention library accuracy generate sampled fp8_weights"
 known+=" long_prompt offline first_token rollout engine speculation sparse_kernels sparse"
 for step in "$@"; do
-  [[ " $known " == *" $step "* ]] || { echo "No step '$step'. The steps: $known" >&2; exit 2; }
+  [[ " $known flashinfer " == *" $step "* ]] || { echo "No step '$step'. The steps: $known flashinfer" >&2; exit 2; }
 done
 [[ -f $cut/config.json ]] || { echo "$cut is not a folder from benchmarks/cut.py" >&2; exit 2; }
 python -c 'import jax; exit(getattr(jax.devices()[0], "compute_capability", None) != "9.0")' ||

@@ -28,6 +28,6 @@ def scaled_linear(
     out_dtype: np.dtype,
 ) -> Float[Array, "*rows results"]:
     """Before its scales, a sum may be too large for float16, and a gradient too small for fp8."""
-    x, weight = fused.before(x), lax.stop_gradient(weight).astype(x.dtype)
-    sums = jnp.tensordot(x, weight, (-1, -1), preferred_element_type=jnp.float32)
+    x, (weight, scales) = fused.before(x), lax.stop_gradient((weight, scales))
+    sums = jnp.tensordot(x, weight.astype(x.dtype), (-1, -1), preferred_element_type=jnp.float32)
     return fused.after((sums * scales).astype(out_dtype))

@@ -11,6 +11,7 @@ import safetensors.numpy
 import jaxllm
 from jaxllm.checkpoint import quantize, shards
 from jaxllm.checkpoint.save import convert
+from jaxllm.model import fp8
 from jaxllm.model.params import flatten, nest
 from tests import models
 
@@ -70,7 +71,8 @@ def test_gradients_pass_through_the_frozen_matrices(small):
     gradient = jax.grad(lambda p: jaxllm.score(p, np.arange(9)[None], np.array([9])).sum())
     found, expected = gradient(small).weights, gradient(widened(small)).weights
     np.testing.assert_allclose(found["embedding"], expected["embedding"], atol=1e-4)
-    assert not found["head"].astype("float32").any()
+    frozen = [x for name, x in flatten(found).items() if fp8.fixed_type(name) is not None]
+    assert len(frozen) > 2 and not any(x.astype("float32").any() for x in frozen)
 
 
 def test_a_mesh(small, folder):
