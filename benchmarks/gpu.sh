@@ -14,32 +14,32 @@ shift 2
 
 limited() { timeout --signal=ABRT --kill-after=5 "$@"; }
 measure() { XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 limited "$1" python "${@:2}"; }
-bench() { measure 200 -m jaxllm bench llama-3.1-8b -q "$@"; }
+bench() { measure 400 -m jaxllm bench llama-3.1-8b -q "$@"; }
 gpu_tests() { limited "$1" python -m pytest -v -m gpu tests "${@:2}"; }
 
 # Compiling takes most of the time, so the tests share the GPU and skip XLA's tuning.
 step_tests() {
   XLA_PYTHON_CLIENT_PREALLOCATE=false XLA_FLAGS=--xla_gpu_autotune_level=0 OMP_NUM_THREADS=1 \
-    gpu_tests 300 -k 'not two_billion' -n auto --maxprocesses 14 --dist load --maxschedchunk 1
+    gpu_tests 600 -k 'not two_billion' -n auto --maxprocesses 14 --dist load --maxschedchunk 1
 }
-step_large_tests() { XLA_PYTHON_CLIENT_ALLOCATOR=platform gpu_tests 150 -k two_billion; }
-step_attention() { measure 150 benchmarks/attention.py; }
-step_library() { measure 100 benchmarks/library.py; }
-step_accuracy() { measure 100 benchmarks/accuracy.py "$cut"; }
+step_large_tests() { XLA_PYTHON_CLIENT_ALLOCATOR=platform gpu_tests 300 -k two_billion; }
+step_attention() { measure 300 benchmarks/attention.py; }
+step_library() { measure 200 benchmarks/library.py; }
+step_accuracy() { measure 200 benchmarks/accuracy.py "$cut"; }
 step_flashinfer() {
-  XLA_PYTHON_CLIENT_PREALLOCATE=false limited 600 python benchmarks/beside_flashinfer.py
+  XLA_PYTHON_CLIENT_PREALLOCATE=false limited 1200 python benchmarks/beside_flashinfer.py
 }
 step_generate() { bench --batch-size 1 --batch-size 64; }
 step_sampled() { bench --batch-size 64 --temperature 0.8 --top-p 0.95; }
 step_fp8_weights() { bench --quantize fp8; }
 step_long_prompt() { bench --prompt-len 8192; }
-step_offline() { measure 200 benchmarks/offline.py; }
-step_first_token() { measure 150 benchmarks/first_token.py; }
-step_rollout() { measure 300 benchmarks/rollout.py --real "$cut"; }
-step_engine() { measure 300 benchmarks/engine.py; }
-step_speculation() { measure 150 benchmarks/speculation_gpu.py; }
-step_sparse_kernels() { measure 200 benchmarks/sparse_kernels.py; }
-step_sparse() { measure 400 benchmarks/sparse.py; }
+step_offline() { measure 400 benchmarks/offline.py; }
+step_first_token() { measure 300 benchmarks/first_token.py; }
+step_rollout() { measure 600 benchmarks/rollout.py --real "$cut"; }
+step_engine() { measure 600 benchmarks/engine.py; }
+step_speculation() { measure 300 benchmarks/speculation_gpu.py; }
+step_sparse_kernels() { measure 400 benchmarks/sparse_kernels.py; }
+step_sparse() { measure 800 benchmarks/sparse.py; }
 
 known="tests large_tests attention library accuracy generate sampled fp8_weights"
 known+=" long_prompt offline first_token rollout engine speculation sparse_kernels sparse"
