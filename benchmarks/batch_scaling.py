@@ -11,6 +11,9 @@ import tempfile
 import time
 from pathlib import Path
 
+# Otherwise only the first job would compile, and the others would seem quicker and smaller.
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+
 for rows in (1000, 10_000, 100_000):
     with tempfile.TemporaryDirectory() as folder:
         source, out = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
