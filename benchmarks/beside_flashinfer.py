@@ -33,7 +33,7 @@ from attention import (
 
 from jaxllm.evaluation import ceilings
 
-PAGE_SIZE, CALLS, ROUNDS = 64, 10, 5
+PAGE_SIZE, CALLS, ROUNDS = 64, 10, 11
 SIZES = (Q_HEADS, KV_HEADS, D, PAGE_SIZE)
 SPREAD = np.geomspace(128, 32768, 64).round().astype(int)
 
