@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 CHART = PAGE.with_suffix(".png")
-COLOURS = ("#1f6fb2", "#a8a8a8", "#555555")
+COLOURS = ("#1f6fb2", "#a8a8a8")
 
 type Bars = dict[str, dict[str, str]]  # legend -> row -> the figure as the page writes it
 
@@ -24,6 +24,12 @@ class Panel(NamedTuple):
 
 
 PANELS = (
+    Panel("Paged decode, batch × context", "TB/s", {"jaxllm": "TB/s", "FlashInfer": "FlashInfer"}),
+    Panel(
+        "Paged prefill, batch × length",
+        "TFLOP/s",
+        {"jaxllm": "TFLOP/s", "FlashInfer's FA3": "FlashInfer's FA3"},
+    ),
     Panel("Decode, batch × context", "TB/s", {"jaxllm": "TB/s", "cuDNN, paged": "cuDNN paged"}),
     Panel(
         "Causal prefill, batch × length",
@@ -68,9 +74,9 @@ def draw(axes: Axes, panel: Panel, bars: Bars) -> None:
 
 def main() -> None:
     shown = figures(PAGE.read_text(encoding="utf-8"))
-    chart = Figure((4.6 * len(PANELS), 3.4), layout="constrained")
+    chart = Figure((11, 3.2 * len(PANELS) / 2), layout="constrained")
     chart.suptitle("Paged attention on an H100, Llama-3.1-8B's heads, bfloat16")
-    for axes, panel in zip(chart.subplots(1, len(PANELS)), PANELS, strict=True):
+    for axes, panel in zip(chart.subplots(len(PANELS) // 2, 2).flat, PANELS, strict=True):
         draw(axes, panel, shown[panel.table])
     # A test compares this description with the page, so that the chart cannot go stale.
     chart.savefig(CHART, dpi=110, metadata={"Description": json.dumps(shown)})
