@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -20,6 +20,7 @@ from jaxllm.devices import CUBLAS, FEW_ROWS, prefers_cublas
 from jaxllm.engine import packing
 from jaxllm.engine.limits import Limits, bucket, buckets
 from jaxllm.engine.options import Options
+from jaxllm.engine.parcel import Parcel
 from jaxllm.engine.placement import Chunk, Drawn, Placement
 from jaxllm.engine.sampler import Sampler
 from jaxllm.model.params import Params
@@ -49,12 +50,12 @@ class Launched(NamedTuple):
 
 
 class ModelCall:
-    """A jitted function that runs a model and consumes its `pools`."""
+    """A jitted function that runs a model. Its results take the memory of what it `consumes`."""
 
-    def __init__(self, function: Callable[..., Any], static: str) -> None:
-        jit = functools.partial(jax.jit, function, static_argnames=static, donate_argnames="pools")
-        self.by_default = jit()
-        self.in_cublas = jit(compiler_options=CUBLAS)
+    def __init__(self, function: Callable[..., Any], static: str, consumes: Sequence[str]) -> None:
+        jit = functools.partial(jax.jit, static_argnames=static, donate_argnames=consumes)
+        self.by_default = jit(function, keep_unused=True)
+        self.in_cublas = jit(function, keep_unused=True, compiler_options=CUBLAS)
 
     def suited_to(self, device: jax.Device, tokens: int) -> Callable[..., Any]:
         return self.in_cublas if prefers_cublas(device, tokens) else self.by_default
@@ -67,6 +68,7 @@ class Runner:
         self._policy, self._layers = self._formats[0].policy, params.config.num_hidden_layers
         self._rows_before: dict[Placement, int] = {}
         self._pools: tuple[Pools, ...] = ()
+        self._logits: Float32[Array, "*rows vocab"] | None = None
         self.set_params(params)
         self.restore()
         # The sampler runs outside `shard_map`, where a kernel cannot span devices.
@@ -181,21 +183,31 @@ class Runner:
         )
         batch = dataclasses.replace(batch, sparse=self._sparse_step(chunks, decode_only))
         own, others = self._pools[: self._layers], self._pools[self._layers :]
+        parcel = Parcel.of(batch)
         logits, inputs, drawn, own = step.suited_to(self._device, len(batch.tokens))(
-            self.params, own, batch, self._drawn, self._backends[0]
+            self.params, own, parcel, self._drawn, self._spare_logits(rows), self._backends[0]
         )
-        self._pools = own + others
-        self._cache(batch)
+        self._pools, self._logits = own + others, logits
+        self._cache(parcel, len(batch.tokens))
         drawn, logprobs = self._sampler(chunks, logits, batch.next_positions, inputs, drawn)
         drawn.copy_to_host_async()
         return drawn, logprobs
+
+    def _spare_logits(self, *rows: int) -> Float32[Array, "*rows vocab"]:
+        """The last step's, for the next to overwrite. If they moved, so would the temporaries, and
+        XLA would take a millisecond to give every kernel of its CUDA graph the new addresses."""
+        last, self._logits = self._logits, None
+        shape = (*rows, self.params.config.vocab_size)
+        if last is not None and last.shape == shape:
+            return last
+        return self._put(jnp.zeros(shape, jnp.float32))
 
     def _sparse_step(self, chunks: list[Chunk], decode_only: bool) -> SparseStep | None:
         if self._policy is None:
             return None
         return packing.sparse_step(chunks, self._policy, self._width, decode_only, self.limits)
 
-    def _cache(self, batch: Batch) -> None:
+    def _cache(self, batch: Parcel, tokens: int) -> None:
         """Lets any other model that shares the pages cache the batch too."""
 
 
@@ -231,11 +243,13 @@ def _evict_layer(
 def _step(
     params: Params,
     pools: tuple[Pools, ...],
-    batch: Batch,
+    parcel: Parcel,
     drawn_before: Int[Array, " max_rows"],
+    spare: Float32[Array, "rows vocab"],
     backend: Backend,
 ) -> tuple[Float32[Array, "rows vocab"], Int[Array, " rows"], Int[Array, " max_rows"], Any]:
     """Returns the logits, each row's last input, the greedy tokens and the pools."""
+    batch: Batch = parcel.open()
     tokens = jnp.where(batch.tokens < 0, drawn_before[~batch.tokens], batch.tokens)
     batch = dataclasses.replace(batch, tokens=jnp.maximum(tokens, 0))
     logits, pools = run_batch(params, pools, batch, backend)
@@ -245,4 +259,4 @@ def _step(
     return logits, tokens[batch.last_rows], drawn_before.at[: len(greedy)].set(greedy), pools
 
 
-step = ModelCall(_step, static="backend")
+step = ModelCall(_step, static="backend", consumes=("pools", "spare"))

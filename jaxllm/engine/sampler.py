@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float32, Int, UInt8, UInt32
+from jaxtyping import Array, Bool, Float32, Int, UInt8
 
 from jaxllm.decoding import sampling
 from jaxllm.decoding.sampling import NOT_FINITE, Settings
 from jaxllm.engine import packing
+from jaxllm.engine.parcel import Parcel
 from jaxllm.engine.placement import Chunk
 from pallas_kernels.backends import Backend
 
@@ -38,8 +39,8 @@ class Sampler:
         if (penalties != 1).any():
             seen = jnp.asarray(self._seen.bits(chunks, rows))
         if self._backend != "xla":
-            table = np.column_stack([x.view(np.uint32) for x in (*settings, penalties, positions)])
-            drawn, logprobs = _at_once(logits, table, seen, inputs, greedy, self._backend)
+            parcel = Parcel.of((settings, penalties, positions))
+            drawn, logprobs = _at_once(logits, parcel, seen, inputs, greedy, self._backend)
         else:
             scaled, odds, floors = _temper(logits, settings, penalties, seen, inputs)
             if (settings.top_k > 0).any():
@@ -54,22 +55,18 @@ class Sampler:
 @jax.jit(static_argnames="backend")
 def _at_once(
     logits: Float32[Array, "rows vocab"],
-    table: UInt32[Array, "rows 9"],
+    parcel: Parcel,
     seen_bits: UInt8[Array, "rows bytes"],
     inputs: Int[Array, " rows"],
     greedy: Int[Array, " max_rows"],
     backend: Backend,
 ) -> tuple[Int[Array, " max_rows"], Float32[Array, " rows"]]:
-    """All stages, for a kernel that skips a filter by itself.
-
-    The host's arrays come as the columns of one, since the GPU waits for each copy in turn.
-    """
-    real, whole = table.view(jnp.float32).T, table.view(jnp.int32).T
-    settings = Settings(real[0], whole[1], real[2], real[3], table[:, 4:6], whole[6])
-    scaled, odds, floors = _temper(logits, settings, real[7], seen_bits, inputs)
+    """All stages, for a kernel that skips a filter by itself."""
+    settings, penalties, positions = parcel.open()
+    scaled, odds, floors = _temper(logits, settings, penalties, seen_bits, inputs)
     for by_count in (True, False):
         floors = _raise(odds, floors, settings, by_count, backend)
-    return _draw(scaled, odds, floors, settings, whole[8], greedy)
+    return _draw(scaled, odds, floors, settings, positions, greedy)
 
 
 @jax.jit

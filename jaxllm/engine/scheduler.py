@@ -226,7 +226,8 @@ class Scheduler:
         return hits
 
     def _publish(self, placement: Placement) -> None:
-        if not self.limits.prefix_cache or placement.evicted:
+        filled = placement.computed // self.limits.page_size > placement.published
+        if not filled or not self.limits.prefix_cache or placement.evicted:
             return
         known = min(placement.computed, placement.request.length, self._dense_length(placement))
         full = known // self.limits.page_size

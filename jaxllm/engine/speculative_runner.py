@@ -9,20 +9,39 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float32, Int
 
-from jaxllm.cache.batch import Batch
+from jaxllm.cache.pools import Pools
 from jaxllm.decoding.steps import run_batch
 from jaxllm.engine import packing
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Options
+from jaxllm.engine.parcel import Parcel
 from jaxllm.engine.placement import Chunk, Drawn
 from jaxllm.engine.runner import ModelCall, Pending, Runner
 from jaxllm.model.params import Params
 from jaxllm.model.shares import specs
 from jaxllm.speculative import step
+from jaxllm.speculative.drafter import Drafter
+from pallas_kernels.backends import Backend
 
-_verify = ModelCall(step.verify, static="backends")
+
+def _open_and_verify(
+    params: Params,
+    drafter: Drafter,
+    pools: tuple[Pools, ...],
+    history: step.History,
+    parcel: Parcel,
+    spare: Float32[Array, "rows nodes vocab"],
+    backends: tuple[Backend, ...],
+) -> tuple[step.Verified, tuple[Pools, ...]]:
+    rows, settings = parcel.open()
+    return step.verify(params, drafter, pools, history, rows, settings, backends)
+
+
+_verify = ModelCall(_open_and_verify, static="backends", consumes=("pools", "spare"))
 _cache_only = ModelCall(
-    lambda params, pools, batch, backend: run_batch(params, pools, batch, backend)[1], "backend"
+    lambda params, pools, batch, backend: run_batch(params, pools, batch.open(), backend)[1],
+    static="backend",
+    consumes=("pools",),
 )
 
 
@@ -95,10 +114,10 @@ class SpeculativeRunner(Runner):
         tokens = packing.padded(known, self._history.tokens.shape[1])
         self._history = step.seat(self._history, seat, tokens, len(known), drawn, row)
 
-    def _cache(self, batch: Batch) -> None:
+    def _cache(self, batch: Parcel, tokens: int) -> None:
         if model := self._drafter.cached_model:
             target, own = self._pools[: self._layers], self._pools[self._layers :]
-            call = _cache_only.suited_to(self._device, len(batch.tokens))
+            call = _cache_only.suited_to(self._device, tokens)
             self._pools = target + call(model, own, batch, self._backends[-1])
 
     def _speculate(self, chunks: list[Chunk], size: int) -> Speculated:
@@ -110,9 +129,11 @@ class SpeculativeRunner(Runner):
             sparse=self._sparse_step(chunks, decode_only=True),
         )
         settings, penalties = packing.settings(chunks, size)
+        parcel, spare = Parcel.of((rows, settings)), self._spare_logits(size, tree.size)
         found, self._pools = _verify.suited_to(self._device, size * tree.size)(
-            self.params, self._drafter, self._pools, history, rows, settings, self._backends
+            self.params, self._drafter, self._pools, history, parcel, spare, self._backends
         )
+        self._logits = found.logits
         # A new size goes through every piece once regardless, so no setting compiles it later.
         accepted, new = found.greedy, size not in self._sampled
         if new or (penalties != 1).any():

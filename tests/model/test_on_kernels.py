@@ -13,6 +13,7 @@ import jaxllm
 from jaxllm.cache.batch import Batch
 from jaxllm.cache.format import PoolFormat
 from jaxllm.engine import runner
+from jaxllm.engine.parcel import Parcel
 from jaxllm.model.params import nest, weight_shapes
 from pallas_kernels import backends
 from tests import models
@@ -24,14 +25,15 @@ KEY = jax.random.key(0)
 
 def abstract_step(config, pages, rows, tokens, dtype=None):
     """The arguments of an engine's step, without their memory."""
-    half, ints = jnp.dtype("bfloat16"), lambda *shape: jax.ShapeDtypeStruct(shape, jnp.int32)
+    half, ints = jnp.dtype("bfloat16"), lambda *shape: np.zeros(shape, np.int32)
     weights = {n: jax.ShapeDtypeStruct(shape, half) for n, shape in weight_shapes(config).items()}
     params = jaxllm.Params(nest(weights), config)
     stored = PoolFormat.checked(params, dtype, None)
     lens = [ints(rows)] * 3
     batch = Batch(ints(tokens), ints(rows + 1), *lens, ints(rows, 32), decode_only=rows == tokens)
     pools = jax.eval_shape(functools.partial(stored.empty, pages, 64))
-    return params, pools, batch, ints(rows)
+    spare = jax.ShapeDtypeStruct((rows, config.vocab_size), jnp.float32)
+    return params, pools, Parcel.of(batch), ints(rows), spare
 
 
 @pytest.mark.parametrize("tokens", [8, 512])
