@@ -26,6 +26,12 @@ def test_a_parcel_keeps_every_bit():
     assert described(jax.jit(Parcel.open)(parcel)) == described(contents)
 
 
+def test_each_array_starts_where_a_kernel_can_read_it():
+    parcel = Parcel.of([np.full(size, size, np.int32) for size in (1, 65, 64, 3)])
+    starts = [parcel.words.tolist().index(size) for size in (1, 65, 64, 3)]
+    assert [4 * start for start in starts] == [0, 256, 768, 1024]
+
+
 @pytest.mark.parametrize("draft", [None, jaxllm.NGram(2)])
 def test_decode_steps_write_their_logits_over_the_last(params, draft):
     engine = jaxllm.Engine(params, draft=draft, max_batch_size=1, max_seq_len=64)
