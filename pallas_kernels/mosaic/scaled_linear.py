@@ -26,8 +26,7 @@ from pallas_kernels.mosaic.launch import launch_options, split_count
 from pallas_kernels.mosaic.pages import TILE_ROWS, Ref, Scalar, copied_rows, operand, rem
 from pallas_kernels.mosaic.softmax import ROWS
 
-BLOCK = 128
-FEWEST_BLOCKS = 4  # in a split
+FEWEST_INPUTS = 512  # in a split
 AXES = ("rows", "outputs", "split")
 
 
@@ -47,10 +46,9 @@ def scaled_linear(
     # Without the division, the norm can join the kernel that makes x.
     x, plain = (x * norm.scale.astype(x.dtype), x) if norm else (fused.before(x), None)
     x = jnp.pad(x, ((0, -rows % height if rows > TILE_ROWS else 0), (0, 0)))
-    # With more rows, a wider tile reads x less often, and fewer blocks fit in a multiprocessor.
-    width, stages, resident = (ROWS, 4, 4) if rows <= 16 or outputs % 128 else (128, 3, 2)
-    tiles, blocks = (pl.cdiv(rows, height), outputs // width), inputs // BLOCK
-    most = split_count(math.prod(tiles), blocks // FEWEST_BLOCKS, resident)
+    width, block, stages, resident = _tiling(rows, outputs, inputs)
+    tiles, blocks = (pl.cdiv(rows, height), outputs // width), inputs // block
+    most = split_count(math.prod(tiles), inputs // FEWEST_INPUTS, resident)
     splits = max(count for count in range(1, most + 1) if blocks % count == 0)
     sums, factors = plgpu.kernel(
         functools.partial(_kernel, blocks // splits, float(norm.epsilon) if norm else 0),
@@ -59,8 +57,8 @@ def scaled_linear(
             for shape in ((splits, tiles[0], outputs, height), (rows,))
         ],
         scratch_types=[
-            operand((stages, height, BLOCK), x.dtype),
-            operand((stages, width, BLOCK), weight.dtype),
+            operand((stages, height, block), x.dtype),
+            operand((stages, width, block), weight.dtype),
             plgpu.Barrier(num_arrivals=2, num_barriers=stages),
         ],
         grid=(*tiles, splits),
@@ -71,6 +69,15 @@ def scaled_linear(
     # As plain additions, they join the kernel that XLA makes of the steps after them.
     y = functools.reduce(jnp.add, jnp.unstack(sums)).swapaxes(1, 2).reshape(-1, outputs)[:rows]
     return fused.after((y * scales).astype(out_dtype))
+
+
+def _tiling(rows: int, outputs: int, inputs: int) -> tuple[int, int, int, int]:
+    """A stage's outputs and inputs, the stages, and the blocks that share a multiprocessor."""
+    if rows <= 16 and inputs % 512 == 0:  # long runs of a weight's row are the fastest to read
+        return ROWS, 512, 2, 2
+    if rows > 16 and outputs % 128 == 0:  # a wider tile reads x less often
+        return 128, 128, 3, 2
+    return ROWS, 128, 3, 4
 
 
 def _kernel(
@@ -86,11 +93,11 @@ def _kernel(
     ready: Ref,
 ) -> None:
     row_tile, tile, split = map(lax.axis_index, AXES)
-    (stages, height, _), width = xs.shape, weights.shape[1]
+    (stages, height, block), width = xs.shape, weights.shape[1]
     rows, outputs = pl.ds(row_tile * height, height), pl.ds(tile * width, width)
 
     def fetch(step: Scalar | int, stage: Scalar | int) -> None:
-        span = pl.ds((split * steps + step) * BLOCK, BLOCK)
+        span = pl.ds((split * steps + step) * block, block)
         plgpu.copy_gmem_to_smem(weight_ref.at[outputs, span], weights.at[stage], ready.at[stage])
         plgpu.copy_gmem_to_smem(x_ref.at[rows, span], xs.at[stage], ready.at[stage])
 

@@ -9,6 +9,7 @@ import pytest
 
 from pallas_kernels import products
 from pallas_kernels.fused import Fused, Norm
+from pallas_kernels.mosaic import launch
 
 TOLERANCE = {"bfloat16": 0.01, "float16": 0.002, "float32": 1e-5}
 STEPS = [(), ("norm", "bias"), ("norm", "gated"), ("residual",), ("bias", "gated", "residual")]
@@ -68,6 +69,12 @@ def test_steps(backend, steps, fp8):
     check(backend, *problem(3 if "gated" in steps else 24, 64, 640, steps, fp8=fp8))
 
 
+@pytest.mark.parametrize(("rows", "dtype"), [(1, "bfloat16"), (13, "bfloat16"), (16, "float16")])
+def test_fp8_goes_round_its_long_stages(backend, rows, dtype, monkeypatch):
+    monkeypatch.setattr(launch, "multiprocessors", lambda: 1)  # so that the inputs are not split
+    check(backend, *problem(rows, 128, 2560, ("norm", "gated"), dtype, fp8=True))
+
+
 @pytest.mark.parametrize("fp8", [False, True])
 def test_float16_whose_parts_would_overflow(backend, fp8):
     x, weight, scales, fused = problem(8, 64, 256, ("norm",), "float16", fp8)
@@ -124,6 +131,7 @@ def test_large_products_of_few_rows_lower_to_a_kernel(outputs, inputs, steps):
         (64, False, "bfloat16"),
         (5, False, "float16"),
         (1, True, "bfloat16"),
+        (16, True, "float16"),
     ]:
         assert kernels_in(rows, outputs, inputs, steps, fp8, dtype) == 1
 
