@@ -178,7 +178,8 @@ def test_engine_on_the_interpreter():
     ],
 )
 def test_engine_on_the_gpu(options):
-    stats = compare_with_float32("mosaic", [1, 70, 300, 200], 90, max_num_tokens=128, **options)
+    options = {"max_num_tokens": 128} | options
+    stats = compare_with_float32("mosaic", [1, 70, 300, 200], 90, **options)
     assert stats.pages_in_use == 0
     assert ("tree" in options) == (0 < stats.accepted_tokens < stats.drafted_tokens)
 
