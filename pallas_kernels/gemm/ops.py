@@ -48,7 +48,8 @@ def matmul(
     check_matmul(x, weight, fused)
     dtype: np.dtype = x.dtype if out_dtype is None else jnp.dtype(out_dtype)
     if isinstance(weight, QuantizedWeight):
-        op, (x, weight, fused) = "gemm.quantized_matmul", _prepared(x, weight, fused)
+        x, weight, fused = _prepared(x, weight, fused)
+        op = "gemm.w8a8_matmul" if weight.round_activations else "gemm.quantized_matmul"
     else:
         # As a matrix, because XLA would otherwise transpose a fused weight at every step.
         op, weight = "gemm.matmul", weight.reshape(-1, weight.shape[-1])
@@ -72,6 +73,7 @@ def _prepared(
     rounds = (
         weight.round_activations
         and weight.group_size is None
+        and (weight.order is None or weight.order.ndim == 1)
         and x.dtype.itemsize == 2
         and math.prod(x.shape[:-1]) > UNROUNDED_ROWS
     )

@@ -12,7 +12,6 @@ from pallas_kernels.gemm.weight import QuantizedWeight, Weight
 
 FEWEST_WEIGHTS = 2**22  # in a smaller matmul, starting a kernel takes longer than the reading
 QUANTIZED_ROWS = 256  # beyond them, it pays to widen the whole matrix once
-ROUNDED_ROWS = 64  # beyond them, cuBLAS multiplies fp8 by fp8
 GROUP_SIZES = (32, 64, 128)
 
 
@@ -30,7 +29,7 @@ def kernel_is_faster(x: Float[Array, "rows inputs"], weight: Weight, fused: Fuse
     if math.prod(weight.shape) < FEWEST_WEIGHTS:
         return False
     if isinstance(weight, QuantizedWeight):
-        return len(x) <= (ROUNDED_ROWS if weight.round_activations else QUANTIZED_ROWS)
+        return weight.round_activations or len(x) <= QUANTIZED_ROWS
     count, _ = matmul_tiles(len(weight), fused.gated)
     return 0.7 <= count / multiprocessors() <= 1
 
@@ -46,11 +45,22 @@ def unsupported_reason(
             or unsupported_format(weight)
             or _unsupported_sizes(weight, 64, 128)
         )
-    if {y.dtype for y in jax.tree.leaves((weight, fused))} | {out_dtype} != {x.dtype}:
+    if {weight.dtype, out_dtype} != {x.dtype}:
+        return f"everything must have the type of x, {x.dtype}"
+    return (
+        unsupported_rows_or_steps(x, fused)
+        or unsupported_type(x.dtype)
+        or _unsupported_sizes(weight, 32 if fused.gated else 16, 64)
+    )
+
+
+def unsupported_rows_or_steps(x: Float[Array, "rows inputs"], fused: Fused) -> str | None:
+    """For the kernel of `mosaic/matmul.py`, whatever its weights are."""
+    if any(y.dtype != x.dtype for y in jax.tree.leaves(fused)):
         return f"everything must have the type of x, {x.dtype}"
     if len(x) > 64 or (len(x) > 8 and len(x) % 8):
         return f"the rows must be fewer than 8, or a multiple of 8 up to 64, not {len(x)}"
-    return unsupported_type(x.dtype) or _unsupported_sizes(weight, 32 if fused.gated else 16, 64)
+    return None
 
 
 def unsupported_format(weight: QuantizedWeight) -> str | None:

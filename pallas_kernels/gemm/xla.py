@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.gemm.fused import Fused
-from pallas_kernels.gemm.weight import QuantizedWeight, round_to_fp8
+from pallas_kernels.gemm.weight import FP8, QuantizedWeight
 
 
 def matmul(
@@ -24,8 +24,40 @@ def matmul(
 def quantized_matmul(
     x: Float[Array, "*rows inputs"], weight: QuantizedWeight, fused: Fused, out_dtype: np.dtype
 ) -> Float[Array, "*rows results"]:
-    multiply = _in_fp8 if weight.round_activations and weight.order is None else _dequantized_matmul
-    return fused.epilogue(multiply(fused.prologue(x), lax.stop_gradient(weight), out_dtype))
+    y = _dequantized_matmul(fused.prologue(x), lax.stop_gradient(weight), out_dtype)
+    return fused.epilogue(y)
+
+
+def w8a8_matmul(
+    x: Float[Array, "*rows inputs"], weight: QuantizedWeight, fused: Fused, out_dtype: np.dtype
+) -> Float[Array, "*rows results"]:
+    return fused.epilogue(_in_fp8(fused.prologue(x), lax.stop_gradient(weight), out_dtype))
+
+
+def round_rows(
+    x: Float[Array, "*rows inputs"],
+) -> tuple[Float[Array, "*rows inputs"], Float32[Array, "*rows"]]:
+    """In fp8, with a scale for each row."""
+    wide = x.astype(jnp.float32)
+    factors = rounding_factor(abs(wide).max(axis=-1))
+    return (wide * factors[..., None]).astype(FP8), 1 / factors
+
+
+def rounding_factor(greatest: Float32[Array, "*rows"]) -> Float32[Array, "*rows"]:
+    """What makes a row's greatest value e4m3's greatest. It is finite for a row of zeros too."""
+    return float(jnp.finfo(FP8).max) / jnp.maximum(greatest, 1e-30)
+
+
+def fp8_dot(
+    rounded: Float[Array, "*rows inputs"],
+    row_scales: Float32[Array, "*rows"],
+    weight: QuantizedWeight,
+    out_dtype: np.dtype,
+) -> Float[Array, "*rows outputs"]:
+    # bfloat16 has the range for sums without their scales, and they take half as long to write.
+    sum_type = jnp.dtype("bfloat16") if out_dtype.itemsize == 2 else out_dtype
+    sums = _dot(rounded, weight.values, sum_type)
+    return (sums * row_scales[..., None] * weight.scales).astype(out_dtype)
 
 
 @functools.partial(jax.checkpoint, static_argnums=2)
@@ -44,11 +76,7 @@ def _dequantized_matmul(
 def _in_fp8(
     x: Float[Array, "*rows inputs"], weight: QuantizedWeight, out_dtype: np.dtype
 ) -> Float[Array, "*rows outputs"]:
-    rounded, token_scales = round_to_fp8(x)
-    # bfloat16 has the range for sums without their scales, and they take half as long to write.
-    sum_type = jnp.dtype("bfloat16") if out_dtype.itemsize == 2 else out_dtype
-    sums = _dot(rounded, weight.values, sum_type)
-    return (sums * token_scales[..., None] * weight.scales).astype(out_dtype)
+    return fp8_dot(*round_rows(x), weight, out_dtype)
 
 
 @_in_fp8.defjvp

@@ -96,8 +96,8 @@ def oracle(x, weight, matrix, options):
         )
     if getattr(weight, "round_activations", False) and len(x) > 16 and x.dtype.itemsize == 2:
         y = y.astype(x.dtype).astype(np.float32)
-        scales = abs(y).max(axis=1, keepdims=True) / np.float32(448)
-        y = wide((y / scales).astype(FP8)) * scales
+        factors = np.float32(448) / abs(y).max(axis=1, keepdims=True)
+        y = wide((y * factors).astype(FP8)) / factors
     y = y @ matrix.T + (0 if options["bias"] is None else wide(options["bias"]))
     if options["gated"]:
         gate, up = np.split(y, 2, axis=1)
@@ -132,6 +132,23 @@ def test_steps(backend, steps, format):
 @pytest.mark.interpreted(5)
 def test_formats(backend, format, rows, steps, dtype):
     check(backend, *problem(rows, 64, 512, steps, dtype, format))
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "steps"),
+    [(32, 2560, STEPS[4]), (20, 128, STEPS[2]), (24, 16_512, STEPS[1])],
+    ids=["few rows", "other rows", "long rows"],
+)
+@pytest.mark.interpreted(2)
+def test_rounded_rows(backend, rows, inputs, steps):
+    check(backend, *problem(rows, 64, inputs, steps, format="w8a8"))
+
+
+def test_a_row_of_zeros_is_rounded_to_zeros(backend):
+    x, *rest = problem(24, 64, 128, format="w8a8")
+    x[3] = 0
+    found = np.asarray(run(backend, x, *rest), np.float32)
+    assert not found[3].any() and found[4].all()
 
 
 @pytest.mark.parametrize("format", list(FORMATS)[1:])
@@ -212,6 +229,7 @@ def test_nan_stays_in_its_row(backend, format):
         (1, "fp8"),
         (200, "fp8"),
         (64, "w8a8"),
+        (200, "w8a8"),
         (1, "int4"),
         (200, "int4"),
     ],
@@ -260,6 +278,7 @@ def uses_a_kernel(
         (1, LLAMA[3], "fp8", "bfloat16"),
         (16, LLAMA[0], "fp8", "float16"),
         (64, LLAMA[2], "w8a8", "bfloat16"),
+        (512, LLAMA[3], "w8a8", "float16"),
         (1, LLAMA[0], "int4", "bfloat16"),
         (256, LLAMA[3], "symmetric int4", "float16"),
         (32, LLAMA[1], "fp8 in groups", "bfloat16"),
@@ -278,7 +297,6 @@ def test_an_h100_pcie_uses_the_kernel_too(monkeypatch):
 def test_other_matmuls_are_left_to_xla():
     assert not any(uses_a_kernel(rows, 4096, 4096) for rows in (20, 128))
     assert not uses_a_kernel(64, 1024, 1024) and not uses_a_kernel(512, 4096, 4096, format="fp8")
-    assert not uses_a_kernel(128, 4096, 4096, format="w8a8")
     assert not uses_a_kernel(64, 4096, 4096, dtype="float32")
     assert not uses_a_kernel(64, 4096, 4096, backend="triton")
 

@@ -2,5 +2,6 @@
 
 from pallas_kernels.gemm.mosaic.matmul import matmul
 from pallas_kernels.gemm.mosaic.quantized_matmul import quantized_matmul
+from pallas_kernels.gemm.mosaic.w8a8 import w8a8_matmul
 
-__all__ = ["matmul", "quantized_matmul"]
+__all__ = ["matmul", "quantized_matmul", "w8a8_matmul"]

@@ -10,12 +10,13 @@ before reading the stage, and refills the stage only after the wgmma that read i
 after a fence behind any reads into registers.
 
 The norm's scale multiplies x on its way to the wgmma, and the root mean square divides the sums.
+If x and the weights are in fp8, their scales multiply the sums.
 """
 
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.gemm.fused import Fused, sigmoid_input
 from pallas_kernels.gemm.support import matmul_tiles
@@ -36,12 +37,18 @@ STAGES = 4
 SHARED_BYTES = 224 * 1024  # for the stages and the residual
 
 
+class Scales(NamedTuple):
+    rows: Float32[Array, " 64"]
+    outputs: Float32[Array, " outputs"]
+
+
 @jax.jit(static_argnames=("out_dtype", "interpret"))
 def matmul(
     x: Float[Array, "rows inputs"],
     weight: Float[Array, "outputs inputs"],
     fused: Fused,
     out_dtype: np.dtype,
+    scales: Scales | None = None,
     *,
     interpret: bool,
 ) -> Float[Array, "rows results"]:
@@ -49,9 +56,9 @@ def matmul(
         x, fused = fused.prologue(x), dataclasses.replace(fused, norm=None)
     results = len(weight) // (1 + fused.gated)
     blocks, width = matmul_tiles(len(weight), fused.gated)
-    landing: Any = (
-        [] if fused.residual is None else [plgpu.SMEM((ROWS, width), x.dtype), plgpu.Barrier()]
-    )
+    landing: Any = []
+    if fused.residual is not None:
+        landing = [plgpu.SMEM((ROWS, width), fused.residual.dtype), plgpu.Barrier()]
     return plgpu.kernel(
         functools.partial(_kernel, width),
         out_type=jax.ShapeDtypeStruct((len(x), results), out_dtype),
@@ -59,7 +66,7 @@ def matmul(
         grid=(blocks,),
         grid_names=("tile",),
         **launch_options("matmul", interpret),
-    )(x, weight, fused)
+    )(x, weight, fused, scales)
 
 
 def _kernel(
@@ -67,6 +74,7 @@ def _kernel(
     x_ref: Ref,
     weight_ref: Ref,
     fused: Fused,
+    scales: Scales | None,
     out_ref: Ref,
     residual: Ref = None,
     landed: Ref = None,
@@ -82,6 +90,12 @@ def _kernel(
         plgpu.copy_gmem_to_smem(residual_ref.at[:, tiles[0]], residual.at[pl.ds(0, rows)], landed)
     sums = _sums(x_ref, weight_ref, fused, tiles)
     halves = [sums[:, half * width : (half + 1) * width] for half in range(len(tiles))]
+    if scales:
+        of_rows, of_outputs = softmax.load_column(scales.rows), scales.outputs
+        halves = [
+            softmax.scale_rows(y, of_rows) * _row(of_outputs.at[t], y.shape)
+            for y, t in zip(halves, tiles, strict=True)
+        ]
     if (bias_ref := fused.bias) is not None:
         halves = [y + _row(bias_ref.at[t], y.shape) for y, t in zip(halves, tiles, strict=True)]
     y = halves[0]
@@ -113,10 +127,11 @@ def _sums(x_ref: Ref, weight_ref: Ref, fused: Fused, tiles: list[pl.Slice]) -> A
     inputs, norm, width = x_ref.shape[1], fused.norm, int(tiles[0].size)
     scale_ref: Ref = norm and norm.scale
     columns = width * len(tiles)
-    block = math.gcd(inputs, 256 if columns <= 48 else 128)
+    size = x_ref.dtype.itemsize
+    block = math.gcd(inputs, (512 if columns <= 48 else 256) // size)
     steps = inputs // block
     room = SHARED_BYTES - (0 if fused.residual is None else ROWS * width * 2)
-    stages = min(STAGES, steps, room // ((ROWS + columns) * block * 2))
+    stages = min(STAGES, steps, room // ((ROWS + columns) * block * size))
 
     def multiply(acc: Ref, xs: Ref, weights: Ref, scales: Ref, ready: Ref) -> Array:
         def fetch(step: Scalar | int, stage: Scalar | int) -> None:

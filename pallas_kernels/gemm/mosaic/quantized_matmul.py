@@ -3,8 +3,7 @@
 Grid: (tile of rows, tile of outputs, split of the inputs), one warpgroup each. The weights are the
 wgmma's left operand, which alone can come from registers, where they are dequantised. So the sums
 come out transposed. Dequantising hides behind reading only if several blocks share a
-multiprocessor, which is what the splits are for. If the rows are rounded to fp8 too, the wgmma
-reads both operands as they are.
+multiprocessor, which is what the splits are for.
 
 XLA adds the splits up, and applies the fused steps and any scales that hold for a whole row.
 A norm's division comes after the matmul too: while their first stages arrive, some blocks each
@@ -28,7 +27,7 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.gemm.fused import Fused
 from pallas_kernels.gemm.mosaic.dequantize import dequantize, in_unpacked_order
-from pallas_kernels.gemm.weight import CODES_PER_WORD, FP8, QuantizedWeight, round_to_fp8
+from pallas_kernels.gemm.weight import CODES_PER_WORD, QuantizedWeight
 from pallas_kernels.mosaic.launch import launch_options, split_count
 from pallas_kernels.mosaic.pages import TILE_ROWS, Ref, Scalar, copied_rows, div, operand, rem
 from pallas_kernels.mosaic.softmax import ROWS
@@ -54,11 +53,7 @@ def quantized_matmul(
     interpret: bool,
 ) -> Float[Array, "rows results"]:
     scales: Any = weight.scales if weight.group_size is None else 1.0
-    if weight.round_activations:
-        rounded, token_scales = round_to_fp8(fused.prologue(x))
-        sums, _ = _sums(rounded, weight, None, 0, interpret)
-        scales = scales * token_scales[:, None]
-    elif (norm := fused.norm) and x.dtype == jnp.bfloat16:  # float16 could overflow
+    if (norm := fused.norm) and x.dtype == jnp.bfloat16:  # float16 could overflow
         # Without the division, the norm can join the kernel that makes x.
         scaled = x * norm.gain.astype(x.dtype)
         sums, factors = _sums(scaled, weight, x, float(norm.epsilon), interpret)
@@ -155,10 +150,8 @@ def _kernel(
         def _(step: Scalar) -> None:
             stage = rem(step, stages)
             plgpu.barrier_wait(ready.at[stage])
-            left = values.at[stage]
-            if xs.dtype != FP8:
-                scales, zeros = (ref if ref is None else ref.at[stage] for ref in by_group)
-                left = dequantize(left, scales, zeros, groups, xs.dtype)
+            scales, zeros = (ref if ref is None else ref.at[stage] for ref in by_group)
+            left = dequantize(values.at[stage], scales, zeros, groups, xs.dtype)
             plgpu.wgmma(acc, left, xs.at[stage].transpose((1, 0)))
             plgpu.commit_smem()
             plgpu.wgmma_wait(0)
