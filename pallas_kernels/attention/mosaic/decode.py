@@ -57,7 +57,7 @@ def paged_decode(
         )(work)
 
     resident = RESIDENT if q.shape[3] <= 128 else 1
-    return decode_in_splits(launch, q, keys, tree, config, resident, splits)
+    return decode_in_splits(launch, q, keys, tree, config, resident, splits, interpret)
 
 
 def _kernel(plan: Plan, work: Work, out_ref: Ref, lse_ref: Ref = None) -> None:

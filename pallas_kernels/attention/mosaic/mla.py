@@ -85,7 +85,9 @@ def mla_decode(
             **launch_options("mla_decode", interpret),
         )(work)
 
-    return decode_in_splits(launch, q, keys, tree, config, resident=1, splits=None)
+    return decode_in_splits(
+        launch, q, keys, tree, config, resident=1, splits=None, interpret=interpret
+    )
 
 
 def _kernel(

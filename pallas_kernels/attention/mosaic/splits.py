@@ -3,7 +3,7 @@
 The grid is (sequence, split, KV head, row tile). The rows are the queries that share a KV head,
 `q_len * group` of them, so every key is read once for 64 rows. They fill the top of a wgmma; the
 rows below hold leftovers that no result depends on. A split takes an equal part of the
-sequence's real blocks, and XLA merges the splits by their softmax denominators.
+sequence's real blocks, and the splits are then merged by their softmax denominators.
 
 If the table has room for long sequences and the batch leaves each few splits, the grid's first
 axis runs over the splits of `uneven_splits.py` instead.
@@ -23,6 +23,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention.merge import merge
 from pallas_kernels.attention.mosaic import uneven_splits
+from pallas_kernels.attention.mosaic.merge import can_merge, merge_splits
 from pallas_kernels.attention.operands import Attended, AttentionConfig, PagedKV, as_operand
 from pallas_kernels.masks import Tree, first_visible
 from pallas_kernels.mosaic import softmax
@@ -73,13 +74,14 @@ def decode_in_splits(
     config: AttentionConfig,
     resident: int,
     splits: int | None,
+    interpret: bool,
 ) -> Attended:
     """`launch` runs a kernel of which `resident` thread blocks fit in a multiprocessor."""
     if len(q) > MOST_SEQUENCES:
         halves = []
         for half in (slice(len(q) // 2), slice(len(q) // 2, None)):
             inputs = q[half], keys.of(half), jax.tree.map(operator.itemgetter(half), tree)
-            halves.append(decode_in_splits(launch, *inputs, config, resident, splits))
+            halves.append(decode_in_splits(launch, *inputs, config, resident, splits, interpret))
         return jax.tree.map(lambda *parts: jnp.concatenate(parts), *halves)
     lens, keys = keys.lens.astype(jnp.int32), keys.as_pools()
     (batch, q_len, q_heads, d), kv_heads = q.shape, keys.heads
@@ -116,11 +118,15 @@ def decode_in_splits(
     )
     keys = dataclasses.replace(keys, lens=lens)  # `Split` bounds them, which saves XLA a kernel
     work = Work(rows, keys, [] if tree is None else _tree_columns(tree, group), config, spans)
-    out, *lse = (x[:, :, :, :, : plan.height] for x in launch(plan, work))
-    if places is not None:
-        out, lse[0] = (x.at[places, 0].get(mode="promise_in_bounds") for x in (out, lse[0]))
-    if merges:
-        out, lse[0] = merge(out, lse[0], axis=1)
+    out, *lse = launch(plan, work)
+    if splits > 1 and not config.return_lse and can_merge(splits, *out.shape[4:]):
+        out = merge_splits(out, lse[0], config.out_dtype, interpret)[..., : plan.height, :]
+    else:
+        out, *lse = (x[:, :, :, :, : plan.height] for x in (out, *lse))
+        if places is not None:
+            out, lse[0] = (x.at[places, 0].get(mode="promise_in_bounds") for x in (out, lse[0]))
+        if merges:
+            out, lse[0] = merge(out, lse[0], axis=1)
 
     def like_q(x: Array, *size: int) -> Array:
         x = x.reshape(batch, kv_heads, tiles * plan.height, *size)[:, :, : q_len * group]
