@@ -4,12 +4,13 @@ Matrices are `[outputs, inputs]`, as in Hugging Face checkpoints. The fused ones
 that a shard of the heads, or of the MLP's width, is a plain slice of one axis.
 """
 
+import dataclasses
 from collections.abc import Callable
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxllm.models.config import Config
 from jaxllm.models.execution import ExecutionConfig
@@ -65,23 +66,33 @@ class Attention(Block):
         group = config.num_attention_heads // kv_heads
         qkv = self.linear("qkv", kv_heads, group + 2, d, bias=config.qkv_bias)(x, norm)
         qkv = qkv.reshape(*tokens, kv_heads, group + 2, d)
-        if config.qk_norm or config.query_factor != 1:
-            q, k, v = jnp.split(qkv, [group, group + 1], axis=-2)
-            if config.qk_norm:
-                q, k = self._normalized("q_norm", q), self._normalized("k_norm", k)
-            q = (q.astype(jnp.float32) * config.query_factor).astype(q.dtype)
-            qkv = jnp.concatenate([q, k, v], axis=-2)
+        # All rows go through the same steps, so that XLA makes one kernel of them.
+        row = jnp.arange(group + 2)[:, None]
+        if config.qk_norm:
+            qkv = jnp.where(row <= group, self._normalized(qkv, is_query=row < group), qkv)
+        if config.query_factor != 1:
+            factors = jnp.where(row < group, config.query_factor, 1)
+            qkv = (qkv.astype(jnp.float32) * factors).astype(qkv.dtype)
         out = self.linear("out", config.hidden_size, bias=config.out_bias, row_parallel=True)
         sinks = None
         if config.attention_sinks:
             sinks = self.param("sinks", nn.initializers.zeros, (kv_heads * group,))
         return out(attend(qkv, sinks).reshape(*tokens, kv_heads * group * d), residual=residual)
 
-    def _normalized(
+    def _normalized(self, qkv: Heads, is_query: Bool[Array, "group+2 1"]) -> Heads:
+        """The queries and the keys, each under their own norm. The values' rows mean nothing."""
+        rows, d = qkv.shape[-2:]
+        if self.config.qk_norm_across_heads:
+            q, k, v = jnp.split(qkv, [rows - 2, rows - 1], axis=-2)
+            q, k = self._across_heads("q_norm", q), self._across_heads("k_norm", k)
+            return jnp.concatenate([q, k, v], axis=-2)
+        q_norm, k_norm = self.norm("q_norm", d), self.norm("k_norm", d)
+        scales = jnp.where(is_query, q_norm.scale, k_norm.scale)
+        return dataclasses.replace(q_norm, scale=scales)(qkv)
+
+    def _across_heads(
         self, name: str, x: Float[Array, "*tokens kv_heads n d"]
     ) -> Float[Array, "*tokens kv_heads n d"]:
-        if not self.config.qk_norm_across_heads:
-            return self.norm(name, x.shape[-1])(x)
         norm, parallel = self.norm(name, *x.shape[-3:]), self.execution.parallel
         wide = x.astype(jnp.float32)
         squares = parallel.all_reduce(jnp.mean(wide * wide, axis=(-3, -2, -1), keepdims=True))
