@@ -49,9 +49,8 @@ def run_batch(
         out, pools = run_model(as_shard(params), execution, *inputs)
         return read(out, given), pools
 
-    return over_heads(
-        execution.parallel, run, pools, params, batches, given, specs=(specs(params),)
-    )
+    sharded = (specs(params),) if params.mesh else ()
+    return over_heads(execution.parallel, run, pools, params, batches, given, specs=sharded)
 
 
 def _attend(

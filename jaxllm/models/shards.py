@@ -35,8 +35,6 @@ def specs(params: Params) -> Params:
 
     def spec(path: Any, weight: Array) -> P:
         name = jax.tree_util.keystr(path, simple=True, separator=".")
-        if params.config.num_shards > 1:  # inside a shard, nothing is divided again
-            return jax.sharding.PartitionSpec()
         return weight_spec(params.config, parallel, name, weight.ndim)
 
     weights = jax.tree.map_with_path(spec, params.weights)
