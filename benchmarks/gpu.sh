@@ -41,11 +41,13 @@ step_speculation() { measure 300 benchmarks/speculation_gpu.py; }
 step_sparse_kernels() { measure 400 benchmarks/sparse_kernels.py; }
 step_sparse() { measure 800 benchmarks/sparse.py; }
 step_evict_every() { measure 500 benchmarks/evict_every.py; }
+step_step_costs() { measure 300 benchmarks/step_costs.py; }
 step_latent() { measure 400 -m jaxllm bench deepseek-v2-lite -q --batch-size 64; }
 step_serve() { measure 500 benchmarks/serve.py "$cut"; }
 
 known="tests large_tests attention library accuracy generate sampled quantized"
-known+=" long_prompt first_token rollout engine speculation sparse_kernels sparse evict_every latent serve"
+known+=" long_prompt first_token rollout engine speculation sparse_kernels sparse evict_every"
+known+=" step_costs latent serve"
 for step in "$@"; do
   [[ " $known flashinfer vllm " == *" $step "* ]] || { echo "No step '$step'. The steps: $known flashinfer vllm" >&2; exit 2; }
 done

@@ -55,10 +55,12 @@ def second_token(engine: jaxllm.Engine) -> float:
     return time.perf_counter() - start
 
 
-def decode_step(engine: jaxllm.Engine, batch: int, length: int) -> tuple[float, float]:
+def decode_step(
+    engine: jaxllm.Engine, batch: int, length: int, **asked: Any
+) -> tuple[float, float]:
     """The median seconds of a step that serves all sequences, and the pages that each holds."""
     for prompt in prompts(engine, batch, length):
-        engine.add(prompt, max_new_tokens=96)
+        engine.add(prompt, max_new_tokens=96, **asked)
     marks = []
     while engine.busy:
         if len(engine.step(max_steps=None)) == batch:

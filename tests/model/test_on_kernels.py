@@ -161,7 +161,7 @@ def test_engine_on_the_interpreter():
         {"page_size": 16, "num_pages": 40, "sliding_window": 50, "head_dim": 256, "config": GEMMA},
         {"num_pages": 12, "head_dim": 96, "tree": (2, 1)},
         {"num_pages": 20, "max_num_tokens": 64, "tree": (2, 1), "config": DEEPSEEK},
-        {"num_pages": 20, "kv_cache_dtype": "fp8", "config": DEEPSEEK},
+        {"num_pages": 20, "kv_cache_dtype": "fp8", "config": DEEPSEEK | {"num_hidden_layers": 1}},
     ],
     ids=[
         "starved",
