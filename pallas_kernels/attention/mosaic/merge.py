@@ -27,12 +27,13 @@ def can_merge(splits: int, height: int, d: int) -> bool:
 
 
 def merge_splits(
-    outs: Float32[Array, "batch splits heads tiles height d"],
+    outs: Float32[Array, "batch splits heads tiles padded d"],
     lses: Float32[Array, "batch splits heads tiles 64"],
+    height: int,
     dtype: np.dtype,
     interpret: bool,
 ) -> Float[Array, "batch heads tiles height d"]:
-    batch, splits, heads, tiles, height, d = outs.shape
+    batch, splits, heads, tiles, _, d = outs.shape
     kernel = plgpu.kernel(
         functools.partial(_kernel, d),
         out_type=jax.ShapeDtypeStruct((batch, heads * tiles, height * d), dtype),
@@ -46,7 +47,7 @@ def merge_splits(
 
 def _kernel(d: int, outs_ref: Ref, lses_ref: Ref, merged_ref: Ref) -> None:
     width, splits, sequence = math.lcm(d, THREADS), outs_ref.shape[1], lax.axis_index("sequence")
-    tile, run = (f(lax.axis_index("run"), outs_ref.shape[3] // width) for f in (div, rem))
+    tile, run = (f(lax.axis_index("run"), merged_ref.shape[2] // width) for f in (div, rem))
     layout = plgpu.Layout.WG_STRIDED((width,), vec_size=math.gcd(width // THREADS, 4))
     channels = plgpu.broadcasted_iota(jnp.int32, (width,), 0, layout=layout)
     rows, span = width // d, pl.ds(run * width, width)

@@ -119,8 +119,8 @@ def decode_in_splits(
     keys = dataclasses.replace(keys, lens=lens)  # `Split` bounds them, which saves XLA a kernel
     work = Work(rows, keys, [] if tree is None else _tree_columns(tree, group), config, spans)
     out, *lse = launch(plan, work)
-    if splits > 1 and not config.return_lse and can_merge(splits, *out.shape[4:]):
-        out = merge_splits(out, lse[0], config.out_dtype, interpret)[..., : plan.height, :]
+    if splits > 1 and not config.return_lse and can_merge(splits, plan.height, keys.value_size):
+        out = merge_splits(out, lse[0], plan.height, config.out_dtype, interpret)
     else:
         out, *lse = (x[:, :, :, :, : plan.height] for x in (out, *lse))
         if places is not None:
