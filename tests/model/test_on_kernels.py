@@ -336,7 +336,10 @@ def test_a_step_of_64_rows_lowers_with_the_matmul_kernels(quantize):
     config = jaxllm.Config.named("llama-3.1-8b")
     params = jax.eval_shape(lambda: jaxllm.init(config, KEY, dtype="bfloat16", quantize=quantize))
     found = kernels_in(params, *abstract_step(config, 256, 64, None)[1:])
-    assert found & {"matmul", "quantized_matmul"} == {"quantized_matmul" if quantize else "matmul"}
+    expected = {None: {"matmul"}, "w8a8": {"w8a8_matmul", "matmul", "quantized_matmul"}}
+    assert {name for name in found if "matmul" in name} == expected.get(
+        quantize, {"quantized_matmul"}
+    )
 
 
 @pytest.mark.gpu
