@@ -11,6 +11,10 @@ from jaxtyping import Array, Float, Float32
 from pallas_kernels.gemm.fused import Fused
 from pallas_kernels.gemm.weight import FP8, QuantizedWeight
 
+# With 448 itself, many 16-bit values would land exactly between two of e4m3's, and which way they
+# round would depend on the last bit of a device's division.
+ALMOST_448 = 447.9
+
 
 def matmul(
     x: Float[Array, "*rows inputs"],
@@ -38,14 +42,15 @@ def round_rows(
     x: Float[Array, "*rows inputs"],
 ) -> tuple[Float[Array, "*rows inputs"], Float32[Array, "*rows"]]:
     """In fp8, with a scale for each row."""
-    wide = x.astype(jnp.float32)
+    # XLA may keep more bits than x's type has, and would then round to fp8 unlike a kernel.
+    wide = lax.reduce_precision(x.astype(jnp.float32), 8, jnp.finfo(x.dtype).nmant)
     factors = rounding_factor(abs(wide).max(axis=-1))
     return (wide * factors[..., None]).astype(FP8), 1 / factors
 
 
 def rounding_factor(greatest: Float32[Array, "*rows"]) -> Float32[Array, "*rows"]:
     """What makes a row's greatest value e4m3's greatest. It is finite for a row of zeros too."""
-    return float(jnp.finfo(FP8).max) / jnp.maximum(greatest, 1e-30)
+    return ALMOST_448 / jnp.maximum(greatest, 1e-30)
 
 
 def fp8_dot(

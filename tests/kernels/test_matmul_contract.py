@@ -96,7 +96,7 @@ def oracle(x, weight, matrix, options):
         )
     if getattr(weight, "round_activations", False) and len(x) > 16 and x.dtype.itemsize == 2:
         y = y.astype(x.dtype).astype(np.float32)
-        factors = np.float32(448) / abs(y).max(axis=1, keepdims=True)
+        factors = np.float32(447.9) / abs(y).max(axis=1, keepdims=True)
         y = wide((y * factors).astype(FP8)) / factors
     y = y @ matrix.T + (0 if options["bias"] is None else wide(options["bias"]))
     if options["gated"]:

@@ -362,7 +362,9 @@ def test_the_matmul_kernels_in_the_model(quantize, sharded):
         _, cache = jaxllm.prefill(params, cache, tokens[:, :3], lengths)
         return np.linalg.norm(jaxllm.decode_step(params, cache, tokens[:, 3])[0] - exact)
 
-    assert error("mosaic") < 1.2 * error("xla") < 0.05 * np.linalg.norm(exact)
+    # Under w8a8 the prompt's rows are rounded to three bits, which the float32 pass does not do.
+    most = 0.1 if quantize == "w8a8" else 0.05
+    assert error("mosaic") < 1.2 * error("xla") < most * np.linalg.norm(exact)
 
 
 @pytest.mark.gpu
