@@ -109,7 +109,7 @@ def paged_prefill(
     order = jnp.argsort(jnp.where(real, -steps, 0))
     plan = jnp.stack([first_key, steps, *tiles], axis=1)[order]
 
-    out_type = [jax.ShapeDtypeStruct((len(q), q_heads, keys.value_size), config.out_dtype)]
+    out_type = [jax.ShapeDtypeStruct((len(q), q_heads, _stored_size(keys)), config.out_dtype)]
     if config.return_lse:
         out_type.append(jax.ShapeDtypeStruct((len(plan), q_heads, CONSUMERS, ROWS), jnp.float32))
     # The interpreter mistakes the register references of two blocks for one, and reports a race.
@@ -124,12 +124,18 @@ def paged_prefill(
         thread_name="warpgroup",
         **launch_options("paged_prefill", interpret),
     )(q, keys, config, plan, count[None])
+    out = out[:tokens, :, : keys.value_size]
     if not lse:
-        return out[:tokens], None
+        return out, None
     rows = jnp.arange(tokens)
     owner = jnp.searchsorted(jnp.where(real, tiles.stop, tokens), rows, side="right")
     by_tile = lse[0].reshape(len(plan), q_heads, TILE)
-    return out[:tokens], by_tile[jnp.argsort(order)[owner], :, rows - tiles.row[owner]]
+    return out, by_tile[jnp.argsort(order)[owner], :, rows - tiles.row[owner]]
+
+
+def _stored_size(keys: PagedKV) -> int:
+    """Of an output's row. A row leaves shared memory only from a multiple of 128 bytes."""
+    return pl.cdiv(keys.value_size, 64) * 64
 
 
 def _shared(blocks: Blocks, q: Array, keys: PagedKV, config: AttentionConfig) -> _PrefillBuffers:
@@ -141,7 +147,7 @@ def _shared(blocks: Blocks, q: Array, keys: PagedKV, config: AttentionConfig) ->
         free = plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=stages)
         return Ring(operand((stages, rows, width), q.dtype), ready, free)
 
-    strip = (CONSUMERS, ROWS, min(value_d, STRIP))
+    strip = (CONSUMERS, ROWS, min(_stored_size(keys), STRIP))
     landing = [operand((blocks.size, width), keys.k.dtype) for width in (d, value_d)]
     return _PrefillBuffers(
         q=ring(1, TILE, d, copied=False),
@@ -198,6 +204,8 @@ def _kernel(
         out = running.normalise(out, config.scales()[1]).astype(out_ref.dtype)
         if lse_ref is not None:
             lse_ref[div(job_index(lap), q_heads), job.head, warpgroup] = running.lse()
+        if padding := out_ref.shape[2] - out.shape[1]:
+            out = jnp.concatenate([out, softmax.zeros(padding).astype(out.dtype)], axis=1)
         for strip, target in strips(out, out_ref):
             _store(strip, target, shared, warpgroup, job)
 
