@@ -48,6 +48,7 @@ class _Plan(NamedTuple):
     block: int  # a stage's inputs
     groups: int  # in a stage
     stages: int
+    interpret: bool
 
 
 @jax.jit(static_argnames=("gate", "interpret"))
@@ -77,7 +78,7 @@ def grouped_matmul(
     stage_bytes = (parts * ROWS + height) * block * 2
     stages = min(MOST_STAGES, STAGE_BYTES // stage_bytes, inputs // block)
     return plgpu.kernel(
-        functools.partial(_kernel, _Plan(gate, parts, block, groups, stages)),
+        functools.partial(_kernel, _Plan(gate, parts, block, groups, stages, interpret)),
         out_type=jax.ShapeDtypeStruct((tiles, height, outputs), x.dtype),
         grid=(tiles * outputs // (ROWS if gate else parts * ROWS),),
         grid_names=("block",),
@@ -121,7 +122,7 @@ def _sums(
     plan: _Plan, x_ref: Ref, matrix: _Experts, spans: list[pl.Slice]
 ) -> list[Float32[Array, "64 height"]]:
     """The matrix's rows in each of `spans`, times the tile's rows."""
-    (height, inputs), (_, parts, block, groups, stages) = x_ref.shape, plan
+    (height, inputs), (_, parts, block, groups, stages, interpret) = x_ref.shape, plan
     steps, words = inputs // block, matrix.values.shape[1] * block // inputs
 
     def multiply(accs: list[Ref], xs: Ref, values: Ref, by_group: Any, ready: Ref) -> list[Array]:
@@ -146,7 +147,7 @@ def _sums(
                 left = values.at[stage, part]
                 if values.dtype != xs.dtype:
                     scales, zeros = (x if x is None else x.at[stage, part] for x in by_group)
-                    left = dequantize(left, scales, zeros, groups, xs.dtype)
+                    left = dequantize(left, scales, zeros, groups, xs.dtype, interpret)
                 plgpu.wgmma(acc, left, xs.at[stage].transpose((1, 0)))
             plgpu.commit_smem()
             plgpu.wgmma_wait(0)

@@ -1,11 +1,14 @@
 """Turns a stage of quantised weights into a 16-bit operand of a wgmma, in registers."""
 
-from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
 from jaxtyping import Array, Float, Shaped, UInt16
 
 from pallas_kernels.gemm.weight import CODES_PER_WORD, PACKED, SYMMETRIC_ZERO, power_of_two
@@ -24,7 +27,7 @@ def in_unpacked_order(x: Float[Array, "rows inputs"]) -> Float[Array, "rows inpu
 
 
 def dequantize(
-    values: Ref, scales: Ref, zeros: Ref, groups: int, dtype: np.dtype
+    values: Ref, scales: Ref, zeros: Ref, groups: int, dtype: np.dtype, interpret: bool
 ) -> Float[Array, "width block"]:
     """The first `groups` rows of `scales` and `zeros` count. Without `scales`, it only widens."""
     stored = plgpu.load(values, layout=plgpu.Layout.WGMMA)
@@ -35,9 +38,10 @@ def dequantize(
         part = stored[:, group * size : (group + 1) * size]
         scale = _column(scales.at[group])
         if scale.dtype == jnp.uint8:
-            part, scale = _from_e2m1(part, dtype), power_of_two(scale)
+            part, scale = _from_e2m1(_codes(part, 0, interpret), dtype), power_of_two(scale)
         elif stored.dtype == PACKED:
-            part = _from_int4(part, None if zeros is None else _column(zeros.at[group]), dtype)
+            zero = None if zeros is None else _column(zeros.at[group])
+            part = _from_int4(part, zero, dtype, interpret)
         else:
             part = _from_fp8(part, dtype)
         scale = scale.astype(jnp.float32).astype(dtype)
@@ -53,42 +57,69 @@ def _from_fp8(
 
 
 def _from_int4(
-    words: UInt16[Array, "width words"], zero: Shaped[Array, " width"] | None, dtype: np.dtype
+    words: UInt16[Array, "width words"],
+    zero: Shaped[Array, " width"] | None,
+    dtype: np.dtype,
+    interpret: bool,
 ) -> Float[Array, "width 4*words"]:
     """A code becomes the lowest bits of a float whose last bit is worth 1, and so does the zero
     point. Their difference is exact, and needs none of the slow conversions from integers."""
     base = np.array(2 ** jnp.finfo(dtype).nmant, dtype)
-
-    def above_base(codes: UInt16[Array, "*shape"]) -> Float[Array, "*shape"]:
-        return lax.bitcast_convert_type(codes | int(base.view(PACKED)), dtype)
-
-    codes = _unpacked(words, above_base)
+    bits = int(base.view(PACKED))
+    codes = lax.bitcast_convert_type(_codes(words, bits, interpret), dtype)
     if zero is None:
         return codes - (float(base) + SYMMETRIC_ZERO)
-    return codes - lax.broadcast_in_dim(above_base(zero.astype(PACKED)), codes.shape, [0])
+    zero = lax.bitcast_convert_type(zero.astype(PACKED) | bits, dtype)
+    return codes - lax.broadcast_in_dim(zero, codes.shape, [0])
 
 
 def _from_e2m1(
-    words: UInt16[Array, "width words"], dtype: np.dtype
-) -> Float[Array, "width 4*words"]:
+    codes: UInt16[Array, "width columns"], dtype: np.dtype
+) -> Float[Array, "width columns"]:
     """From 1 on, a code's bits go on counting from those of 0.5. Codes 0 and 1 are 0 and 0.5."""
     half, shift = int(np.array(0.5, dtype).view(PACKED)), jnp.finfo(dtype).nmant - 1
-
-    def value(codes: UInt16[Array, "*shape"]) -> Float[Array, "*shape"]:
-        size = codes & 7
-        bits = jnp.where(size > 1, (size << shift) + half, size * half) | (codes & 8) << 12
-        return lax.bitcast_convert_type(bits, dtype)
-
-    return _unpacked(words, value)
+    size = codes & 7
+    bits = jnp.where(size > 1, (size << shift) + half, size * half) | (codes & 8) << 12
+    return lax.bitcast_convert_type(bits, dtype)
 
 
-def _unpacked(
-    words: UInt16[Array, "width words"], value: Callable[[Array], Array]
-) -> Float[Array, "width 4*words"]:
-    planes = [value(words >> 4 * code & 15) for code in range(CODES_PER_WORD)]
+def _codes(
+    words: UInt16[Array, "width words"], high_bits: int, interpret: bool
+) -> UInt16[Array, "width 4*words"]:
+    """Each code in a word of its own, below `high_bits`, in the order of `in_unpacked_order`."""
+    planes = [
+        words >> shift & 15 | high_bits if interpret else _in_pairs(words, shift, high_bits)
+        for shift in range(0, 16, 4)
+    ]
     step = RUN // CODES_PER_WORD
     tiles = [plane[:, at : at + step] for at in range(0, words.shape[1], step) for plane in planes]
     return jnp.concatenate(tiles, axis=1)
+
+
+def _in_pairs(
+    words: UInt16[Array, "width words"], shift: int, high_bits: int
+) -> UInt16[Array, "width words"]:
+    """`words >> shift & 15 | high_bits`, in two instructions for both words of a register.
+
+    The compiler takes the words apart and needs five, which makes unpacking slower than reading.
+    """
+    masks = f"{15 * 0x10001}, {high_bits * 0x10001}"
+    ptx = f"{{ .reg .b32 t; shr.b32 t, $1, {shift}; lop3.b32 $0, t, {masks}, 0xea; }}"
+    layout = plgpu.Layout.WGMMA
+
+    def of_register(pair: ir.Value) -> ir.Value:
+        int32 = ir.IntegerType.get_signless(32)
+        result = llvm.inline_asm(int32, [mgpu.utils.bitcast(pair, int32)], ptx, "=r,r")
+        return mgpu.utils.bitcast(result, pair.type)
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(words.shape, PACKED, layout=layout)
+    )
+    def of_array(_: Any, array: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        registers = np.vectorize(of_register, otypes=[object])(array.registers)
+        return mgpu.FragmentedArray(_registers=registers, _layout=array.layout, _is_signed=False)
+
+    return of_array(words)
 
 
 def _column(ref: Ref) -> Shaped[Array, " width"]:

@@ -86,7 +86,7 @@ def _sums(
     padded = groups + groups % 2  # so that each stage starts at a multiple of 128 bytes
     words = block // CODES_PER_WORD if weight.is_int4 else block
     sums, factors = plgpu.kernel(
-        functools.partial(_kernel, blocks // splits, groups, epsilon),
+        functools.partial(_kernel, blocks // splits, groups, epsilon, interpret),
         out_type=[
             jax.ShapeDtypeStruct(shape, jnp.float32)
             for shape in ((splits, tiles[0], outputs, height), (rows,))
@@ -108,8 +108,10 @@ def _sums(
 
 def _tiling(rows: int, weight: QuantizedWeight) -> Tiling:
     outputs, inputs = weight.shape
+    if rows <= 16 and weight.is_int4 and inputs % 256 == 0:  # some unpack while others multiply
+        return Tiling(ROWS, 256, 2, 6)
     if rows <= 16 and inputs % 512 == 0:  # long runs of a weight's row are the fastest to read
-        return Tiling(ROWS, 512, 3 if weight.is_int4 else 2, 2)
+        return Tiling(ROWS, 512, 2, 2)
     if rows > 16 and outputs % 128 == 0:  # a wider tile reads x less often
         return Tiling(128, 128, 3, 2)
     return Tiling(ROWS, 128, 3, 4)
@@ -119,6 +121,7 @@ def _kernel(
     steps: int,
     groups: int,
     epsilon: float,
+    interpret: bool,
     x_ref: Ref,
     values_ref: Ref,
     by_group_refs: tuple[Ref, Ref],
@@ -151,7 +154,7 @@ def _kernel(
             stage = rem(step, stages)
             plgpu.barrier_wait(ready.at[stage])
             scales, zeros = (ref if ref is None else ref.at[stage] for ref in by_group)
-            left = dequantize(values.at[stage], scales, zeros, groups, xs.dtype)
+            left = dequantize(values.at[stage], scales, zeros, groups, xs.dtype, interpret)
             plgpu.wgmma(acc, left, xs.at[stage].transpose((1, 0)))
             plgpu.commit_smem()
             plgpu.wgmma_wait(0)
