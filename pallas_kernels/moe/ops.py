@@ -1,5 +1,6 @@
 """The experts' MLPs, as two grouped matmuls over tokens that are sorted by expert."""
 
+import functools
 from typing import get_args
 
 import jax
@@ -56,11 +57,18 @@ def fused_experts(
     with jax.named_scope("experts"):
         held = (experts >= 0) & (experts < down.shape[0])
         tiles = plan_tiles(jnp.where(held, experts, -1).astype(jnp.int32), down.shape[0])
+        if len(x) > 1:  # XLA would work these out again for every value that it gathers
+            tiles, held, weights = jax.lax.optimization_barrier((tiles, held, weights))
         gated = run(jnp.asarray(x)[tiles.tokens], gate_up, gate_up_bias, tiles.experts, gate)
         results = run(gated, down, down_bias, tiles.experts, None).reshape(-1, x.shape[1])
-        # The kernel leaves the tiles that are not in use unwritten.
-        results = jnp.where(held[..., None], results.at[tiles.rows].get(mode="clip"), 0)
-        return (results.astype(jnp.float32) * weights[..., None]).sum(axis=1).astype(x.dtype)
+        # The kernel leaves the tiles that are not in use unwritten. As a sum of separate terms,
+        # XLA reads them many times as fast as it does in a reduction.
+        terms = (
+            jnp.where(used[:, None], results.at[rows].get(mode="clip"), 0).astype(jnp.float32)
+            * weight[:, None]
+            for rows, used, weight in zip(tiles.rows.T, held.T, weights.T, strict=True)
+        )
+        return functools.reduce(jnp.add, terms).astype(x.dtype)
 
 
 def _check(
