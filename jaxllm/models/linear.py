@@ -1,6 +1,7 @@
 """A linear layer. Its matrix may be plain or quantised, and sharded along either axis."""
 
 import functools
+import math
 from typing import Any
 
 import flax.linen as nn
@@ -13,6 +14,9 @@ from jaxllm.models.execution import ExecutionConfig
 from jaxllm.quant.leaves import LORA
 from jaxllm.quant.shards import own_inputs
 from pallas_kernels.gemm import Activation, Norm, QuantizedWeight, Weight, apply_gate, matmul
+
+FEW_TOKENS = 512
+SPLIT = 512  # inputs, of an adapter's first matmul
 
 normal = nn.initializers.normal(0.02)
 
@@ -79,11 +83,12 @@ class Linear(nn.Module):
             y = multiply(*own_inputs(x, weight, parallel.all_gather), residual=adapted)
             return _sum(residual, _sum(parallel.all_reduce(y), bias))
         multiply = functools.partial(multiply, x, weight, norm=norm, bias=bias)
-        if not gate:
-            return multiply(residual=_sum(residual, adapted))
         if adapted is None:
-            return multiply(gated=True, activation=gate, residual=residual)
-        return _sum(residual, apply_gate(multiply(residual=adapted), gate))
+            return multiply(gated=bool(gate), activation=gate or "silu", residual=residual)
+        # The adapter's part is added afterwards, so that a GPU can work on both at once.
+        if gate:
+            return _sum(residual, apply_gate(multiply() + adapted, gate))
+        return multiply(residual=residual) + adapted
 
     def _adapted(
         self, x: Float[Array, "*tokens inputs"], norm: Norm | None
@@ -92,7 +97,17 @@ class Linear(nn.Module):
         if not (adapter := _adapter(self)):
             return None
         a, b = adapter
-        return matmul(matmul(x, a, norm=norm, backend="xla"), b, backend="xla")
+        return matmul(_shrunk(norm(x) if norm else x, a), b, backend="xla")
+
+
+def _shrunk(
+    x: Float[Array, "*tokens inputs"], a: Float[Array, "rank inputs"]
+) -> Float[Array, "*tokens rank"]:
+    """`x @ a.T`. With few rows, cuBLAS would use a few multiprocessors for all the inputs."""
+    few = math.prod(x.shape[:-1]) <= FEW_TOKENS and x.shape[-1] % SPLIT == 0
+    x, a = (y.reshape(*y.shape[:-1], -1, SPLIT if few else y.shape[-1]) for y in (x, a))
+    sums = jnp.einsum("...sk,rsk->s...r", x, a, preferred_element_type=jnp.float32)
+    return sums.sum(axis=0).astype(x.dtype)
 
 
 def _sum(a: Any, b: Any) -> Any:
