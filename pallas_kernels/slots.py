@@ -49,12 +49,15 @@ def write_slots(
 ) -> Shaped[Array, "pages _ _ d"]:
     """Stores the bytes of each token at `page * page_size + row`. A token at -1 is skipped.
 
-    As rows of a matrix, the update is one that XLA makes in place on every device.
+    As rows of a matrix, the update is one that XLA makes in place on every device. Unless it
+    is told that no row is written twice, it writes 16-bit values with slow atomic operations.
     """
     flat = pool.reshape(-1, pool.shape[3])
     rows = pool_rows(pool.shape, slot_mapping, layout)
     rows = jnp.where(slot_mapping[:, None] >= 0, rows, len(flat)).ravel()
-    flat = flat.at[rows].set(new.view(pool.dtype).reshape(len(rows), -1), mode="drop")
+    flat = flat.at[rows].set(
+        new.view(pool.dtype).reshape(len(rows), -1), mode="drop", unique_indices=True
+    )
     return flat.reshape(pool.shape)
 
 

@@ -88,7 +88,9 @@ def _copy(
     def copy(pools: tuple[Pools, ...], sources: Array, targets: Array) -> tuple[None, Any]:
         def within(array: Array) -> Array:
             # If XLA fused the read into the write, it would copy the whole array.
-            return array.at[targets].set(lax.optimization_barrier(array[sources]), mode="drop")
+            return array.at[targets].set(
+                lax.optimization_barrier(array[sources]), mode="drop", unique_indices=True
+            )
 
         return None, tuple(over(layer, within) for layer in pools)
 

@@ -31,7 +31,9 @@ class SparseAttention(PagedAttention):
         if (buffers := pools.query_buffers) is None or self.step.query_buffers is None:
             return pools
         flat, places = buffers.reshape(-1, *q.shape[1:]), self.batch.ring_mapping(buffers.shape[1])
-        flat = flat.at[jnp.where(places < 0, len(flat), places)].set(q, mode="drop")
+        flat = flat.at[jnp.where(places < 0, len(flat), places)].set(
+            q, mode="drop", unique_indices=True
+        )
         return dataclasses.replace(pools, query_buffers=flat.reshape(buffers.shape))
 
     def _mixed(

@@ -91,7 +91,7 @@ def _mixed(
     rows = jnp.where(single, starts[:-1], len(q))
 
     def joined(whole: Array, part: Any) -> Array:
-        return whole.at[rows].set(part[:, 0], mode="drop")
+        return whole.at[rows].set(part[:, 0], mode="drop", unique_indices=True)
 
     lse = joined(prefilled[1], decoded[1]) if prefilled[1] is not None else None
     return joined(prefilled[0], decoded[0]), lse
