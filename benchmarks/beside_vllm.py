@@ -109,7 +109,17 @@ def start_jaxllm(model: Model) -> Generate:
     return generate
 
 
-def start_vllm(model: Model) -> Generate:
+class RandomWeights:
+    """Runs in vLLM's worker, whose dummy weights are too small to tell the experts apart."""
+
+    model_runner: Any
+
+    def randomize(self) -> None:
+        for weight in self.model_runner.get_model().parameters():
+            weight.data.normal_(0, 0.02) if weight.ndim > 1 else weight.data.fill_(1)
+
+
+def load_vllm(model: Model, **options: Any) -> Any:
     os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # so that FlashInfer is not needed
     import vllm
 
@@ -117,11 +127,20 @@ def start_vllm(model: Model) -> Generate:
         config = to_hf(model.config) | {"torch_dtype": "bfloat16"}
         if model.quantize == "int4":
             config["quantization_config"] = INT4
-        quantization = "fp8" if model.quantize == "w8a8" else None
+        if model.quantize == "w8a8":
+            options["quantization"] = "fp8"
+        if model.config.moe:
+            options["worker_extension_cls"] = "beside_vllm.RandomWeights"
         (Path(folder) / "config.json").write_text(json.dumps(config))
-        llm = vllm.LLM(
-            folder, load_format="dummy", skip_tokenizer_init=True, quantization=quantization
-        )
+        llm = vllm.LLM(folder, load_format="dummy", skip_tokenizer_init=True, **options)
+    if model.config.moe:
+        llm.collective_rpc("randomize")
+    return llm
+
+
+def start_vllm(model: Model) -> Generate:
+    llm = load_vllm(model)
+    import vllm
 
     def generate(prompts: list[list[int]], work: Workload) -> list[int]:
         shared = {"temperature": work.temperature, "top_p": work.top_p, "ignore_eos": True}
