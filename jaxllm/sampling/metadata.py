@@ -1,5 +1,6 @@
 """Sampling settings as arrays with a value per row, so that changing them compiles nothing."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -44,7 +45,8 @@ class SamplingMetadata(NamedTuple):
 
     def asks_for(self, *names: str) -> Bool[Array, ""]:
         """Whether any row has any of these options."""
-        return jnp.stack([getattr(self, name) != NEUTRAL[name] for name in names]).any()
+        asking = (getattr(self, name) != NEUTRAL[name] for name in names)
+        return functools.reduce(jnp.logical_or, asking).any()
 
 
 def as_setting(name: str, value: Any) -> Float32[Array | np.ndarray, ""]:

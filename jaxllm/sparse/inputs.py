@@ -59,7 +59,10 @@ class CachedPrompt:
             preferred_element_type=jnp.float32,
         )
         own = self.length - window + jnp.arange(window)
-        return jax.nn.softmax(scores * d**-0.5, where=self.slots <= own[:, None, None])
+        scores, seen = scores * d**-0.5, self.slots <= own[:, None, None]
+        # Unlike with `softmax`, XLA need not write the result out if the caller only sums it.
+        total = jax.nn.logsumexp(scores, axis=2, where=seen, keepdims=True)
+        return jnp.where(seen, jnp.exp(scores - total), 0)
 
 
 class Candidates(NamedTuple):
