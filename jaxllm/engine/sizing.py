@@ -160,7 +160,7 @@ def _spare_bytes(params: Params, options: EngineOptions, batch_size: int, step_t
     buffers = num_query_buffers(batch_size, options.sparse.evict_every if options.sparse else None)
     held = bytes_per_device(params) + drafter + buffers * window
     if latent := config.latent:  # the keys and values that a prompt expands from cached rows
-        channels = latent.qk_nope_head_dim + config.head_dim + latent.v_head_dim
+        channels = latent.expanded_channels(config.head_dim)
         held += SPAN * config.num_attention_heads * channels * params.dtype.itemsize
     return max(devices.memory_bytes() - held - step_tokens * activations - logits, 0)
 

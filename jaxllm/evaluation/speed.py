@@ -118,7 +118,7 @@ def prefill_flops(params: Params, prompt_len: int) -> float:
     )
     channels = 2 * config.head_dim  # of a key and a value
     if latent := config.latent:
-        channels = latent.qk_nope_head_dim + config.head_dim + latent.v_head_dim
+        channels = latent.expanded_channels(config.head_dim)
     attention = _mean_seen(config, prompt_len / 2) * config.num_attention_heads * channels
     return 2 * (layers + config.num_hidden_layers * attention)
 

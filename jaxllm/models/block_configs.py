@@ -74,3 +74,7 @@ class LatentConfig:
         if self.q_lora_rank is not None:
             arguments.integer("q_lora_rank", self.q_lora_rank)
         arguments.flag("rope_interleave", self.rope_interleave)
+
+    def expanded_channels(self, head_dim: int) -> int:
+        """Those of one head's key and value together, once they are made from the latent vector."""
+        return self.qk_nope_head_dim + head_dim + self.v_head_dim
