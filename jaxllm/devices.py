@@ -37,7 +37,6 @@ def compiler_options(device: jax.Device, rows: int) -> dict[str, Any]:
     """For an engine's step of this many rows.
 
     With its loop and its branches inside one CUDA graph, a launch needs nothing more of the host.
-    Kernels in it that share no array may run at the same time, which hides many small ones.
     XLA's own flag wins, so that a profile can turn graphs off.
     """
     options: dict[str, Any] = dict(CUBLAS) if prefers_cublas(device, rows) else {}
@@ -45,7 +44,6 @@ def compiler_options(device: jax.Device, rows: int) -> dict[str, Any]:
         options[GRAPHS] = (
             "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
         )
-        options["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"
     return options
 
 

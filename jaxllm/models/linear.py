@@ -83,12 +83,11 @@ class Linear(nn.Module):
             y = multiply(*own_inputs(x, weight, parallel.all_gather), residual=adapted)
             return _sum(residual, _sum(parallel.all_reduce(y), bias))
         multiply = functools.partial(multiply, x, weight, norm=norm, bias=bias)
+        if not gate:
+            return multiply(residual=_sum(residual, adapted))
         if adapted is None:
-            return multiply(gated=bool(gate), activation=gate or "silu", residual=residual)
-        # The adapter's part is added afterwards, so that a GPU can work on both at once.
-        if gate:
-            return _sum(residual, apply_gate(multiply() + adapted, gate))
-        return multiply(residual=residual) + adapted
+            return multiply(gated=True, activation=gate, residual=residual)
+        return _sum(residual, apply_gate(multiply(residual=adapted), gate))
 
     def _adapted(
         self, x: Float[Array, "*tokens inputs"], norm: Norm | None
