@@ -77,12 +77,17 @@ def test_grpo_compiles_once_and_its_reward_rises(folder, monkeypatch, capsys, co
 
 
 @pytest.mark.exhaustive
-def test_grpo_with_lora_on_a_quantised_model(folder, monkeypatch, capsys, tmp_path):
-    asked = "--updates", 100, "--learning-rate", 0.02, "--quantize", "int4", "--save", tmp_path
+def test_grpo_with_lora_on_a_quantised_model(params, monkeypatch, capsys, tmp_path):
+    """An adapter changes neither the last norm nor the head, and these bound the logits. The usual
+    head leaves other tokens so likely that most letters cannot earn 0.8, so this one is doubled."""
+    folder, saved = tmp_path / "model", tmp_path / "adapter"
+    weights = params.weights | {"head": 2 * params.weights["head"]}
+    jaxllm.save(params.replace(weights=weights), folder, format="hf")
+    asked = "--updates", 100, "--learning-rate", 0.002, "--quantize", "int4", "--save", saved
     run(monkeypatch, "grpo_lora.py", folder, *asked)
     rewards = [float(line.split()[3]) for line in capsys.readouterr().out.splitlines()]
     assert np.mean(rewards[:5]) < 0.3 < 0.8 < np.mean(rewards[-5:])
-    assert jaxllm.load(folder, adapter=tmp_path).has_adapter
+    assert jaxllm.load(folder, adapter=saved).has_adapter
 
 
 @pytest.mark.exhaustive
