@@ -139,6 +139,16 @@ def test_rollout_score_and_gradient(wide, kind, axes, batch):
         assert g.sharding.is_equivalent_to(w.sharding, w.ndim)
 
 
+def test_a_rollout_on_auto_axes_with_one_kv_head_for_each_device(wide):
+    """Such a shard cannot be divided again, so nothing inside it may try to."""
+    one, several = both(wide, mesh_of("Auto", model=4))
+    out = jaxllm.rollout(several, TOKENS, LENGTHS, KEY, max_new_tokens=3, temperature=0)
+    logits = np.asarray(jaxllm.forward(one, np.asarray(out.sequences)))
+    logits = logits[np.arange(4)[:, None], LENGTHS[:, None] - 1 + np.arange(3)]
+    assert out.tokens.tolist() == logits.argmax(axis=2).tolist()
+    assert_trees_close(out.logprobs, jax.nn.log_softmax(logits).max(axis=2))
+
+
 @pytest.mark.parametrize("types", [("Explicit", "Auto"), ("Explicit", "Explicit")], ids=str)
 @pytest.mark.exhaustive
 def test_vmap_of_a_rollout_without_end_tokens_and_of_a_gradient(wide, types):
