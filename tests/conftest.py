@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import io
 import os
@@ -16,6 +17,7 @@ from tests import models
 
 jax.config.update("jax_num_cpu_devices", 4)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
+gc.set_threshold(100_000)  # importing and tracing make many objects, and few of them are garbage
 
 HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
 
@@ -40,7 +42,6 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    gc.set_threshold(100_000)  # tracing makes many objects, and few of them are garbage
     gc.freeze()  # or every collection of garbage would walk through all that was imported
 
 
@@ -67,19 +68,29 @@ def quick_compilation(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def few_shapes(request, monkeypatch):
-    """A tiny model's engine compiles one step with prompts, and for a small batch one without."""
+    """An engine compiles one step with prompts, and for a small batch one without. It compiles
+    each only when it needs it, since many tests end before the steps that might follow."""
     if jax.default_backend() == "cpu" and not request.node.get_closest_marker("all_shapes"):
         monkeypatch.setattr(shapes, "PROMPT_TOKENS", ())
         monkeypatch.setattr(shapes, "DECODE_ROWS", (8, 64))
+        monkeypatch.setattr(shapes, "likely_shapes", lambda *args: [])
+
+
+@pytest.fixture(scope="session")
+def recent_compilations():
+    with compiled_names() as names:
+        yield names
 
 
 @pytest.fixture(autouse=True)
-def room_for_machine_code():
-    """Each compiled function holds memory mappings, and Linux gives a process 65,530."""
+def room_for_machine_code(recent_compilations):
+    """Each compiled function holds memory mappings, and Linux gives a process 65,530. Counting
+    them takes longer than most tests do, so that waits until something has been compiled."""
     maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+    if recent_compilations and maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
         jax.clear_caches()
         precompile._started.clear()
+    recent_compilations.clear()
 
 
 @pytest.fixture(scope="session")
@@ -94,12 +105,9 @@ def folder(params, tmp_path_factory):
     return path
 
 
-@pytest.fixture
-def compilations():
-    """A list that gains the name of everything that XLA compiles."""
+@contextlib.contextmanager
+def compiled_names():
     names = []
-    for compilation in list(precompile._started.values()):  # those that other tests left running
-        precompile.wait(compilation)
 
     def listen(event, duration, **details):
         if event.endswith("backend_compile_duration"):
@@ -108,6 +116,15 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield names
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains the name of everything that XLA compiles."""
+    for compilation in list(precompile._started.values()):  # those that other tests left running
+        precompile.wait(compilation)
+    with compiled_names() as names:
+        yield names
 
 
 @pytest.fixture

@@ -80,7 +80,6 @@ def test_engine_rotates_and_shares_like_the_core(name):
 
 @pytest.mark.hub
 @pytest.mark.slow
-@pytest.mark.all_shapes
 def test_smollm2():
     params = jaxllm.load(models.SMOLLM, dtype="float32")
     lines = (models.REFERENCE / "smollm2.jsonl").read_text().splitlines()
