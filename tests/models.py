@@ -34,6 +34,11 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
+def flags(sizes):
+    """These options of an engine, as the command line spells them."""
+    return [f"--{name.replace('_', '-')}={value}" for name, value in sizes.items()]
+
+
 def byte_tokenizer():
     vocab = {f"<0x{byte:02X}>": byte for byte in range(256)}
     core = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], byte_fallback=True))

@@ -9,12 +9,21 @@ import jax
 import pytest
 
 import jaxllm
+from jaxllm import devices
 from jaxllm.entrypoints.cli import compilation_cache
 from jaxllm.entrypoints.cli.terminal import printable
 from jaxllm.evaluation import ceilings, speed
 
 FLAGS = ("--dtype", "float32", "--max-new-tokens", 12)
 BENCH = ("--prompt-len", 9, "--batch-size", 8, "--repeats", 1)
+
+
+@pytest.fixture
+def quick_ceilings(monkeypatch):
+    """The ceilings are not timed, and the array that they would read is small."""
+    monkeypatch.setattr(ceilings, "_seconds", lambda *args: 1.0)
+    small = mock.Mock(wraps=devices, memory_bytes=lambda: 2**20, CUBLAS=devices.CUBLAS)
+    monkeypatch.setattr(ceilings, "devices", small)
 
 
 def test_generate(cli, folder, params):
@@ -48,8 +57,7 @@ def test_escape_codes_are_spelled_out():
 
 
 @pytest.mark.slow
-def test_bench_checks_before_it_times(cli, folder, monkeypatch):
-    monkeypatch.setattr(ceilings, "_seconds", lambda *args: 1.0)
+def test_bench_checks_before_it_times(cli, folder, monkeypatch, quick_ceilings):
     flags = (*FLAGS, *BENCH)
     run = cli("bench", folder, *flags)
     assert run.status == 0 and len(re.findall(r"tokens/s, \d+% of the ceiling", run.out)) == 2
@@ -59,8 +67,7 @@ def test_bench_checks_before_it_times(cli, folder, monkeypatch):
 
 
 @pytest.mark.exhaustive
-def test_bench_writes_a_profile(cli, folder, monkeypatch, tmp_path):
-    monkeypatch.setattr(ceilings, "_seconds", lambda *args: 1.0)
+def test_bench_writes_a_profile(cli, folder, monkeypatch, tmp_path, quick_ceilings):
     flags = (*FLAGS, *BENCH)
     monkeypatch.setenv("XLA_FLAGS", "--xla_dump_to=")
     assert cli("bench", folder, *flags, "--profile", tmp_path / "new").status == 0
@@ -81,11 +88,10 @@ def test_tensor_parallel_size(cli, folder):
 
 
 @pytest.mark.exhaustive
-def test_a_draft_model_keeps_the_text_and_bench_reports_its_acceptance(cli, folder, monkeypatch):
+def test_a_draft_model_keeps_the_text_and_bench_reports_its_acceptance(cli, folder, quick_ceilings):
     draft = ("--draft", folder, "--num-drafts", 2)
     plain = cli("generate", folder, "abcabc", *FLAGS).out
     assert cli("generate", folder, "abcabc", *FLAGS, *draft).out == plain
-    monkeypatch.setattr(ceilings, "_seconds", lambda *args: 1.0)
     run = cli("bench", folder, *FLAGS, *BENCH, *draft)
     assert re.search(r"drafts +[1-9]\d* of \d+ accepted", run.out)
 

@@ -158,7 +158,7 @@ def test_batch_rows(cli, folder, tmp_path):
         {"custom_id": "c", "body": {"prompt": "x", "response_format": schema}},
     ]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    cli("batch", folder, tmp_path / "in.jsonl", "-o", tmp_path / "out", "--max-batch-size", 8)
+    cli("batch", folder, tmp_path / "in.jsonl", "-o", tmp_path / "out", *models.flags(SMALL_POOL))
     first, second, third = map(json.loads, (tmp_path / "out").read_text().splitlines())
     assert (first["text"], third["text"]) == ("only", "[1]")
     assert "regex cannot be enforced" in second["error"]
