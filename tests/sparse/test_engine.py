@@ -8,7 +8,7 @@ import pytest
 
 import jaxllm
 from tests import models
-from tests.models import slow, tokens_of
+from tests.models import exhaustive, tokens_of
 from tests.sparse import oracle
 
 ROCKET = jaxllm.RocketKV(window_size=6, kernel_size=5, prompt_budget=30, topr=5, topk=4)
@@ -29,7 +29,7 @@ def assert_greedy(params, policy, completions):
         assert done.token_ids == logits[count - 1 : -1].argmax(1).tolist()
 
 
-@pytest.mark.parametrize("name", ["both", slow("eviction"), models.exhaustive("selection")])
+@pytest.mark.parametrize("name", ["both", exhaustive("eviction"), exhaustive("selection")])
 def test_chunks_prefix_hits_and_preemption_change_nothing(params, name):
     busy = jaxllm.Engine(params, sparse=POLICIES[name], **SIZES)
     expected = busy.generate(PROMPTS, max_new_tokens=50)
