@@ -1,17 +1,24 @@
 import contextlib
 import json
+import logging
 import os
 import re
 import subprocess
 import sys
+import threading
 import time
 import types
+from unittest import mock
 
 import httpx2
+import jax
 import openai
 import pytest
+import uvicorn
 
 import jaxllm
+from jaxllm.entrypoints.cli import serve
+from jaxllm.entrypoints.server import run
 from jaxllm.tokenizer import Tokenizer
 from tests import models
 
@@ -22,6 +29,7 @@ CALLS = (
     "{{ c.function.arguments | tojson }}{% endfor %}{% endfor %}"
 )
 SIZES = ["--max-batch-size", "8", "--max-num-tokens", "32", "--page-size", "8"]
+FLAGS = ["--served-model-name", "tiny", "--max-queued", "512"]
 
 
 @pytest.fixture(scope="session")
@@ -37,34 +45,78 @@ def served(params, tmp_path_factory):
 
 
 @contextlib.contextmanager
+def clients(log, alive):
+    """Waits until the server that writes this log is ready."""
+    while "Ready." not in log.read_text():
+        assert alive(), log.read_text()
+        time.sleep(0.1)
+    url = re.search(r"Listening on (http://127.0.0.1:\d+)", log.read_text())[1]
+    options = {"base_url": url, "trust_env": False, "timeout": 300}
+    with httpx2.Client(**options, headers={"Authorization": f"Bearer {KEY}"}) as http:
+        client = openai.OpenAI(
+            base_url=f"{url}/v1",
+            api_key=KEY,
+            max_retries=0,
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+        yield types.SimpleNamespace(url=url, http=http, client=client)
+
+
+@contextlib.contextmanager
 def serving(model, log, *flags):
-    """Runs the command on a free port of the loopback address, and waits until it is healthy."""
+    """Runs the command in a process of its own, on a free port of the loopback address."""
     command = [sys.executable, "-m", "jaxllm", "serve", model, "--port", "0", *SIZES, *flags]
     env = os.environ | {"JAXLLM_API_KEY": KEY, "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     with log.open("w") as file, subprocess.Popen(command, stderr=file, env=env) as process:
         try:
-            while "Ready." not in log.read_text():
-                assert process.poll() is None, log.read_text()
-                time.sleep(0.1)
-            url = re.search(r"Listening on (http://127.0.0.1:\d+)", log.read_text())[1]
-            options = {"base_url": url, "trust_env": False, "timeout": 300}
-            with httpx2.Client(**options, headers={"Authorization": f"Bearer {KEY}"}) as http:
-                client = openai.OpenAI(
-                    base_url=f"{url}/v1",
-                    api_key=KEY,
-                    max_retries=0,
-                    http_client=openai.DefaultHttpxClient(trust_env=False),
-                )
-                yield types.SimpleNamespace(url=url, http=http, client=client, process=process)
+            with clients(log, lambda: process.poll() is None) as running:
+                running.process = process
+                yield running
         finally:
             process.kill()
     assert "Traceback" not in log.read_text(), log.read_text()
 
 
+@contextlib.contextmanager
+def serving_here(model, log, *flags):
+    """Runs the command in a thread, where a debugger and a measure of coverage can see it."""
+    args = [str(model), "--port", "0", "--api-key", KEY, "--quiet", *SIZES, *flags]
+    thread = threading.Thread(
+        target=lambda: serve.serve.main(args, standalone_mode=False), daemon=True
+    )
+    servers, handler = [], logging.FileHandler(log)
+    loggers = [logging.getLogger(name) for name in ("asyncio", "jaxllm", "uvicorn.error")]
+
+    def start(config):
+        for logger in loggers:  # only now, since uvicorn's config has removed earlier handlers
+            logger.addHandler(handler)
+        servers.append(uvicorn.Server(config))
+        return servers[0]
+
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+    with (
+        log.open("a", buffering=1) as file,
+        mock.patch.object(serve, "tell", lambda line: print(line, file=file)),
+        mock.patch.object(run, "signal"),  # only the main thread may set a handler
+        mock.patch.object(run, "uvicorn", mock.Mock(Config=uvicorn.Config, Server=start)),
+    ):
+        thread.start()
+        try:
+            with clients(log, thread.is_alive) as running:
+                yield running
+        finally:
+            for server in servers:
+                server.should_exit = True
+            thread.join(timeout=60)
+            for logger in loggers:
+                logger.removeHandler(handler)
+            handler.close()
+    assert "Traceback" not in log.read_text(), log.read_text()
+
+
 @pytest.fixture(scope="session")
 def server(served, tmp_path_factory):
-    log = tmp_path_factory.mktemp("server") / "log"
-    with serving(served.path, log, "--served-model-name", "tiny", "--max-queued", "512") as running:
+    with serving(served.path, tmp_path_factory.mktemp("server") / "log", *FLAGS) as running:
         yield running
 
 

@@ -13,6 +13,7 @@ from jaxllm.entrypoints.server.chat import Chat
 from jaxllm.entrypoints.server.protocol import ChatRequest
 from tests.engine.test_constraints import DIGIT, SCHEMAS, record
 from tests.models import SMALL_POOL
+from tests.server.conftest import FLAGS, serving_here
 
 # The client marks /v1/completions as deprecated.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
@@ -21,6 +22,12 @@ HELLO = [{"role": "user", "content": "Hello"}]
 GREEDY = {"model": "tiny", "temperature": 0, "max_tokens": 12}
 ADD = {"type": "function", "function": {"name": "add", "parameters": record(a=DIGIT, b=DIGIT)}}
 NOW = {"type": "function", "function": {"name": "now"}}
+
+
+@pytest.fixture(scope="module")
+def server(served, tmp_path_factory):
+    with serving_here(served.path, tmp_path_factory.mktemp("server") / "log", *FLAGS) as running:
+        yield running
 
 
 @pytest.fixture
