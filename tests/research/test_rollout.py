@@ -11,7 +11,7 @@ import pytest
 import jaxllm
 from jaxllm.core import chunked_prefill, steps
 from tests import models
-from tests.models import exhaustive, slow
+from tests.models import exhaustive
 from tests.sparse.test_engine import ROCKET, SIZES
 
 TOKENS, LENGTHS = np.array(models.prompts(21, 21, 21)), np.array([21, 8, 3])
@@ -36,7 +36,7 @@ def assert_scores_agree(params, out, temperature):
     [
         (3, {"repetition_penalty": 1.7}),
         exhaustive(1, {"kv_cache_dtype": "fp8"}),
-        slow(3, {"sparse": ROCKET}),
+        exhaustive(3, {"sparse": ROCKET}),
     ],
 )
 def test_greedy_tokens_are_those_of_generate(params, n, options, monkeypatch):
