@@ -388,6 +388,16 @@ def test_decode_temporaries_at_batch_64(dtype):
     assert small == large < 256 * 2**20
 
 
+@pytest.mark.gpu
+def test_a_large_step_widens_one_layer_at_a_time():
+    config = dataclasses.replace(jaxllm.Config.named("llama-3.1-8b"), num_hidden_layers=8)
+    params = jax.eval_shape(lambda: jaxllm.init(config, KEY, dtype="bfloat16", quantize="int4"))
+    step = runner.jitted_step(tuple(devices.CUBLAS.items()))
+    compiled = step.lower(params, *abstract_step(config, 256, 8, 1024)[1:]).compile()
+    one_layer = 416 * 2**20
+    assert compiled.memory_analysis().temp_size_in_bytes < one_layer
+
+
 @pytest.mark.parametrize(
     "device", [models.exhaustive("any"), pytest.param("gpu", marks=pytest.mark.gpu)]
 )
