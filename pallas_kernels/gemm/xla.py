@@ -28,6 +28,8 @@ def matmul(
 def quantized_matmul(
     x: Float[Array, "*rows inputs"], weight: QuantizedWeight, fused: Fused, out_dtype: np.dtype
 ) -> Float[Array, "*rows results"]:
+    # If XLA could widen a matrix before its `x` is there, it would hold all layers widened at once.
+    x, weight = lax.optimization_barrier((x, weight))
     y = _dequantized_matmul(fused.prologue(x), lax.stop_gradient(weight), out_dtype)
     return fused.epilogue(y)
 
@@ -70,8 +72,6 @@ def _dequantized_matmul(
     x: Float[Array, "*rows inputs"], weight: QuantizedWeight, out_dtype: np.dtype
 ) -> Float[Array, "*rows outputs"]:
     """The backward pass widens the matrix again, or it would hold the whole model widened."""
-    # XLA would do the same if it were free to widen a matrix before its `x` is there.
-    x, weight = lax.optimization_barrier((x, weight))
     if weight.group_size is None and weight.order is None:
         # Before its scale, a sum may be too large for float16.
         sums = _dot(x, weight.values.astype(x.dtype), jnp.dtype("float32"))
