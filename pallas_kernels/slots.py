@@ -49,8 +49,8 @@ def write_slots(
 ) -> Shaped[Array, "pages _ _ d"]:
     """Stores the bytes of each token at `page * page_size + row`. A token at -1 is skipped.
 
-    As rows of a matrix, the update is one that XLA makes in place on every device. Unless it
-    is told that no row is written twice, it writes 16-bit values with slow atomic operations.
+    No two tokens may share a slot, or its bytes are undefined. XLA is told so, since it would
+    otherwise use slow atomic writes. As rows of a matrix, it makes the update in place everywhere.
     """
     flat = pool.reshape(-1, pool.shape[3])
     rows = pool_rows(pool.shape, slot_mapping, layout)

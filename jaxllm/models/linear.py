@@ -102,9 +102,10 @@ class Linear(nn.Module):
 def _shrunk(
     x: Float[Array, "*tokens inputs"], a: Float[Array, "rank inputs"]
 ) -> Float[Array, "*tokens rank"]:
-    """`x @ a.T`. With few rows, cuBLAS would use a few multiprocessors for all the inputs."""
+    """`x @ a.T`. With few rows it is summed over chunks of inputs, so that cuBLAS fills the GPU."""
     few = math.prod(x.shape[:-1]) <= FEW_TOKENS and x.shape[-1] % SPLIT == 0
-    x, a = (y.reshape(*y.shape[:-1], -1, SPLIT if few else y.shape[-1]) for y in (x, a))
+    chunks = (x.shape[-1] // SPLIT, SPLIT) if few else (1, x.shape[-1])
+    x, a = (y.reshape(*y.shape[:-1], *chunks) for y in (x, a))
     sums = jnp.einsum("...sk,rsk->s...r", x, a, preferred_element_type=jnp.float32)
     return sums.sum(axis=0).astype(x.dtype)
 

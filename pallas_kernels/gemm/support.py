@@ -48,13 +48,13 @@ def unsupported_reason(
     if {weight.dtype, out_dtype} != {x.dtype}:
         return f"everything must have the type of x, {x.dtype}"
     return (
-        unsupported_rows_or_steps(x, fused)
+        unsupported_rows_or_fused(x, fused)
         or unsupported_type(x.dtype)
         or _unsupported_sizes(weight, 32 if fused.gated else 16, 64)
     )
 
 
-def unsupported_rows_or_steps(x: Float[Array, "rows inputs"], fused: Fused) -> str | None:
+def unsupported_rows_or_fused(x: Float[Array, "rows inputs"], fused: Fused) -> str | None:
     """For the kernel of `mosaic/matmul.py`, whatever its weights are."""
     if any(y.dtype != x.dtype for y in jax.tree.leaves(fused)):
         return f"everything must have the type of x, {x.dtype}"

@@ -1,6 +1,7 @@
 """The ops that write new keys and values to the pools.
 
 A slot mapping gives each token its place as `page * page_size + row`, or -1 for none.
+No two tokens of a call may have the same place.
 """
 
 import jax

@@ -279,6 +279,8 @@ def uses_a_kernel(
         (16, LLAMA[0], "fp8", "float16"),
         (64, LLAMA[2], "w8a8", "bfloat16"),
         (512, LLAMA[3], "w8a8", "float16"),
+        (32, (16384, 384, ("norm",)), "w8a8", "bfloat16"),
+        (32, (8192, 768, ()), "w8a8", "bfloat16"),
         (1, LLAMA[0], "int4", "bfloat16"),
         (256, LLAMA[3], "symmetric int4", "float16"),
         (32, LLAMA[1], "fp8 in groups", "bfloat16"),

@@ -102,6 +102,8 @@ def _in_pairs(
     """`words >> shift & 15 | high_bits`, in two instructions for both words of a register.
 
     The compiler takes the words apart and needs five, which makes unpacking slower than reading.
+    In `lop3`, 0xea is `(a & b) | c`, and the mask drops the bits shifted in from the other word.
+    The interpreter cannot run PTX, so only the GPU's tests check this function.
     """
     masks = f"{15 * 0x10001}, {high_bits * 0x10001}"
     ptx = f"{{ .reg .b32 t; shr.b32 t, $1, {shift}; lop3.b32 $0, t, {masks}, 0xea; }}"

@@ -2,10 +2,11 @@
 
 One kernel normalises and rounds the rows, with a warpgroup for each, and holds a row in registers.
 XLA would read the rows twice for that, and keep them in float32 in between. The product then comes
-from the kernel of `matmul.py` if the rows are few, and from cuBLAS otherwise.
+from the kernel of `matmul.py` where that serves the rows and the types, and otherwise from cuBLAS.
 """
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from jaxtyping import Array, Float, Float32
 from pallas_kernels.gemm import xla
 from pallas_kernels.gemm.fused import Fused, Norm
 from pallas_kernels.gemm.mosaic.matmul import Scales, matmul
-from pallas_kernels.gemm.support import unsupported_rows_or_steps
+from pallas_kernels.gemm.support import unsupported_rows_or_fused
 from pallas_kernels.gemm.weight import FP8, QuantizedWeight
 from pallas_kernels.mosaic.launch import launch_options
 from pallas_kernels.mosaic.pages import Ref
@@ -41,7 +42,7 @@ def w8a8_matmul(
     else:
         rounded, scales = xla.round_rows(fused.prologue(x))
         scales = jnp.pad(scales, (0, -len(x) % ROWS))
-    if unsupported_rows_or_steps(x, fused):
+    if unsupported_rows_or_fused(x, fused):
         return fused.epilogue(xla.fp8_dot(rounded, scales[: len(x)], weight, out_dtype))
     both = Scales(scales, weight.scales.astype(jnp.float32))
     after = dataclasses.replace(fused, norm=None)
@@ -66,9 +67,15 @@ def _round_rows(
 
 def _kernel(x_ref: Ref, norm: Norm | None, rounded_ref: Ref, scales_ref: Ref) -> None:
     row = lax.axis_index("row")
-    x = x_ref[row].astype(jnp.float32)
+    inputs = x_ref.shape[1]
+    layout = plgpu.Layout.WG_STRIDED((inputs,), vec_size=math.gcd(inputs // 128, 4))
+
+    def load(ref: Ref) -> Float32[Array, " inputs"]:
+        return plgpu.load(ref, layout=layout, optimized=False).astype(jnp.float32)
+
+    x = load(x_ref.at[row])
     if norm:
-        gain = norm.scale[...].astype(jnp.float32) + norm.offset
+        gain = load(norm.scale) + norm.offset
         x *= lax.rsqrt((x * x).sum() / len(x) + norm.epsilon)
         x = (x * gain).astype(x_ref.dtype).astype(jnp.float32)
     factor = xla.rounding_factor(abs(x).max())
