@@ -161,7 +161,7 @@ def test_engine_on_the_interpreter():
         {"page_size": 16, "num_pages": 40, "sliding_window": 50, "head_dim": 256, "config": GEMMA},
         {"num_pages": 12, "head_dim": 96, "tree": (2, 1)},
         {"num_pages": 20, "max_num_tokens": 64, "tree": (2, 1), "config": DEEPSEEK},
-        {"num_pages": 20, "kv_cache_dtype": "fp8", "config": DEEPSEEK | {"num_hidden_layers": 1}},
+        {"num_pages": 20, "kv_cache_dtype": "fp8", "config": DEEPSEEK},
     ],
     ids=[
         "starved",
@@ -362,9 +362,7 @@ def test_the_matmul_kernels_in_the_model(quantize, sharded):
         _, cache = jaxllm.prefill(params, cache, tokens[:, :3], lengths)
         return np.linalg.norm(jaxllm.decode_step(params, cache, tokens[:, 3])[0] - exact)
 
-    # Under w8a8 the prompt's rows are rounded to three bits, which the float32 pass does not do.
-    most = 0.1 if quantize == "w8a8" else 0.05
-    assert error("mosaic") < 1.2 * error("xla") < most * np.linalg.norm(exact)
+    assert error("mosaic") < 1.2 * error("xla") < 0.05 * np.linalg.norm(exact)
 
 
 @pytest.mark.gpu
