@@ -15,8 +15,8 @@ from jaxllm.quant.leaves import LORA
 from jaxllm.quant.shards import own_inputs
 from pallas_kernels.gemm import Activation, Norm, QuantizedWeight, Weight, apply_gate, matmul
 
-FEW_TOKENS = 512
-SPLIT = 512  # inputs, of an adapter's first matmul
+FEW_TOKENS = 512  # up to here, an adapter's first matmul is split along its inputs
+SPLIT = 512  # inputs in each part
 
 normal = nn.initializers.normal(0.02)
 

@@ -61,8 +61,8 @@ def fused_experts(
             tiles, held, weights = jax.lax.optimization_barrier((tiles, held, weights))
         gated = run(jnp.asarray(x)[tiles.tokens], gate_up, gate_up_bias, tiles.experts, gate)
         results = run(gated, down, down_bias, tiles.experts, None).reshape(-1, x.shape[1])
-        # The kernel leaves the tiles that are not in use unwritten. As a sum of separate terms,
-        # XLA reads them many times as fast as it does in a reduction.
+        # The kernel leaves the tiles that are not in use unwritten. The sum is written out term by
+        # term, because XLA is slow at a gather inside a reduction.
         terms = (
             jnp.where(used[:, None], results.at[rows].get(mode="clip"), 0).astype(jnp.float32)
             * weight[:, None]

@@ -134,7 +134,7 @@ def paged_prefill(
 
 
 def _stored_size(keys: PagedKV) -> int:
-    """Of an output's row. A row leaves shared memory only from a multiple of 128 bytes."""
+    """An output row's width, padded because a copy must start at a multiple of 128 bytes."""
     return pl.cdiv(keys.value_size, 64) * 64
 
 
