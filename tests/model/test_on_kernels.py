@@ -18,8 +18,11 @@ from jaxllm.engine.state import empty_state
 from jaxllm.engine.step import StepConfig, StepInputs
 from jaxllm.kv_cache.eviction import Sequences
 from jaxllm.kv_cache.format import PoolFormat
+from jaxllm.models import linear
 from jaxllm.models.weight_layout import nest, weight_shapes
 from pallas_kernels import backends
+from pallas_kernels.gemm.ops import UNROUNDED_ROWS
+from pallas_kernels.gemm.xla import round_rows
 from tests import models
 from tests.kernels.triton_interpreter import interpreted
 from tests.models import similar
@@ -128,7 +131,13 @@ def compare_with_float32(backend, lengths, count, **options):
     for result in results:
         length = len(result.prompt_token_ids)
         tokens = result.prompt_token_ids + result.token_ids
-        logits = jaxllm.forward(wide, [tokens + [0] * (512 - len(tokens))], backend="xla")[0]
+        padded = np.array([tokens + [0] * (512 - len(tokens))])
+        if params.config.latent and "kv_cache_dtype" in options:
+            # A row stands for the keys and values of all heads, so the reference rounds it too.
+            cache = jaxllm.KVCache.create(wide, 1, 512, dtype="fp8", backend="xla")
+            logits = jaxllm.verify(wide, cache, padded)[0][0]
+        else:
+            logits = jaxllm.forward(wide, padded, backend="xla")[0]
         rows = np.asarray(jax.nn.log_softmax(logits))[length - 1 :]
         error = np.abs(rows[range(count), result.token_ids] - result.logprobs)
         assert error.max() < (0.4 if "kv_cache_dtype" in options else 0.08)
@@ -342,27 +351,57 @@ def test_a_step_of_64_rows_lowers_with_the_matmul_kernels(quantize):
     )
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("quantize", "sharded"),
-    [(None, False), ("fp8", False), ("fp8", True), ("w8a8", False), ("int4", True)],
-)
-def test_the_matmul_kernels_in_the_model(quantize, sharded):
-    """They lie as near to float32 as XLA's matmuls do."""
+def two_layers_of_8b(**options):
     config = jaxllm.Config.named("llama-3.1-8b")
     config = dataclasses.replace(config, num_hidden_layers=2, vocab_size=2048)
-    mesh = jax.make_mesh((1,), ("model",), devices=jax.devices()[:1]) if sharded else None
-    params = jaxllm.init(config, KEY, dtype="bfloat16", quantize=quantize, mesh=mesh)
+    return jaxllm.init(config, KEY, dtype="bfloat16", **options)
+
+
+def decode_error(params, backend):
+    """Of the logits after a short prefill and a decode step, as a share of those in float32."""
     tokens, lengths = np.random.default_rng(0).integers(2048, size=(16, 4)), np.full(16, 3)
     with jax.default_matmul_precision("highest"):
         exact = jaxllm.forward(params, tokens, dtype="float32", backend="xla")[:, 3]
+    cache = jaxllm.KVCache.create(params, 16, 64, backend=backend)
+    _, cache = jaxllm.prefill(params, cache, tokens[:, :3], lengths)
+    logits, _ = jaxllm.decode_step(params, cache, tokens[:, 3])
+    return np.linalg.norm(logits - exact) / np.linalg.norm(exact)
 
-    def error(backend):
-        cache = jaxllm.KVCache.create(params, 16, 64, backend=backend)
-        _, cache = jaxllm.prefill(params, cache, tokens[:, :3], lengths)
-        return np.linalg.norm(jaxllm.decode_step(params, cache, tokens[:, 3])[0] - exact)
 
-    assert error("mosaic") < 1.2 * error("xla") < 0.05 * np.linalg.norm(exact)
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("quantize", "sharded"), [(None, False), ("fp8", False), ("fp8", True), ("int4", True)]
+)
+def test_the_matmul_kernels_in_the_model(quantize, sharded):
+    """They lie as near to float32 as XLA's matmuls do."""
+    mesh = jax.make_mesh((1,), ("model",), devices=jax.devices()[:1]) if sharded else None
+    params = two_layers_of_8b(quantize=quantize, mesh=mesh)
+    assert decode_error(params, "mosaic") < 1.2 * decode_error(params, "xla") < 0.05
+
+
+@pytest.mark.gpu
+def test_the_w8a8_kernels_in_the_model(monkeypatch):
+    """Rounding the activations moves the logits by 6% on any backend, which could hide a fault.
+
+    So each matmul is also compared with the float32 product of its own input, rounded to fp8.
+    """
+    params, errors, matmul = two_layers_of_8b(quantize="w8a8"), [], linear.matmul
+
+    def compared(x, weight, *, backend, only_if_faster, norm=None, **after):
+        found = matmul(x, weight, norm=norm, backend=backend, only_if_faster=True, **after)
+        if backend == "mosaic" and len(x) > UNROUNDED_ROWS:
+            rounded, scales = round_rows(norm(x) if norm else x)
+            wide = rounded.astype(jnp.float32) * scales[:, None], weight.dequantize(jnp.float32)
+            with jax.default_matmul_precision("highest"):
+                exact = matmul(*wide, backend="xla", **after)
+            error = jnp.linalg.norm(found - exact) / jnp.linalg.norm(exact)
+            jax.debug.callback(errors.append, error)
+        return found
+
+    monkeypatch.setattr(linear, "matmul", compared)
+    assert decode_error(params, "mosaic") < 1.2 * decode_error(params, "xla")
+    jax.effects_barrier()
+    assert len(errors) == 2 * 4 and max(errors) < 0.01
 
 
 @pytest.mark.gpu

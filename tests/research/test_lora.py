@@ -9,6 +9,9 @@ import pytest
 
 import jaxllm
 from jaxllm import lora
+from jaxllm.models import linear
+from jaxllm.models.execution import ExecutionConfig
+from jaxllm.quant.leaves import LORA
 from tests import models
 from tests.checkpoint.test_quantize import assert_equal, widened
 
@@ -37,6 +40,17 @@ def test_unmerged_merged_and_removed(base):
     assert_like_peft(lora.merge(tuned))
     assert jax.tree.structure(lora.merge(tuned)) == jax.tree.structure(base)
     assert_equal(tuned.with_adapter(None), base)
+
+
+@pytest.mark.parametrize("tokens", [(1,), (2, 5), (linear.FEW_TOKENS + 1,)])
+def test_an_adapter_on_wide_inputs(tokens):
+    """Few tokens are multiplied in chunks of their inputs, and many are not."""
+    rng, inputs = np.random.default_rng(0), 3 * linear.SPLIT
+    shapes = (*tokens, inputs), (6, inputs), (4, inputs), (6, 4)
+    x, weight, a, b = (rng.normal(size=shape).astype(np.float32) for shape in shapes)
+    weights = {"weight": weight, "weight" + LORA[0]: a, "weight" + LORA[1]: b}
+    found = linear.Linear((6,), False, ExecutionConfig()).apply({"params": weights}, x)
+    np.testing.assert_allclose(found, x @ (weight + b @ a).T, atol=1e-3)
 
 
 @pytest.mark.slow
