@@ -199,7 +199,7 @@ def _encode(params: Params, prompt: Any, sampling: Sampling, longest: int) -> li
             raise TooLong(f"its {len(text)} characters exceed the context of {longest} tokens")
         if not (prompt := tokenizer.encode(text, add_special_tokens=not is_chat)):
             raise ValueError("its text encodes to no tokens")
-    if not all(type(token) is int for token in prompt):
+    if set(map(type, prompt)) != {int}:
         prompt = [_token(token) for token in prompt]
     _check_ids(params, prompt, "token id")
     return list(prompt)

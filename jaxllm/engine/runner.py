@@ -232,8 +232,10 @@ class Runner:
         pools = tuple(g.num_pages for g in limits.groups), limits.page_size, limits.query_buffers
         rows = limits.max_batch_size, limits.longest_text, limits.table_width, len(limits.groups)
         arrays = _allocator(self._sharding)(self._formats, pools, rows)
-        layout = tuple(map(pool_specs, [stored.parallel for stored in self._formats], arrays[0]))
-        self._caches, self._state = self._parallel.place(arrays, (layout, P()))
+        if self._parallel.mesh:
+            layout = tuple(map(pool_specs, [f.parallel for f in self._formats], arrays[0]))
+            arrays = self._parallel.place(arrays, (layout, P()))
+        self._caches, self._state = arrays
 
     def _put[T](self, tree: T) -> T:
         """Lays arrays out on the mesh, or copies to the one device those that are not there."""

@@ -1,15 +1,18 @@
 """`Params` on a mesh, and as each device sees them."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
 from jaxllm import devices
+from jaxllm.models.config import Config
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.execution import ExecutionConfig
 from jaxllm.models.params import Params
@@ -80,11 +83,24 @@ def run_model(params: Params, execution: ExecutionConfig, *inputs: Any) -> Any:
 
 def bytes_per_device(params: Params, tokens: float = math.inf) -> int:
     """With `tokens`, only the experts that a step of that many reads are counted."""
-    num_shards = tensor_parallel(params).num_shards
+    arrays, structure = jax.tree.flatten(params.weights)
+    types = tuple((array.shape, array.dtype) for array in arrays)
+    weights = _weight_bytes(params.config, tensor_parallel(params), structure, types, tokens)
+    return weights + devices.nbytes(params.hooks)
 
-    def held(path: Any, spec: P, weight: Array) -> int:
+
+@functools.lru_cache(64)  # every call of `generate` asks, and naming the weights takes milliseconds
+def _weight_bytes(
+    config: Config,
+    parallel: TensorParallel,
+    structure: jax.tree_util.PyTreeDef,
+    types: tuple[tuple[tuple[int, ...], np.dtype], ...],
+    tokens: float,
+) -> int:
+    weights, total = structure.unflatten(jax.ShapeDtypeStruct(*pair) for pair in types), 0
+    for path, weight in jax.tree.leaves_with_path(weights):
         name = jax.tree_util.keystr(path, simple=True, separator=".")
-        size = devices.nbytes(weight) * share_in_use(params.config, name, tokens)
-        return int(size) // (num_shards if MODEL in spec else 1)
-
-    return sum(jax.tree.leaves(jax.tree.map_with_path(held, specs(params), params)))
+        sharded = MODEL in weight_spec(config, parallel, name, weight.ndim)
+        size = devices.nbytes(weight) * share_in_use(config, name, tokens)
+        total += int(size) // (parallel.num_shards if sharded else 1)
+    return total
