@@ -8,6 +8,7 @@ runs. So such a step is called twice: its first half returns the logits, and its
 back with the masks.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -38,6 +39,7 @@ from pallas_kernels.backends import Backend
 from pallas_kernels.promotion import standard_promotion
 
 BLOCK = 2048  # positions that the penalties look at in one go
+LONG_STEP = 2048  # tokens, from which `only_logits` is worth compiling one more kind of layer
 
 type Caches = tuple[tuple[Pools, ...], ...]  # the target's pools, and then a draft model's
 
@@ -189,7 +191,9 @@ def _prefill(
         scores = head.scores(following, top=shape.top_logprobs) if shape.prompt_logprobs else None
         return head.logits(), scores
 
-    batches, execution = batch.for_groups(tables), config.executions[0]
+    only_logits = shape.tokens >= LONG_STEP and not shape.prompt_logprobs
+    execution = dataclasses.replace(config.executions[0], only_logits=only_logits)
+    batches = batch.for_groups(tables)
     (logits, scores), pools = run_batch(
         params, carry.caches[0], batches, execution, read, following
     )

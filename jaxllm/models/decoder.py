@@ -35,8 +35,14 @@ class Layer(Block):
 
     @nn.compact
     def __call__(
-        self, x: Hidden, rotate: Rotation, attend: Attend, state: Any
+        self,
+        x: Hidden,
+        rotate: Rotation,
+        attend: Attend,
+        state: Any,
+        rows: Int[Array, " rows"] | None = None,
     ) -> tuple[Hidden, Any]:
+        """Returns the output of all tokens or of `rows`, and the new state."""
         config, spec = self.config, self.spec
         window_left = config.window_left if spec.windowed else -1
 
@@ -52,6 +58,7 @@ class Layer(Block):
 
         attention = spec.attention or (LatentAttention if spec.latent else Attention)
         x = self._add("attention", attention, x, attend_with_state)
+        x = x if rows is None else x[rows]
         return self._add("mlp", spec.mlp or (MoE if spec.moe else MLP), x), state
 
     def _add(self, name: str, kind: type, x: Hidden, *inputs: Any) -> Hidden:
@@ -112,7 +119,11 @@ class Decoder(nn.Module):
             inputs = (x, rotate[spec], attend, state)
             weights = self.variable("params", f"layer_{index}", self._init_layer, layer, inputs)
             hidden.append(x)
-            x, state = run(layer, weights.value, *inputs)
+            if self.execution.only_logits and index == len(states) - 1:
+                x, state = run(layer, weights.value, *inputs, rows)
+                positions, rows = positions[rows], None
+            else:
+                x, state = run(layer, weights.value, *inputs)
             if hooks and index in hooks:
                 x = _hooked(hooks[index], index, x, positions)
             new_states.append(state)

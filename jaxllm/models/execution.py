@@ -39,9 +39,12 @@ class ExecutionConfig:
         parallel: How the weights and the pools are sharded.
         remat: The backward pass runs each layer again, instead of keeping what it computed.
         cache_groups: Those of the paged cache, if the model runs on one.
+        only_logits: Nothing reads the last hidden states, so the last layer's MLP leaves out the
+            tokens whose logits are not wanted.
     """
 
     backend: Backend = "xla"
     parallel: TensorParallel = ONE_DEVICE
     remat: bool = False
     cache_groups: tuple[CacheGroup, ...] = ()
+    only_logits: bool = False

@@ -5,6 +5,7 @@ import pytest
 
 import jaxllm
 from jaxllm.engine.runner import Runner
+from jaxllm.engine.step import LONG_STEP
 from tests import models
 from tests.models import SMALL_POOL, slow, tokens_of
 
@@ -50,6 +51,18 @@ def test_like_alone(params, alone, options, fired):
     assert tokens_of(engine.generate(PROMPTS, sampling=SAMPLING)) == alone
     assert fired(engine.stats), engine.stats
     assert engine.stats.pages_in_use == 0
+
+
+@pytest.mark.slow
+def test_a_long_step_whose_last_mlp_runs_on_few_tokens(params):
+    def hook(hidden, positions):
+        return hidden + jax.numpy.sin(positions[..., None] + jax.numpy.arange(hidden.shape[-1]))
+
+    hooked, sizes = params.with_hooks({-1: hook}), {"max_num_tokens": LONG_STEP, "num_pages": 64}
+    prompts = models.prompts(*range(LONG_STEP // 16 - 16, LONG_STEP // 16))
+    engine = jaxllm.Engine(hooked, max_batch_size=16, **sizes)
+    models.assert_greedy(hooked, engine.generate(prompts, max_new_tokens=1))
+    assert engine.stats.steps == 1 and engine.stats.computed_tokens > LONG_STEP // 2
 
 
 @pytest.mark.parametrize("steps", [3, 32])
