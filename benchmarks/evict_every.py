@@ -23,7 +23,8 @@ def run(params: jaxllm.Params, prompt_len: int, new_tokens: int, **options: Any)
     gc.collect()  # the engine before this one must have freed its pool
     sizes = {"max_batch_size": BATCH, "max_seq_len": BUDGET + NEW_TOKENS, "kv_cache_fraction": 0.95}
     engine, rng = jaxllm.Engine(params, **sizes, **options), np.random.default_rng(0)
-    for count in (20, new_tokens):  # the first round compiles
+    engine.warmup()
+    for count in (20, new_tokens):  # the first round compiles the eviction of prompts
         for prompt in rng.integers(params.config.vocab_size, size=(BATCH, prompt_len)).tolist():
             engine.add(prompt, max_new_tokens=count)
         start, marks = time.perf_counter(), []

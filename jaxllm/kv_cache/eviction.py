@@ -19,13 +19,12 @@ from jaxllm.kv_cache.pools import Pools
 from jaxllm.kv_cache.sharding import over_heads
 from jaxllm.models.execution import CacheGroup, ExecutionConfig
 from jaxllm.parallel.tensor_parallel import TensorParallel
-from jaxllm.sparse.inputs import HEADS, CachedPrompt
+from jaxllm.sparse.inputs import HEADS, LOWEST, CachedPrompt
 from jaxllm.sparse.policy import Policy
 from pallas_kernels.kv_cache import gather_pages
 from pallas_kernels.promotion import standard_promotion
 
 SLOTS_AT_ONCE = 40_000  # that a cut scores, summed over layers
-WINDOW, OLDER, PADDING = range(3)  # the order in which slots claim the budget
 
 
 class Sequences(NamedTuple):
@@ -135,10 +134,12 @@ def _survivors(
     def choose(held: tuple[Array, ...], layer: Array, head: Array) -> tuple[Array, Array]:
         keys, values, queries, positions = held
         prompt = CachedPrompt(keys, values, queries, length, layer, head, positions, parallel)
-        tiers = jnp.where(slots < length - len(queries), OLDER, WINDOW)
-        tiers = jnp.where(slots < length, tiers, PADDING)
-        ranks = jnp.where(tiers == OLDER, -policy.rank_tokens(prompt), 0)  # NaN sorts last
-        kept = jnp.sort(lax.sort((tiers, ranks, slots), num_keys=3)[2][:budget])
+        # The window comes first, and padding last: NaN sorts last, and equals keep their order.
+        ranks = jnp.maximum(-policy.rank_tokens(prompt), LOWEST)
+        ranks = jnp.where(slots < length - len(queries), ranks, -jnp.inf)
+        kept = jnp.sort(jnp.argsort(jnp.where(slots < length, ranks, jnp.nan))[:budget]).astype(
+            jnp.int32
+        )
         return kept, positions[kept]
 
     each = [_held(pools, policy.window_size, sequence) for pools in layers]

@@ -5,12 +5,14 @@ from typing import NamedTuple
 import flax.struct
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Float32, Int
 
 from jaxllm.parallel.tensor_parallel import ONE_DEVICE, TensorParallel
 from pallas_kernels.backends import Backend
 
 HEADS = "kv_heads"  # the name of the axis over which a score function is mapped
+LOWEST = np.finfo(np.float32).min
 
 
 @flax.struct.dataclass
@@ -61,8 +63,22 @@ class CachedPrompt:
         own = self.length - window + jnp.arange(window)
         scores, seen = scores * d**-0.5, self.slots <= own[:, None, None]
         # Unlike with `softmax`, XLA need not write the result out if the caller only sums it.
-        total = jax.nn.logsumexp(scores, axis=2, where=seen, keepdims=True)
-        return jnp.where(seen, jnp.exp(scores - total), 0)
+        total = _logsumexp(jnp.where(seen, scores, LOWEST))
+        return jnp.where(seen, jnp.exp(scores - total[..., None]), 0)
+
+
+def _logsumexp(x: Float32[Array, "*rows n"]) -> Float32[Array, "*rows"]:
+    """It reads `x` once, as online softmax does, where JAX's own reads it twice."""
+
+    def merge(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        (a_max, a_sum), (b_max, b_sum) = a, b
+        factor = jnp.exp(-abs(a_max - b_max))
+        total = jnp.where(a_max > b_max, a_sum + b_sum * factor, b_sum + a_sum * factor)
+        return jnp.maximum(a_max, b_max), total
+
+    start = LOWEST, np.float32(0)
+    greatest, total = jax.lax.reduce((x, jnp.ones_like(x)), start, merge, (x.ndim - 1,))
+    return greatest + jnp.log(total)
 
 
 class Candidates(NamedTuple):
