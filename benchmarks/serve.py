@@ -14,7 +14,7 @@ import os
 import signal
 import socket
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import httpx2
@@ -23,6 +23,8 @@ import numpy as np
 
 import jaxllm
 from jaxllm.entrypoints.server.run import run
+
+CLIENTS = 4  # processes
 
 # Random weights never close this array within a run.
 ITEM: dict[str, Any] = {
@@ -56,22 +58,28 @@ async def stream(http: httpx2.AsyncClient, prompt: list[int], tokens: int) -> li
     return times
 
 
-def clients(port: int, batches: list[list[list[int]]], tokens: int) -> np.ndarray:
-    """Runs in a process of its own, so that it takes no time from the server's threads."""
-
-    async def crowd(prompts: list[list[int]]) -> list[list[float]]:
+def client(port: int, prompts: list[list[int]], tokens: int) -> list[list[float]]:
+    async def crowd() -> list[list[float]]:
         options: dict[str, Any] = {"limits": httpx2.Limits(), "timeout": None, "trust_env": False}
         async with httpx2.AsyncClient(base_url=f"http://127.0.0.1:{port}", **options) as http:
             return await asyncio.gather(*(stream(http, prompt, tokens) for prompt in prompts))
 
-    return np.array([asyncio.run(crowd(prompts)) for prompts in batches][-1])
+    return asyncio.run(crowd())
+
+
+def clients(port: int, batches: list[list[list[int]]], tokens: int) -> np.ndarray:
+    """The last batch's times. They have processes of their own, since one could not keep up."""
+    with multiprocessing.get_context("spawn").Pool(CLIENTS) as pool:
+        for prompts in batches:
+            shares = [(port, prompts[first::CLIENTS], tokens) for first in range(CLIENTS)]
+            times = pool.starmap(client, shares, chunksize=1)
+    return np.array([own for share in times for own in share])
 
 
 def served(
     params: jaxllm.Params, batches: list[list[list[int]]], tokens: int, **sizes: int
 ) -> np.ndarray:
-    spawn = multiprocessing.get_context("spawn")
-    with socket.create_server(("127.0.0.1", 0)) as listener, ProcessPoolExecutor(1, spawn) as pool:
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
         results = []
 
         def start() -> None:
@@ -124,8 +132,10 @@ def main() -> None:
     times = served(params, requests, args.tokens, **sizes)
     online = args.streams * args.tokens / np.ptp(times)
     print(f"{args.streams} streams: {online:,.0f} tokens/s, {online / offline:.1%} of generate's")
-    gaps = np.diff(times[:, 1:])  # tokens of one launch come together, with a gap of 0
-    for name, seconds in (("first token", times[:, 1] - times[:, 0]), ("between tokens", gaps)):
+    gaps = np.diff(times[:, 1:])  # the tokens of one chunk come together, with a gap of 0
+    waits = {"first token": times[:, 1] - times[:, 0], "between chunks": gaps[gaps > 0]}
+    print(f"between tokens: mean {1000 * gaps.mean():.1f} ms, {1 / (gaps > 0).mean():.1f} a chunk")
+    for name, seconds in waits.items():
         median, worst = 1000 * np.percentile(seconds, [50, 99])
         print(f"{name}: median {median:,.1f} ms, 99th percentile {worst:,.1f} ms")
 

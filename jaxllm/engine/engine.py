@@ -107,7 +107,7 @@ class Engine:
             raise
         return request_id
 
-    def step(self, max_steps: int | None = 1) -> list[Update]:
+    def step(self, max_steps: int | None = 1, *, stream_interval: int = 1) -> list[Update]:
         """Runs the model, and returns what the added requests have gained.
 
         The host runs a launch ahead, so a token is reported by the call after the one that drew it.
@@ -115,9 +115,12 @@ class Engine:
         Args:
             max_steps: The most decode steps to run in this launch. With None the engine chooses,
                 as it does in `generate`, which is faster when steps are short.
+            stream_interval: A request is reported only at its first token, at its end, and when
+                it has this many new tokens. With many requests, that saves the host much time.
         """
         self._loop.step(
-            MAX_STEPS if max_steps is None else arguments.integer("max_steps", max_steps)
+            MAX_STEPS if max_steps is None else arguments.integer("max_steps", max_steps),
+            arguments.integer("stream_interval", stream_interval),
         )
         with self._reporting:
             taken = self._outbox[:]

@@ -34,14 +34,14 @@ class EngineLoop:
         self._lock = threading.RLock()
         self._inside = self._broken = False
 
-    def _step(self, max_steps: int) -> None:
+    def _step(self, max_steps: int, stream_interval: int = 1) -> None:
         batch = self.scheduler.schedule(max_steps)
         output = self.runner.run(batch)
         for request in self.scheduler.update(output):
-            self._report(request)
+            self._report(request, stream_interval)
 
-    def step(self, max_steps: int = MAX_STEPS) -> None:
-        self.exclusively(lambda: self._step(max_steps))
+    def step(self, max_steps: int = MAX_STEPS, stream_interval: int = 1) -> None:
+        self.exclusively(lambda: self._step(max_steps, stream_interval))
 
     def add(self, requests: Sequence[Request]) -> None:
         self._inbox.extend(requests)
@@ -160,9 +160,9 @@ class EngineLoop:
             self._requests[request] = None
             self.scheduler.add(request)
 
-    def _report(self, request: Request) -> None:
+    def _report(self, request: Request, stream_interval: int = 1) -> None:
         ended = request.finish_reason
-        request.report()
+        request.report(stream_interval)
         if ended:
             self.scheduler.remove(request)
             self._requests.pop(request, None)

@@ -121,10 +121,11 @@ class Request:
         if self.output and not self.finish_reason:  # the last token may not have been checked
             self.extend([self.output.pop()], [self.logprobs.pop()])
 
-    def report(self) -> None:
-        """Sends the caller whatever is new."""
+    def report(self, interval: int = 1) -> None:
+        """Sends the caller what is new: its first token, `interval` further ones, or its end."""
         reason, tokens = self.finish_reason, self.output[self.reported_tokens :]
-        if self.outbox is None or not (reason or (self.streams and tokens)):
+        enough = len(tokens) >= (interval if self.reported_tokens else 1)
+        if self.outbox is None or not (reason or (self.streams and enough)):
             return
         text = self._detokenized(final=bool(reason)).certain_text() if self.detokenize else ""
         update = Update(

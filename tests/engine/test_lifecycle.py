@@ -61,6 +61,18 @@ def test_add_step_and_cancel(engine):
     assert engine.step() == []
 
 
+def test_a_stream_interval_gathers_tokens(engine):
+    (expected,) = engine.generate(["one"], max_new_tokens=12)
+    engine.add("one", max_new_tokens=12)
+    updates = []
+    while engine.busy:
+        updates += engine.step(stream_interval=4)
+    assert [len(update.token_ids) for update in updates] == [1, 4, 4, 3]
+    assert "".join(update.text for update in updates) == expected.text
+    with pytest.raises(ValueError, match="stream_interval"):
+        engine.step(stream_interval=0)
+
+
 def test_the_host_runs_ahead_of_the_device(engine, monkeypatch):
     events, launch, read = [], runner.Runner._launch, runner.LaunchOutput
     monkeypatch.setattr(runner.Runner, "_launch", lambda *a: events.append("L") or launch(*a))

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import math
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -19,6 +20,9 @@ from jaxllm.engine.outputs import Stats, Update
 from jaxllm.engine.prompts import Prompt, TooLong
 from jaxllm.entrypoints.server.errors import ApiError
 from jaxllm.sampling.options import Sampling
+
+CHUNKS_PER_STEP = 64
+LONGEST_INTERVAL = 4  # tokens
 
 
 @dataclasses.dataclass(eq=False)
@@ -33,7 +37,7 @@ class Job:
 
 
 class AsyncEngine:
-    """Apart from `_run`, everything here happens in the event loop."""
+    """Apart from `_run` and its helper, everything here happens in the event loop."""
 
     def __init__(self, engine: Engine, max_queued: int) -> None:
         self.engine, self.max_queued = engine, max_queued
@@ -129,13 +133,17 @@ class AsyncEngine:
                 while self.engine.busy and not self._closing:
                     # These fail one request. The next step reports that in its last update.
                     with contextlib.suppress(FloatingPointError, ConstraintError):
-                        updates = self.engine.step(max_steps=None)
+                        updates = self.engine.step(None, stream_interval=self._stream_interval())
                         self.stats = self.engine.stats
                         loop.call_soon_threadsafe(self._deliver, updates)
         except Exception:
             logging.getLogger(__name__).exception("The engine has failed.")
             loop.call_soon_threadsafe(self._fail)
             on_failure()
+
+    def _stream_interval(self) -> int:
+        """A chunk for every token of hundreds of streams would take longer than the step does."""
+        return min(math.ceil(self.queued / CHUNKS_PER_STEP) or 1, LONGEST_INTERVAL)
 
     def _deliver(self, updates: list[Update]) -> None:
         for update in updates:
