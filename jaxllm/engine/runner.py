@@ -101,14 +101,16 @@ class Runner:
         for shape in every:
             precompile.wait(self._compilations[shape])
             self._run_step(shape, {}, 1, lambda: iter(()))
-        self._state = state.updated(self._state, [("length", limits.max_batch_size, 0, [0])])
+        self._state = state.updated(
+            self._state, [("length", limits.max_batch_size, 0, [0])], limits
+        )
         self._copy([[(0, 0)]] * len(limits.groups), [(0, 0)] * bool(limits.evict_every))
         jax.block_until_ready(self._caches)
 
     def _launch(self, batch: SchedulerOutput, before: _Rows) -> list[Pass]:
         self.wake_up()
         if changes := list(state.changes(batch, self.limits)):
-            self._state = state.updated(self._state, changes)
+            self._state = state.updated(self._state, changes, self.limits)
         # Longest first, so that the attention kernel does not end by waiting for a long one.
         decodes = dict.fromkeys(sorted(batch.decodes, key=lambda r: -r.num_computed), 1)
         passes = []

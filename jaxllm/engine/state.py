@@ -14,7 +14,7 @@ from jaxllm.engine.scheduler import SchedulerOutput
 from jaxllm.sampling.metadata import NEUTRAL, SamplingMetadata
 from jaxllm.sampling.options import MAX_BIASES
 
-WRITES = 4096  # that travel in one copy
+SPARE_WRITES = 1024  # that a copy holds beside a step's worth of tokens
 LEAST_POSITIVE = 1e-30  # a smaller setting would be 0 in float32
 
 # A field's name, a row, a first column, and the values from there on.
@@ -72,7 +72,7 @@ def empty_state(max_batch_size: int, positions: int, table_width: int, groups: i
     return State(zeros(positions), requests)
 
 
-def updated(state: State, changes: Sequence[Change]) -> State:
+def updated(state: State, changes: Sequence[Change], limits: Limits) -> State:
     """Sends the changes as a list of single values to write.
 
     A copy takes the host a tenth of a millisecond whatever its size, so all fields share one.
@@ -81,7 +81,8 @@ def updated(state: State, changes: Sequence[Change]) -> State:
     fields = {path[-1].name: (number, leaf.dtype) for number, (path, leaf) in enumerate(leaves)}
     names, rows, starts, values = zip(*changes, strict=True)
     counts = np.array([len(run) for run in values])
-    writes = np.full((4, counts.sum() + -counts.sum() % WRITES), -1, np.int32)
+    at_once = limits.max_num_tokens + SPARE_WRITES
+    writes = np.full((4, counts.sum() + -counts.sum() % at_once), -1, np.int32)
     writes[:, : counts.sum()] = (
         np.repeat([fields[name][0] for name in names], counts),
         np.repeat(rows, counts),
@@ -93,8 +94,8 @@ def updated(state: State, changes: Sequence[Change]) -> State:
             ]
         ),
     )
-    for first in range(0, writes.shape[1], WRITES):
-        state = write(state, writes[:, first : first + WRITES])
+    for first in range(0, writes.shape[1], at_once):
+        state = write(state, writes[:, first : first + at_once])
     return state
 
 
