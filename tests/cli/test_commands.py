@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+import warnings
 from unittest import mock
 
 import jax
@@ -106,12 +107,22 @@ def test_a_draft_model_keeps_the_text_and_bench_reports_its_acceptance(cli, fold
         (["generate", "MODEL", ""], "the prompt is empty"),
         (["generate", "MODEL", "long" * 99], "the context"),
         (["generate", "MODEL", "hi", "--dtype", "int8"], "dtype must be one of"),
+        (["generate", "MODEL", "hi", "--kv-scales", "1;2"], "--kv-scales must be like"),
+        (["generate", "MODEL", "hi", "--tensor-parallel-size", "64"], "but JAX sees"),
+        (["generate", "MODEL", "hi", "--colour"], "No such option"),
         (["convert", "MODEL", "MODEL"], "--overwrite"),
     ],
 )
 def test_mistakes_get_a_message(cli, folder, args, message):
     run = cli(*(folder if arg == "MODEL" else arg for arg in args))
     assert run.status == 2 and message in run.err and run.out == ""
+
+
+def test_a_full_device_gets_a_remedy(cli, folder, monkeypatch):
+    full = mock.Mock(side_effect=jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: 2 GiB"))
+    monkeypatch.setattr(jaxllm.engine.runner.Runner, "_allocate", full)
+    run = cli("generate", folder, "a")
+    assert run.status == 2 and "2 GiB" in run.err and "--kv-cache-fraction" in run.err
 
 
 @pytest.mark.parametrize("bug", [lambda *_: len(1), lambda *_: 1 / 0])
@@ -157,3 +168,21 @@ def test_where_compilations_are_kept(tmp_path, monkeypatch, capsys):
     (tmp_path / "jaxllm").touch()
     compilation_cache.turn_on()
     assert "Compilations are not kept" in capsys.readouterr().err
+
+
+def test_a_damaged_compilation_is_dropped(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    config = mock.Mock(jax_compilation_cache_dir=None, jax_enable_compilation_cache=True)
+    monkeypatch.setattr(compilation_cache, "jax", mock.Mock(config=config))
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = shown = mock.Mock()
+        compilation_cache.turn_on()
+        for name in ("jit_step-1", "jit_write-1"):
+            (tmp_path / "jaxllm" / name).touch()
+        warnings.warn(
+            "Error reading persistent compilation cache entry for 'jit_step'", stacklevel=1
+        )
+        warnings.warn("another warning", stacklevel=1)
+    config.update.assert_any_call("jax_compilation_cache_dir", str(tmp_path / "jaxllm"))
+    assert [path.name for path in (tmp_path / "jaxllm").iterdir()] == ["jit_write-1"]
+    assert [str(call.args[0]) for call in shown.call_args_list] == ["another warning"]

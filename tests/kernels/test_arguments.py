@@ -38,6 +38,10 @@ GOOD = {
         ({"page_table": zeros(2, 3)}, "must hold integers"),
         ({"kv_lens": [1, 1]}, "must be an array"),
         ({"scale": -1.0}, "positive"),
+        ({"window_left": 2.5}, "window_left must be a Python int"),
+        ({"logits_soft_cap": "50"}, "logits_soft_cap must be a Python number"),
+        ({"page_table": zeros(2, 0, dtype=np.int32)}, "must hold a page"),
+        ({"out_dtype": 3}, "out_dtype must be one of"),
         ({"window_left": -2}, "-1 for no window"),
         ({"scale": np.ones(2)}, "scale must be one number"),
         ({"out_scale": "2"}, "out_scale must be a number"),
@@ -87,6 +91,25 @@ def test_the_other_ops():
         "each needs an LSE": lambda: merge([q, q], [q[..., 0]]),
         "outs must be a list of arrays": lambda: merge([], []),
         "a multiple of 16 values": lambda: pallas_kernels.quantize_nvfp4(zeros(1, 3, 8)),
+    }.items():
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()
+
+
+def test_matmul_experts_and_selection():
+    x, chosen, lens = zeros(2, 8), zeros(2, 1, dtype=np.int32), GOOD["kv_lens"]
+    matmul = functools.partial(pallas_kernels.matmul, x)
+    experts = x, zeros(3, 2, 4, 8), zeros(3, 8, 4), zeros(2, 1), chosen
+    sparse = GOOD | {"q": zeros(2, 4, 64), "selected": zeros(2, 2, 1, dtype=np.int32)}
+    for message, call in {
+        r"x must be \[rows, inputs\]": lambda: pallas_kernels.matmul(zeros(), x),
+        r"weight must be \[outputs, inputs\]": lambda: matmul(zeros(8)),
+        "activation must be one of .*, not 'relu'": lambda: matmul(x, activation="relu"),
+        "halves the outputs, but there are 3": lambda: matmul(zeros(3, 8), gated=True),
+        "not 'tanh'": lambda: pallas_kernels.fused_experts(*experts, activation="tanh"),
+        "scoring must be one of": lambda: pallas_kernels.route(x, 2, scoring="max"),
+        "scores must be bfloat16": lambda: pallas_kernels.top_k(zeros(2, 1, 4, dtype=int), lens, 1),
+        "5 does not divide": lambda: pallas_kernels.sparse_decode(**sparse, summary_size=5),
     }.items():
         with pytest.raises((TypeError, ValueError), match=message):
             call()

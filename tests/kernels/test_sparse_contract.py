@@ -6,6 +6,7 @@ import pytest
 
 import pallas_kernels
 from tests import rocketkv
+from tests.kernels import oracle
 from tests.kernels.problems import TOLERANCE, Problem
 
 
@@ -145,3 +146,15 @@ def test_attention_reads_only_the_selected_slots(
     np.testing.assert_allclose(
         np.asarray(out, np.float64), expected.reshape(q.shape), atol=tolerance, rtol=tolerance
     )
+
+
+def test_with_everything_selected_sinks_act_as_in_dense_attention():
+    rng = np.random.default_rng(0)
+    q, (k, v) = rng.normal(size=(1, 4, 8)), rng.normal(size=(2, 1, 2, 12, 8)).astype(np.float32)
+    sinks, selected = np.float32([-1, 0, 2, 5]), np.tile(np.arange(2), (1, 2, 1))
+    where = np.zeros((1, 1), int), np.array([11]), selected
+    found = pallas_kernels.sparse_decode(
+        q.astype(np.float32), k, v, *where, summary_size=4, sinks=sinks, backend="xla"
+    )
+    expected, _ = oracle.attention(q, *(x[0, :, :11].swapaxes(0, 1) for x in (k, v)), sinks=sinks)
+    np.testing.assert_allclose(found, expected, atol=1e-5)

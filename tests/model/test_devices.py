@@ -1,5 +1,6 @@
 """Machines that are not ours, as JAX describes them, and JAX's stricter settings."""
 
+import dataclasses
 import types
 
 import jax
@@ -8,7 +9,10 @@ import pytest
 
 import jaxllm
 from jaxllm import devices
+from jaxllm.engine.options import EngineOptions
+from jaxllm.engine.sizing import choose_limits
 from jaxllm.models import uncached_attention
+from jaxllm.models.weight_layout import nest, weight_shapes
 from tests import models
 
 GIB = 2**30
@@ -45,3 +49,37 @@ def test_xla_serves_an_amd_card(monkeypatch, params):
     scores = [jaxllm.score(params, tokens, [12, 9], backend=name) for name in ("auto", "xla")]
     np.testing.assert_array_equal(*scores)
     assert devices.GRAPHS not in devices.compiler_options(amd, 1)
+
+
+def test_an_h100_runs_as_many_steps_in_a_launch_as_keep_a_request_waiting_25_ms(monkeypatch):
+    h100 = card(compute_capability="9.0", device_memory_bytes_limit=80 * GIB)
+    monkeypatch.setattr(devices, "default_device", lambda: h100)
+
+    def steps(name, requests):
+        config = jaxllm.Config.named(name)
+        weights = {n: jax.ShapeDtypeStruct(s, "bfloat16") for n, s in weight_shapes(config).items()}
+        limits = choose_limits(jaxllm.Params(nest(weights), config), EngineOptions())
+        return limits.num_steps(requests, slots=1024 * requests)
+
+    # Two launches may be ahead of a request. These steps take about 1.4, 5.7 and 9 ms.
+    assert 2 <= steps("llama-3.2-1b", 1) <= (25 + 1.4) / (2 * 1.4)
+    assert (steps("llama-3.1-8b", 1), steps("llama-3.1-8b", 64)) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "dtype", "needs"),
+    [
+        ({}, "float32", "a 16-bit type"),
+        ({"head_dim": 256}, "bfloat16", "a head size that is a multiple of 8 up to 128"),
+        ({"attn_logit_softcapping": 50.0}, "bfloat16", "scores without a soft cap"),
+    ],
+)
+def test_what_cudnn_cannot_serve_on_an_a100(monkeypatch, changes, dtype, needs):
+    monkeypatch.setattr(
+        uncached_attention, "default_device", lambda: card(compute_capability="8.0")
+    )
+    llama = jaxllm.Config.named("llama-3.1-8b")
+    assert uncached_attention.can_fuse("auto", llama, jax.numpy.dtype("bfloat16"))
+    config = dataclasses.replace(llama, **changes)
+    with pytest.raises(ValueError, match=needs):
+        uncached_attention.can_fuse("cudnn", config, jax.numpy.dtype(dtype))

@@ -182,6 +182,10 @@ def test_a_call_goes_back_into_the_chat(chat, generate):
 def test_models_health_and_metrics(server, complete):
     complete("One")
     assert [model.id for model in server.client.models.list()] == ["tiny"]
+    assert server.client.models.retrieve("tiny").id == "tiny"
+    for path in ("/v1/models/other", "/v1/embeddings"):
+        response = server.http.get(path)
+        assert response.status_code == 404 and response.json()["error"]["message"]
     assert server.http.get("/health").status_code == 200
     assert re.search(
         r"^jaxllm_generated_tokens_total [1-9]", server.http.get("/metrics").text, re.M

@@ -62,6 +62,25 @@ def test_rkv_weighs_attention_against_redundancy():
     np.testing.assert_allclose(scores[: n - window], expected, atol=1e-7)
 
 
+def test_random_eviction_draws_for_each_seed_layer_and_head_whatever_the_padding():
+    def draws(seed=0, layer=0, head=0, rows=16):
+        keys = jnp.zeros((rows, 2))
+        prompt = jaxllm.CachedPrompt(keys, keys, jnp.zeros((1, 1, 2)), 16, layer, head)
+        return tuple(jaxllm.RandomEviction(seed=seed).rank_tokens(prompt).tolist()[:16])
+
+    assert draws() == draws(rows=32) and len(set(draws())) == 16
+    assert len({draws(), draws(seed=1), draws(layer=1), draws(head=1)}) == 4
+
+
+def test_attention_is_a_causal_softmax_even_of_large_scores():
+    rng = np.random.default_rng(0)
+    keys, queries = rng.standard_normal((40, 4)), 50 * rng.standard_normal((3, 2, 4))
+    prompt = jaxllm.CachedPrompt(jnp.asarray(keys), keys, jnp.asarray(queries), 30, 0, 0)
+    seen = np.arange(40) <= np.arange(27, 30)[:, None, None]
+    expected = rocketkv.softmax(np.where(seen, queries @ keys.T / 2, -np.inf))
+    np.testing.assert_allclose(jax.jit(jaxllm.CachedPrompt.attention)(prompt), expected, atol=1e-4)
+
+
 def test_rocketkv_from_one_budget():
     sizes = {"max_seq_len": 16384, "max_new_tokens": 128, "head_dim": 128}
     expected = {"prompt_budget": 1467, "page_size": 4, "topr": 82, "topk": 32}
