@@ -2,12 +2,14 @@
 
 import functools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 from jaxtyping import Int32
 
+from jaxllm.engine import precompile
 from jaxllm.engine.request import Request
 from jaxllm.engine.scheduler import RowOutput
 from jaxllm.models.params import Params
@@ -17,6 +19,8 @@ from jaxllm.tokenizer import Tokenizer
 # With free whitespace, a model can fill its whole output with it.
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 EXACT: Any = {"lenient": False, "coerce_one_of": False}  # a schema must not turn these on
+
+_masking = ThreadPoolExecutor(None, "jaxllm-masks")
 
 
 class ConstraintError(ValueError):
@@ -69,7 +73,15 @@ def compiled(params: Params, sampling: Sampling) -> Constraint | None:
     return Constraint(matcher)
 
 
-def masks(
+def start_masks(
+    params: Params, requests: Sequence[Request], rows: int, unreported: Iterable[RowOutput]
+) -> Callable[[], Int32[np.ndarray, "rows words"]]:
+    """Makes them in another thread, and returns a function that waits for them."""
+    make = functools.partial(_masks, params, requests, rows, unreported)
+    return made.result if (made := precompile.submit(_masking, make)) else make
+
+
+def _masks(
     params: Params, requests: Sequence[Request], rows: int, unreported: Iterable[RowOutput]
 ) -> Int32[np.ndarray, "rows words"]:
     """A bit for each token that each row may draw next. It cancels a request whose grammar fails.

@@ -44,14 +44,14 @@ def start(key: Hashable, lower: Callable[[], jax.stages.Lowered]) -> Compilation
             program.compile()
 
     def take_turn() -> Future[None] | None:
-        if future := _submit(_compiling, compile_):
+        if future := submit(_compiling, compile_):
             lowered.wait()
         return future
 
     key = (key, precision, device, x64, mesh)
     with _lock:
         if key not in _started:
-            _started[key] = _submit(_lowering, take_turn)
+            _started[key] = submit(_lowering, take_turn)
             if len(_started) > REMEMBERED:
                 del _started[next(iter(_started))]
         return _started[key]
@@ -62,9 +62,9 @@ def wait(compilation: Compilation) -> None:
         compiling.exception()
 
 
-def _submit[T](pool: ThreadPoolExecutor, task: Callable[[], T]) -> Future[T] | None:
+def submit[T](pool: ThreadPoolExecutor, task: Callable[[], T]) -> Future[T] | None:
     """Pools take no work once the main thread has ended. What is queued is then dropped, so that
-    Python exits soon, and a thread that still generates compiles each step when it calls it."""
+    Python exits soon, and a thread that still generates does the work itself, when it needs it."""
     try:
         return pool.submit(task)
     except RuntimeError:

@@ -154,12 +154,14 @@ class Runner:
         self, shape: StepShape, work: dict[Request, int], num_steps: int, before: _Rows
     ) -> Any:
         inputs = self._inputs(shape, work, num_steps)
-        output = self._call_step(shape, inputs)
         if not shape.half:
-            return output
-        # The model is running now. Meanwhile the host waits for the last tokens, and makes masks.
-        masks = constraints.masks(self.params, list(work), shape.rows, before())
-        inputs = inputs._replace(proposal=output, masks=masks)
+            return self._call_step(shape, inputs)
+        # While the model is launched and runs, a thread waits for the last tokens and makes masks.
+        masks = constraints.start_masks(self.params, list(work), shape.rows, before())
+        try:
+            inputs = inputs._replace(proposal=self._call_step(shape, inputs))
+        finally:
+            inputs = inputs._replace(masks=masks())
         return self._call_step(shape._replace(half="sampler"), inputs)
 
     def _inputs(self, shape: StepShape, work: dict[Request, int], num_steps: int) -> StepInputs:
