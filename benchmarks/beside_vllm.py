@@ -94,12 +94,18 @@ WORKLOADS = {
 type Generate = Callable[[list[list[int]], Workload], list[int]]
 
 
-def start_jaxllm(model: Model) -> Generate:
+def load_jaxllm(model: Model) -> jaxllm.Params:
+    if model.config.moe:  # its weights alone take more than JAX's usual 75% of the memory
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.92")
     import jax
 
     jax.config.update("jax_enable_compilation_cache", False)
     params = jaxllm.init(model.config, jax.random.key(0), quantize=model.quantize)
-    jax.block_until_ready(params)
+    return jax.block_until_ready(params)
+
+
+def start_jaxllm(model: Model) -> Generate:
+    params = load_jaxllm(model)
 
     def generate(prompts: list[list[int]], work: Workload) -> list[int]:
         each = [jaxllm.Sampling(max_new_tokens=count) for count in work.output_lens]

@@ -10,7 +10,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-from beside_vllm import MODELS, load_vllm
+from beside_vllm import MODELS, load_jaxllm, load_vllm
 
 import jaxllm
 import pallas_kernels
@@ -29,7 +29,7 @@ def in_jaxllm(prompts: list[list[int]]) -> list[int]:
             jax.debug.callback(lambda x: counts.append(len(np.unique(x))), chosen)
         return weights, chosen
 
-    params = jaxllm.init(MODEL.config, jax.random.key(0))
+    params = load_jaxllm(MODEL)
     with mock.patch.object(pallas_kernels, "route", recorded):
         jaxllm.generate(params, prompts, max_new_tokens=STEPS, temperature=0, ignore_eos=True)
     jax.effects_barrier()
