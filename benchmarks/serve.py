@@ -68,7 +68,7 @@ def client(port: int, prompts: list[list[int]], tokens: int) -> list[list[float]
 
 
 def clients(port: int, batches: list[list[list[int]]], tokens: int) -> np.ndarray:
-    """The last batch's times. They have processes of their own, since one could not keep up."""
+    """The last batch's times. The clients run in several processes, since one would fall behind."""
     with multiprocessing.get_context("spawn").Pool(CLIENTS) as pool:
         for prompts in batches:
             shares = [(port, prompts[first::CLIENTS], tokens) for first in range(CLIENTS)]

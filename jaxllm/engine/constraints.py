@@ -20,7 +20,8 @@ from jaxllm.tokenizer import Tokenizer
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 EXACT: Any = {"lenient": False, "coerce_one_of": False}  # a schema must not turn these on
 
-_masking = ThreadPoolExecutor(None, "jaxllm-masks")
+# One thread, so that masks which Ctrl-C has abandoned are done before the next ones begin.
+_masking = ThreadPoolExecutor(1, "jaxllm-masks")
 
 
 class ConstraintError(ValueError):

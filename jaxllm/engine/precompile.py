@@ -63,8 +63,10 @@ def wait(compilation: Compilation) -> None:
 
 
 def submit[T](pool: ThreadPoolExecutor, task: Callable[[], T]) -> Future[T] | None:
-    """Pools take no work once the main thread has ended. What is queued is then dropped, so that
-    Python exits soon, and a thread that still generates does the work itself, when it needs it."""
+    """None once the main thread has ended, since pools then take no work and Python exits soon.
+
+    A thread that still generates does the work itself, when it needs the result.
+    """
     try:
         return pool.submit(task)
     except RuntimeError:

@@ -135,6 +135,7 @@ def _survivors(
         keys, values, queries, positions = held
         prompt = CachedPrompt(keys, values, queries, length, layer, head, positions, parallel)
         # The window comes first, and padding last: NaN sorts last, and equals keep their order.
+        # Clamped, an infinite score cannot take the window's place.
         ranks = jnp.maximum(-policy.rank_tokens(prompt), LOWEST)
         ranks = jnp.where(slots < length - len(queries), ranks, -jnp.inf)
         kept = jnp.sort(jnp.argsort(jnp.where(slots < length, ranks, jnp.nan))[:budget]).astype(

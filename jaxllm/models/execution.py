@@ -39,8 +39,8 @@ class ExecutionConfig:
         parallel: How the weights and the pools are sharded.
         remat: The backward pass runs each layer again, instead of keeping what it computed.
         cache_groups: Those of the paged cache, if the model runs on one.
-        only_logits: Nothing reads the last hidden states, so the last layer's MLP leaves out the
-            tokens whose logits are not wanted.
+        only_logits: The caller promises not to read the last layer's hidden states. That layer's
+            MLP then leaves out the tokens whose logits are not wanted.
     """
 
     backend: Backend = "xla"

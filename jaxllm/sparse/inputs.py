@@ -67,6 +67,7 @@ class CachedPrompt:
         return jnp.where(seen, jnp.exp(scores - total[..., None]), 0)
 
 
+@jax.custom_jvp
 def _logsumexp(x: Float32[Array, "*rows n"]) -> Float32[Array, "*rows"]:
     """It reads `x` once, as online softmax does, where JAX's own reads it twice."""
 
@@ -79,6 +80,9 @@ def _logsumexp(x: Float32[Array, "*rows n"]) -> Float32[Array, "*rows"]:
     start = LOWEST, np.float32(0)
     greatest, total = jax.lax.reduce((x, jnp.ones_like(x)), start, merge, (x.ndim - 1,))
     return greatest + jnp.log(total)
+
+
+_logsumexp.defjvps(lambda dx, total, x: (jnp.exp(x - total[..., None]) * dx).sum(axis=-1))
 
 
 class Candidates(NamedTuple):

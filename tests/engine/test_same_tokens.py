@@ -55,14 +55,17 @@ def test_like_alone(params, alone, options, fired):
 
 @pytest.mark.slow
 def test_a_long_step_whose_last_mlp_runs_on_few_tokens(params):
+    seen = []
+
     def hook(hidden, positions):
+        seen.append(hidden.shape[:-1])
         return hidden + jax.numpy.sin(positions[..., None] + jax.numpy.arange(hidden.shape[-1]))
 
     hooked, sizes = params.with_hooks({-1: hook}), {"max_num_tokens": LONG_STEP, "num_pages": 64}
     prompts = models.prompts(*range(LONG_STEP // 16 - 16, LONG_STEP // 16))
     engine = jaxllm.Engine(hooked, max_batch_size=16, **sizes)
     models.assert_greedy(hooked, engine.generate(prompts, max_new_tokens=1))
-    assert engine.stats.steps == 1 and engine.stats.computed_tokens > LONG_STEP // 2
+    assert engine.stats.steps == 1 and seen[0] == (16,)
 
 
 @pytest.mark.parametrize("steps", [3, 32])

@@ -399,7 +399,7 @@ def test_the_w8a8_kernels_in_the_model(monkeypatch):
         return found
 
     monkeypatch.setattr(linear, "matmul", compared)
-    assert decode_error(params, "mosaic") < 1.2 * decode_error(params, "xla")
+    assert decode_error(params, "mosaic") < 1.2 * decode_error(params, "xla") < 0.1
     jax.effects_barrier()
     assert len(errors) == 2 * 4 and max(errors) < 0.01
 

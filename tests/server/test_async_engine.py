@@ -7,7 +7,7 @@ import pytest
 
 import jaxllm
 from jaxllm.engine.outputs import Update
-from jaxllm.entrypoints.server.async_engine import AsyncEngine
+from jaxllm.entrypoints.server.async_engine import AsyncEngine, stream_interval
 from jaxllm.entrypoints.server.errors import ApiError
 
 
@@ -39,8 +39,5 @@ def test_an_update_that_comes_before_its_id_is_kept():
     assert asyncio.run(first()) == (0, update)
 
 
-@pytest.mark.parametrize(("queued", "tokens"), [(0, 1), (64, 1), (65, 2), (256, 4), (4096, 4)])
-def test_chunks_grow_with_the_number_of_sequences(queued, tokens):
-    engine = AsyncEngine(mock.Mock(), max_queued=4096)
-    engine.queued = queued
-    assert engine._stream_interval() == tokens
+def test_chunks_grow_with_the_tokens_of_a_launch():
+    assert list(map(stream_interval, (0, 64, 65, 256, 4096))) == [1, 1, 2, 4, 4]

@@ -81,6 +81,18 @@ def test_attention_is_a_causal_softmax_even_of_large_scores():
     np.testing.assert_allclose(jax.jit(jaxllm.CachedPrompt.attention)(prompt), expected, atol=1e-4)
 
 
+def test_a_score_function_can_differentiate_the_attention():
+    keys, queries = np.random.default_rng(0).standard_normal((2, 6, 4), np.float32)
+
+    def ours(keys):
+        return jaxllm.CachedPrompt(keys, keys, queries[None, :2], 6, 0, 0).attention()[0]
+
+    def plain(keys):
+        return jax.nn.softmax(queries[:2] @ keys.T / 2)
+
+    np.testing.assert_allclose(*(jax.jit(jax.jacrev(f))(keys) for f in (ours, plain)), atol=1e-5)
+
+
 def test_rocketkv_from_one_budget():
     sizes = {"max_seq_len": 16384, "max_new_tokens": 128, "head_dim": 128}
     expected = {"prompt_budget": 1467, "page_size": 4, "topr": 82, "topk": 32}

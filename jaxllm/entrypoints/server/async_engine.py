@@ -21,8 +21,13 @@ from jaxllm.engine.prompts import Prompt, TooLong
 from jaxllm.entrypoints.server.errors import ApiError
 from jaxllm.sampling.options import Sampling
 
-CHUNKS_PER_STEP = 64
+CHUNKS_PER_LAUNCH = 64
 LONGEST_INTERVAL = 4  # tokens
+
+
+def stream_interval(tokens_per_launch: int) -> int:
+    """A chunk for every token of hundreds of streams would take longer than the launch does."""
+    return min(math.ceil(tokens_per_launch / CHUNKS_PER_LAUNCH) or 1, LONGEST_INTERVAL)
 
 
 @dataclasses.dataclass(eq=False)
@@ -37,7 +42,7 @@ class Job:
 
 
 class AsyncEngine:
-    """Apart from `_run` and its helper, everything here happens in the event loop."""
+    """Apart from `_run`, everything here happens in the event loop."""
 
     def __init__(self, engine: Engine, max_queued: int) -> None:
         self.engine, self.max_queued = engine, max_queued
@@ -126,24 +131,23 @@ class AsyncEngine:
     ) -> None:
         try:
             self.engine.warmup(constraints=True)
-            self.ready = True
+            self.ready, interval = True, 1
             on_ready()
             while self._work.wait() and not self._closing:
                 self._work.clear()
                 while self.engine.busy and not self._closing:
                     # These fail one request. The next step reports that in its last update.
                     with contextlib.suppress(FloatingPointError, ConstraintError):
-                        updates = self.engine.step(None, stream_interval=self._stream_interval())
-                        self.stats = self.engine.stats
+                        updates = self.engine.step(None, stream_interval=interval)
+                        before, self.stats = self.stats, self.engine.stats
+                        interval = stream_interval(
+                            self.stats.generated_tokens - before.generated_tokens
+                        )
                         loop.call_soon_threadsafe(self._deliver, updates)
         except Exception:
             logging.getLogger(__name__).exception("The engine has failed.")
             loop.call_soon_threadsafe(self._fail)
             on_failure()
-
-    def _stream_interval(self) -> int:
-        """A chunk for every token of hundreds of streams would take longer than the step does."""
-        return min(math.ceil(self.queued / CHUNKS_PER_STEP) or 1, LONGEST_INTERVAL)
 
     def _deliver(self, updates: list[Update]) -> None:
         for update in updates:
