@@ -138,9 +138,8 @@ def _survivors(
         # Clamped, an infinite score cannot take the window's place.
         ranks = jnp.maximum(-policy.rank_tokens(prompt), LOWEST)
         ranks = jnp.where(slots < length - len(queries), ranks, -jnp.inf)
-        kept = jnp.sort(jnp.argsort(jnp.where(slots < length, ranks, jnp.nan))[:budget]).astype(
-            jnp.int32
-        )
+        order = jnp.argsort(jnp.where(slots < length, ranks, jnp.nan)).astype(jnp.int32)
+        kept = jnp.sort(order[:budget])
         return kept, positions[kept]
 
     each = [_held(pools, policy.window_size, sequence) for pools in layers]
