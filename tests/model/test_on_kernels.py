@@ -19,6 +19,7 @@ from jaxllm.engine.step import StepConfig, StepInputs
 from jaxllm.kv_cache.eviction import Sequences
 from jaxllm.kv_cache.format import PoolFormat
 from jaxllm.models import linear
+from jaxllm.models.params import cast
 from jaxllm.models.weight_layout import nest, weight_shapes
 from pallas_kernels import backends
 from pallas_kernels.gemm.ops import UNROUNDED_ROWS
@@ -357,15 +358,19 @@ def two_layers_of_8b(**options):
     return jaxllm.init(config, KEY, dtype="bfloat16", **options)
 
 
-def decode_error(params, backend):
-    """Of the logits after a short prefill and a decode step, as a share of those in float32."""
-    tokens, lengths = np.random.default_rng(0).integers(2048, size=(16, 4)), np.full(16, 3)
-    with jax.default_matmul_precision("highest"):
-        exact = jaxllm.forward(params, tokens, dtype="float32", backend="xla")[:, 3]
+FOUR_TOKENS = np.random.default_rng(0).integers(2048, size=(16, 4))
+
+
+def decoded(params, backend):
+    """The logits after a prefill of three tokens and a decode step."""
     cache = jaxllm.KVCache.create(params, 16, 64, backend=backend)
-    _, cache = jaxllm.prefill(params, cache, tokens[:, :3], lengths)
-    logits, _ = jaxllm.decode_step(params, cache, tokens[:, 3])
-    return np.linalg.norm(logits - exact) / np.linalg.norm(exact)
+    _, cache = jaxllm.prefill(params, cache, FOUR_TOKENS[:, :3], np.full(16, 3))
+    return jaxllm.decode_step(params, cache, FOUR_TOKENS[:, 3])[0]
+
+
+def assert_as_near_as_xla(params, exact):
+    mosaic, xla = (np.linalg.norm(decoded(params, name) - exact) for name in ("mosaic", "xla"))
+    assert mosaic < 1.2 * xla < 0.05 * np.linalg.norm(exact)
 
 
 @pytest.mark.gpu
@@ -376,30 +381,33 @@ def test_the_matmul_kernels_in_the_model(quantize, sharded):
     """They lie as near to float32 as XLA's matmuls do."""
     mesh = jax.make_mesh((1,), ("model",), devices=jax.devices()[:1]) if sharded else None
     params = two_layers_of_8b(quantize=quantize, mesh=mesh)
-    assert decode_error(params, "mosaic") < 1.2 * decode_error(params, "xla") < 0.05
+    with jax.default_matmul_precision("highest"):
+        exact = jaxllm.forward(params, FOUR_TOKENS, dtype="float32", backend="xla")[:, 3]
+    assert_as_near_as_xla(params, exact)
 
 
 @pytest.mark.gpu
 def test_the_w8a8_kernels_in_the_model(monkeypatch):
-    """Rounding the activations moves the logits by 6% on any backend, which could hide a fault.
-
-    So each matmul is also compared with the float32 product of its own input, rounded to fp8.
-    """
+    """The float32 reference rounds its activations too. It also checks each matmul by itself."""
     params, errors, matmul = two_layers_of_8b(quantize="w8a8"), [], linear.matmul
 
     def compared(x, weight, *, backend, only_if_faster, norm=None, **after):
         found = matmul(x, weight, norm=norm, backend=backend, only_if_faster=True, **after)
-        if backend == "mosaic" and len(x) > UNROUNDED_ROWS:
-            rounded, scales = round_rows(norm(x) if norm else x)
-            wide = rounded.astype(jnp.float32) * scales[:, None], weight.dequantize(jnp.float32)
-            with jax.default_matmul_precision("highest"):
-                exact = matmul(*wide, backend="xla", **after)
+        if len(x) <= UNROUNDED_ROWS:
+            return found
+        rounded, scales = round_rows((norm(x) if norm else x).astype(jnp.bfloat16))
+        wide = rounded.astype(jnp.float32) * scales[:, None], weight.dequantize(jnp.float32)
+        with jax.default_matmul_precision("highest"):
+            exact = matmul(*wide, backend="xla", **after)
+        if backend == "mosaic":
             error = jnp.linalg.norm(found - exact) / jnp.linalg.norm(exact)
             jax.debug.callback(errors.append, error)
-        return found
+        return exact if x.dtype == jnp.float32 else found
 
     monkeypatch.setattr(linear, "matmul", compared)
-    assert decode_error(params, "mosaic") < 1.2 * decode_error(params, "xla") < 0.1
+    with jax.default_matmul_precision("highest"):
+        exact = decoded(cast(params, jnp.dtype("float32")), "xla")
+    assert_as_near_as_xla(params, exact)
     jax.effects_barrier()
     assert len(errors) == 2 * 4 and max(errors) < 0.01
 
