@@ -14,6 +14,7 @@ import tokenizers
 import jaxllm
 from jaxllm.engine import precompile, runner
 from jaxllm.models.generation_config import GenerationConfig
+from jaxllm.models.weight_layout import nest, weight_shapes
 from jaxllm.tokenizer import Tokenizer
 
 REFERENCE = Path(__file__).parent / "reference"
@@ -67,6 +68,12 @@ def tiny(seed=0, dtype="float32", **changes):
     params = jax.tree.map(lambda w: w * gain if w.ndim > 1 else w, params)
     params.weights["head"] = params.weights["head"].at[128:].set(0)
     return params.replace(tokenizer=byte_tokenizer())
+
+
+def abstract(config):
+    """A model in bfloat16, without its memory."""
+    shapes = weight_shapes(config).items()
+    return jaxllm.Params(nest({n: jax.ShapeDtypeStruct(s, "bfloat16") for n, s in shapes}), config)
 
 
 def similar(params):

@@ -16,7 +16,7 @@ from jaxllm.models.config import Config
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.execution import ExecutionConfig
 from jaxllm.models.params import Params
-from jaxllm.models.weight_layout import shard_config, share_in_use, weight_spec
+from jaxllm.models.weight_layout import flatten, shard_config, share_in_use, weight_spec
 from jaxllm.parallel.tensor_parallel import DATA, MODEL, AnyMesh, TensorParallel
 from jaxllm.quant import leaves
 
@@ -98,8 +98,7 @@ def _weight_bytes(
     tokens: float,
 ) -> int:
     weights, total = structure.unflatten(jax.ShapeDtypeStruct(*pair) for pair in types), 0
-    for path, weight in jax.tree.leaves_with_path(weights):
-        name = jax.tree_util.keystr(path, simple=True, separator=".")
+    for name, weight in flatten(weights).items():
         sharded = MODEL in weight_spec(config, parallel, name, weight.ndim)
         size = devices.nbytes(weight) * share_in_use(config, name, tokens)
         total += int(size) // (parallel.num_shards if sharded else 1)

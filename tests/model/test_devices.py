@@ -12,7 +12,6 @@ from jaxllm import devices
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.sizing import choose_limits
 from jaxllm.models import uncached_attention
-from jaxllm.models.weight_layout import nest, weight_shapes
 from tests import models
 
 GIB = 2**30
@@ -56,9 +55,7 @@ def test_an_h100_runs_as_many_steps_in_a_launch_as_keep_a_request_waiting_25_ms(
     monkeypatch.setattr(devices, "default_device", lambda: h100)
 
     def steps(name, requests):
-        config = jaxllm.Config.named(name)
-        weights = {n: jax.ShapeDtypeStruct(s, "bfloat16") for n, s in weight_shapes(config).items()}
-        limits = choose_limits(jaxllm.Params(nest(weights), config), EngineOptions())
+        limits = choose_limits(models.abstract(jaxllm.Config.named(name)), EngineOptions())
         return limits.num_steps(requests, slots=1024 * requests)
 
     # Two launches may be ahead of a request. These steps take about 1.4, 5.7 and 9 ms.

@@ -20,7 +20,6 @@ from jaxllm.kv_cache.eviction import Sequences
 from jaxllm.kv_cache.format import PoolFormat
 from jaxllm.models import linear
 from jaxllm.models.params import cast
-from jaxllm.models.weight_layout import nest, weight_shapes
 from pallas_kernels import backends
 from pallas_kernels.gemm.ops import UNROUNDED_ROWS
 from pallas_kernels.gemm.xla import round_rows
@@ -38,9 +37,7 @@ GEMMA["layers"] = [jaxllm.LayerSpec(windowed=True, norms="both"), jaxllm.LayerSp
 
 def abstract_step(config, pages, rows, tokens, dtype=None):
     """The arguments of an engine's step, without their memory."""
-    half, ints = jnp.dtype("bfloat16"), lambda *shape: np.zeros(shape, np.int32)
-    weights = {n: jax.ShapeDtypeStruct(shape, half) for n, shape in weight_shapes(config).items()}
-    params = jaxllm.Params(nest(weights), config)
+    params, ints = models.abstract(config), lambda *shape: np.zeros(shape, np.int32)
     stored = PoolFormat.checked(params, dtype, None)
     pools = jax.eval_shape(functools.partial(stored.empty, [pages] * len(stored.groups), 64))
     state = jax.eval_shape(functools.partial(empty_state, rows, 2048, 32, len(stored.groups)))
