@@ -56,7 +56,7 @@ def _evict(cache: KVCache) -> KVCache:
 
         @jax.jit  # one trace for all layers
         def moved(layer: Int[Array, ""], pools: Pools) -> Pools:
-            how = policy, cache._parallel, budget
+            how = policy, execution_of(cache), budget
             pools = eviction.evict_layer(*how, pools, layer, prompts, new_pages=table.size)
             return pools if policy.evict_every else dataclasses.replace(pools, query_buffers=None)
 

@@ -24,10 +24,9 @@ from jaxllm.kv_cache import eviction, fork
 from jaxllm.kv_cache.format import PoolFormat
 from jaxllm.kv_cache.groups import map_groups
 from jaxllm.kv_cache.sharding import pool_specs
-from jaxllm.models.execution import CacheGroup
+from jaxllm.models.execution import CacheGroup, ExecutionConfig
 from jaxllm.models.params import Params
 from jaxllm.models.shards import specs, tensor_parallel
-from jaxllm.parallel.tensor_parallel import TensorParallel
 from pallas_kernels.backends import default_device
 
 COPIES = 8  # of pages, in one call
@@ -207,7 +206,7 @@ class Runner:
         ):  # it only moves to pages of its own
             return self._copy([list(zip(*move, strict=True)) for move in prompt.moves], [])
 
-        def of_group(parallel: TensorParallel, group: CacheGroup, layers: Any, move: Any) -> Any:
+        def of_group(execution: ExecutionConfig, group: CacheGroup, layers: Any, move: Any) -> Any:
             if group.windowed:
                 return None, layers
             pages, survivors = move
@@ -215,12 +214,12 @@ class Runner:
             new_table = _padded(survivors, limits.pages(group.budget or 0))
             fields = _padded(pages, width), *[prompt.length] * 2, prompt.query_buffer, new_table
             prompts = eviction.Sequences._make(self._put([np.array([x], np.int32) for x in fields]))
-            evict = functools.partial(evict_layer, self._config.policy, parallel, group.budget)
+            evict = functools.partial(evict_layer, self._config.policy, execution, group.budget)
             return None, [evict(p, n, prompts) for p, n in zip(layers, group.layers, strict=True)]
 
-        for stored, pools in zip(self._formats, self._caches, strict=True):
-            each = functools.partial(of_group, stored.parallel)
-            caches.append(map_groups(each, stored.groups, pools, prompt.moves)[1])
+        for execution, pools in zip(self._config.executions, self._caches, strict=True):
+            each = functools.partial(of_group, execution)
+            caches.append(map_groups(each, execution.cache_groups, pools, prompt.moves)[1])
         self._caches = tuple(caches)
 
     def _copy(self, pages: list[list[tuple[int, int]]], buffers: list[tuple[int, int]]) -> None:
@@ -300,7 +299,7 @@ def _copies(pairs: Sequence[tuple[int, int]]) -> Any:
 
 
 evict_layer = jax.jit(
-    eviction.evict_layer, static_argnames=("policy", "parallel", "budget"), donate_argnames="pools"
+    eviction.evict_layer, static_argnames=("policy", "execution", "budget"), donate_argnames="pools"
 )
 
 

@@ -9,7 +9,7 @@ back with the masks.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -315,18 +315,19 @@ def _advance(
     drafted = (drafts.tokens[:, 1:] != NO_DRAFT).sum(axis=1, dtype=jnp.int32)
     computed = jnp.where(live, known + accepted_drafts, 0)
 
-    def appended(rows: Array, index: Any, lengths: Array, new: Array) -> Array:
-        columns = jnp.where(kept, lengths[:, None] + levels, rows.shape[1])
-        return rows.at[index[:, None], columns].set(new, mode="drop")
-
     def reported(whole: Array, new: Array) -> Array:
-        return appended(whole, jnp.arange(len(live)), output.num_tokens, new)
+        """Unlike scatters, which XLA would run one by one, these gathers share a kernel."""
+        level = jnp.arange(whole.shape[1]) - output.num_tokens[:, None]
+        level = level.reshape(level.shape + (1,) * (new.ndim - 2))
+        is_new = (level >= 0) & (level < jnp.expand_dims(gained, range(1, new.ndim)))
+        return jnp.where(is_new, jnp.take_along_axis(new, level, axis=1, mode="clip"), whole)
 
+    columns = jnp.where(kept, requests.length[:, None] + levels, carry.tokens.shape[1])
     length = requests.length + gained
     return _Carry(
         steps=carry.steps + 1,
         caches=carry.caches,
-        tokens=appended(carry.tokens, inputs.indices, requests.length, drawn.tokens),
+        tokens=carry.tokens.at[inputs.indices[:, None], columns].set(drawn.tokens, mode="drop"),
         requests=requests._replace(
             length=length,
             max_length=jnp.where((reached & ends).any(axis=1), length, requests.max_length),

@@ -5,6 +5,7 @@ the sequence's pages are its own, and `evict_every` cuts it in place.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,11 +19,12 @@ from jaxllm.kv_cache.groups import GroupTable, map_groups
 from jaxllm.kv_cache.pools import Pools
 from jaxllm.kv_cache.sharding import over_heads
 from jaxllm.models.execution import CacheGroup, ExecutionConfig
-from jaxllm.parallel.tensor_parallel import TensorParallel
 from jaxllm.sparse.inputs import HEADS, LOWEST, CachedPrompt
 from jaxllm.sparse.policy import Policy
+from pallas_kernels.backends import backend_without_triton
 from pallas_kernels.kv_cache import gather_pages
 from pallas_kernels.promotion import standard_promotion
+from pallas_kernels.sparse import top_k
 
 SLOTS_AT_ONCE = 40_000  # that a cut scores, summed over layers
 
@@ -47,7 +49,7 @@ class _Survivors(NamedTuple):
 @standard_promotion()
 def evict_layer(
     policy: Policy,
-    parallel: TensorParallel,
+    execution: ExecutionConfig,
     budget: int,
     pools: Pools,
     layer: Int[Array, ""] | int,
@@ -62,14 +64,13 @@ def evict_layer(
 
     def move(shard: tuple[Pools], layer: Array, prompts: Sequences) -> tuple[None, tuple[Pools]]:
         (pools,) = shard
-        (kept,) = lax.map(
-            lambda prompt: _survivors(policy, parallel, budget, shard, layer[None], prompt), prompts
-        )
+        survivors = functools.partial(_survivors, policy, execution, budget, shard, layer[None])
+        (kept,) = lax.map(survivors, prompts)
         if new_pages is not None:
             pools = pools.map_pages(lambda x: jnp.zeros_like(x, shape=(new_pages, *x.shape[1:])))
         return None, (_stored(pools, kept, prompts),)
 
-    return over_heads(parallel, move, (pools,), jnp.asarray(layer), prompts)[1][0]
+    return over_heads(execution.parallel, move, (pools,), jnp.asarray(layer), prompts)[1][0]
 
 
 @jax.named_scope("eviction")
@@ -86,7 +87,6 @@ def evict_when_full(
     Sequences are cut one at a time, each in as many layers of a cache group at once as memory
     allows, since a small kernel takes as long to start as to run.
     """
-    parallel = execution.parallel
 
     def of_group(group: CacheGroup, layers: tuple[Pools, ...], table: GroupTable) -> Any:
         budget, numbers = group.budget, jnp.array(group.layers)
@@ -103,14 +103,14 @@ def evict_when_full(
                 kept = []
                 for first in range(0, len(layers), at_once):
                     some = layers[first : first + at_once], numbers[first : first + at_once]
-                    kept += _survivors(policy, parallel, budget, *some, sequence)
+                    kept += _survivors(policy, execution, budget, *some, sequence)
                 return tuple(map(_stored, layers, kept, [sequence] * len(layers)))
 
             return None, lax.fori_loop(0, full.sum(), one, layers)
 
         full = table.kv_lens >= budget + policy.evict_every
         sequences = Sequences(*table, num_tokens, buffer_index, table.page_table)
-        _, layers = over_heads(parallel, cut, layers, sequences, full)
+        _, layers = over_heads(execution.parallel, cut, layers, sequences, full)
         return jnp.where(full, budget, table.kv_lens), layers
 
     return map_groups(of_group, execution.cache_groups, pools, tables)
@@ -118,7 +118,7 @@ def evict_when_full(
 
 def _survivors(
     policy: Policy,
-    parallel: TensorParallel,
+    execution: ExecutionConfig,
     budget: int,
     layers: Sequence[Pools],
     numbers: Int[Array, " layers"],
@@ -129,24 +129,24 @@ def _survivors(
     A sequence within the budget keeps all its tokens, and padding follows them.
     """
     length, (_, heads, page_size, _) = sequence.kv_lens, layers[0].stored_k.shape
-    slots = jnp.arange(len(sequence.page_table) * page_size)
+    slots, parallel = jnp.arange(len(sequence.page_table) * page_size), execution.parallel
 
-    def choose(held: tuple[Array, ...], layer: Array, head: Array) -> tuple[Array, Array]:
+    def rank(held: tuple[Array, ...], layer: Array, head: Array) -> Float[Array, " n"]:
         keys, values, queries, positions = held
         prompt = CachedPrompt(keys, values, queries, length, layer, head, positions, parallel)
-        # The window comes first, and padding last: NaN sorts last, and equals keep their order.
-        # Clamped, an infinite score cannot take the window's place.
-        ranks = jnp.maximum(-policy.rank_tokens(prompt), LOWEST)
-        ranks = jnp.where(slots < length - len(queries), ranks, -jnp.inf)
-        order = jnp.argsort(jnp.where(slots < length, ranks, jnp.nan)).astype(jnp.int32)
-        kept = jnp.sort(order[:budget])
-        return kept, positions[kept]
+        # Once they are finite, the policy's scores lie below the window's and above NaN.
+        scores = jnp.clip(policy.rank_tokens(prompt), LOWEST, -LOWEST)
+        return jnp.where(slots < length - len(queries), scores, jnp.inf)
 
     each = [_held(pools, policy.window_size, sequence) for pools in layers]
     stacked = tuple(jnp.stack(arrays) for arrays in zip(*each, strict=True))
-    over_kv_heads = jax.vmap(choose, (0, None, 0), axis_name=HEADS)
+    over_kv_heads = jax.vmap(rank, (0, None, 0), axis_name=HEADS)
     head_numbers = parallel.shard_index() * heads + jnp.arange(heads)
-    kept, positions = jax.vmap(over_kv_heads, (0, 0, None))(stacked, numbers, head_numbers)
+    scores = jax.vmap(over_kv_heads, (0, 0, None))(stacked, numbers, head_numbers)
+    first, backend = slots[:budget], backend_without_triton(execution.backend)
+    kept = top_k(scores, jnp.full(len(layers), length), len(first), backend=backend)
+    kept = jnp.where(kept < 0, first, kept)
+    positions = jnp.take_along_axis(stacked[-1], kept, axis=2, mode="clip")
 
     def read(pools: Pools, kept: Int[Array, "kv_heads kept"], positions: Array) -> _Survivors:
         where = sequence.page_table[kept.T // page_size], jnp.arange(heads), kept.T % page_size

@@ -459,7 +459,7 @@ def test_eviction_copies_no_pool(params, device):
     pools = jax.eval_shape(functools.partial(stored.empty, [2**14], 64, 1))[0]
     args = 0, Sequences(np.arange(8)[None], *np.array([[500], [500], [0]]), np.arange(1)[None])
     memory = (
-        runner.evict_layer.lower(policy, stored.parallel, 64, pools, *args)
+        runner.evict_layer.lower(policy, stored.execution("auto", 64), 64, pools, *args)
         .compile()
         .memory_analysis()
     )
