@@ -143,6 +143,8 @@ def _survivors(
     over_kv_heads = jax.vmap(rank, (0, None, 0), axis_name=HEADS)
     head_numbers = parallel.shard_index() * heads + jnp.arange(heads)
     scores = jax.vmap(over_kv_heads, (0, 0, None))(stacked, numbers, head_numbers)
+    # Otherwise XLA lays out the policy's arrays to suit the kernel, and transposes the largest.
+    scores = lax.optimization_barrier(scores.ravel()).reshape(scores.shape)
     first, backend = slots[:budget], backend_without_triton(execution.backend)
     kept = top_k(scores, jnp.full(len(layers), length), len(first), backend=backend)
     kept = jnp.where(kept < 0, first, kept)
