@@ -43,19 +43,18 @@ def rate(engine: jaxllm.Engine, batches: list[list[list[int]]], **asked: Any) ->
 
 
 async def stream(http: httpx2.AsyncClient, prompt: list[int], tokens: int) -> list[float]:
-    """When the request was sent, and when each token came. Logprobs tell a chunk's tokens."""
+    """When the request was sent, and when each chunk came."""
     body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-    times = [time.perf_counter()]
-    async with http.stream(
-        "POST", "/v1/completions", json=body | {"stream": True, "logprobs": 0}
-    ) as events:
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    times, chunks = [time.perf_counter()], []
+    async with http.stream("POST", "/v1/completions", json=body) as events:
         async for line in events.aiter_lines():
             if line.startswith("data: {"):
-                count = len(json.loads(line[6:])["choices"][0]["logprobs"]["tokens"])
-                times += [time.perf_counter()] * count
-    if len(times) != tokens + 1:
+                times.append(time.perf_counter())
+                chunks.append(json.loads(line[6:]))
+    if chunks[-1]["usage"]["completion_tokens"] != tokens:
         raise AssertionError("a request was cut short")
-    return times
+    return times[:-1]  # the last chunk has only the usage
 
 
 def client(port: int, prompts: list[list[int]], tokens: int) -> list[list[float]]:
@@ -67,18 +66,18 @@ def client(port: int, prompts: list[list[int]], tokens: int) -> list[list[float]
     return asyncio.run(crowd())
 
 
-def clients(port: int, batches: list[list[list[int]]], tokens: int) -> np.ndarray:
+def clients(port: int, batches: list[list[list[int]]], tokens: int) -> list[list[float]]:
     """The last batch's times. The clients run in several processes, since one would fall behind."""
     with multiprocessing.get_context("spawn").Pool(CLIENTS) as pool:
         for prompts in batches:
             shares = [(port, prompts[first::CLIENTS], tokens) for first in range(CLIENTS)]
             times = pool.starmap(client, shares, chunksize=1)
-    return np.array([own for share in times for own in share])
+    return [own for share in times for own in share]
 
 
 def served(
     params: jaxllm.Params, batches: list[list[list[int]]], tokens: int, **sizes: int
-) -> np.ndarray:
+) -> list[list[float]]:
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
         results = []
 
@@ -99,6 +98,17 @@ def served(
         return results[0].result()
 
 
+def with_tokenizer(params: jaxllm.Params, lender: jaxllm.Params) -> jaxllm.Params:
+    """A token without text would get no chunk, so the logits of those that it lacks are made 0."""
+    assert lender.tokenizer
+    head = params.weights["head"].at[lender.tokenizer.vocab_size :].set(0)
+    lent: dict[str, Any] = {
+        "tokenizer": lender.tokenizer,
+        "generation_config": lender.generation_config,
+    }
+    return dataclasses.replace(params, weights=params.weights | {"head": head}, **lent)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tokenizer")
@@ -108,9 +118,8 @@ def main() -> None:
     args, rng = parser.parse_args(), np.random.default_rng(0)
     params = lender = jaxllm.load(args.tokenizer)
     if args.shape != "own":
-        params = jaxllm.init(jaxllm.Config.named(args.shape), jax.random.key(0))
-        params = dataclasses.replace(
-            params, tokenizer=lender.tokenizer, generation_config=lender.generation_config
+        params = with_tokenizer(
+            jaxllm.init(jaxllm.Config.named(args.shape), jax.random.key(0)), lender
         )
     print(f"{args.shape} on {jax.devices()[0].device_kind}, JAX {jax.__version__}", flush=True)
 
@@ -130,11 +139,14 @@ def main() -> None:
     engine.sleep()
 
     times = served(params, requests, args.tokens, **sizes)
-    online = args.streams * args.tokens / np.ptp(times)
+    online = args.streams * args.tokens / np.ptp(np.concatenate(times))
     print(f"{args.streams} streams: {online:,.0f} tokens/s, {online / offline:.1%} of generate's")
-    gaps = np.diff(times[:, 1:])  # the tokens of one chunk come together, with a gap of 0
-    waits = {"first token": times[:, 1] - times[:, 0], "between chunks": gaps[gaps > 0]}
-    print(f"between tokens: mean {1000 * gaps.mean():.1f} ms, {1 / (gaps > 0).mean():.1f} a chunk")
+    print(f"{args.streams * args.tokens / sum(len(own) - 1 for own in times):.1f} tokens a chunk")
+    waits: dict[str, Any] = {
+        "first token": [own[1] - own[0] for own in times],
+        "between chunks": np.concatenate([np.diff(own[1:]) for own in times]),
+        "a stream's mean between tokens": [np.ptp(own[1:]) / (args.tokens - 1) for own in times],
+    }
     for name, seconds in waits.items():
         median, worst = 1000 * np.percentile(seconds, [50, 99])
         print(f"{name}: median {median:,.1f} ms, 99th percentile {worst:,.1f} ms")

@@ -49,29 +49,31 @@ class Constraint:
 
 
 def compiled(params: Params, sampling: Sampling) -> Constraint | None:
-    """Raises if the constraint cannot be enforced."""
+    """Raises if the constraint cannot be enforced. It may be shared, so a sample takes a copy."""
     if (kind := sampling.constraint) is None:
         return None
+    try:
+        return Constraint(_matcher(vocabulary(params), kind, getattr(sampling, kind)))
+    except ValueError as error:
+        raise ValueError(f"{kind} cannot be enforced: {str(error).strip()[:500]}") from None
+
+
+@functools.lru_cache(16)  # many requests have the same schema
+def _matcher(tokens: Any, kind: str, text: Any) -> Any:
     import llguidance
 
-    text = getattr(sampling, kind)
-    try:
-        if kind == "json_schema":
-            grammar = llguidance.LLMatcher.grammar_from_json_schema(text, JSON_STYLE, EXACT)
-        elif kind == "choices":
-            grammar = llguidance.grammar_from("choice", json.dumps(text, ensure_ascii=False))
-        else:
-            grammar = llguidance.grammar_from(kind, text)  # type: ignore[arg-type]
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(vocabulary(params), grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()
-        problem = matcher.get_error() or "; ".join(matcher.get_grammar_warnings())
-    except ValueError as error:
-        problem = str(error)
-    if problem:
-        problem = "no text fits it" if problem.startswith("NoExtension") else problem
-        raise ValueError(f"{kind} cannot be enforced: {problem.strip()[:500]}")
-    return Constraint(matcher)
+    if kind == "json_schema":
+        grammar = llguidance.LLMatcher.grammar_from_json_schema(text, JSON_STYLE, EXACT)
+    elif kind == "choices":
+        grammar = llguidance.grammar_from("choice", json.dumps(text, ensure_ascii=False))
+    else:
+        grammar = llguidance.grammar_from(kind, text)  # type: ignore[arg-type]
+    limits = llguidance.LLParserLimits(verbose_errors=False)
+    matcher = llguidance.LLMatcher(tokens, grammar, log_level=0, limits=limits)
+    matcher.compute_bitmask()
+    if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
+        raise ValueError("no text fits it" if problem.startswith("NoExtension") else problem)
+    return matcher
 
 
 def start_masks(

@@ -170,9 +170,13 @@ class Runner:
         return StepInputs(indices, _padded(list(work.values()), shape.rows), None, self._processor)
 
     def _call_step(self, shape: StepShape, inputs: StepInputs) -> Any:
-        self._caches, self._state, output = self._jitted(shape)(
-            self.params, self._drafter, self._caches, self._state, inputs, shape, self._config
+        # Each array costs the host time, and a sampler needs the pools only to rewind or to evict.
+        spared = shape.half == "sampler" and not (self._drafter or self.limits.evict_every)
+        arrays = () if spared else self._caches, self._state
+        caches, self._state, output = self._jitted(shape)(
+            self.params, self._drafter, *arrays, inputs, shape, self._config
         )
+        self._caches = caches or self._caches
         return output
 
     def _jitted(self, shape: StepShape) -> Any:
