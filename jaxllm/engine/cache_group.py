@@ -46,15 +46,13 @@ class GroupManager:
         return hits[:longest]
 
     def can_admit(self, request: Request, hits: list[int]) -> bool:
-        """One page stays free for each request that may grow, or the new one would soon be
-        preempted."""
         limits, prompt_len = self.limits, len(request.prompt)
         passed = limits.passed_pages(len(hits) * limits.page_size)
         after_eviction = limits.pages(limits.slots(prompt_len, request.length))
         peak = max(after_eviction, limits.pages(prompt_len) + limits.survivor_pages(prompt_len))
         missing = limits.held_at_once(peak - len(hits))
         revived = sum(not self.pool.ref_counts[page] for page in hits[passed:])
-        return not self.tables or missing + revived + len(self.growing) <= self.pool.free
+        return not self.tables or missing + revived + self._reserved() <= self.pool.free
 
     def admit(self, request: Request, hits: list[int]) -> None:
         passed = self.limits.passed_pages(len(hits) * self.limits.page_size)
@@ -64,7 +62,7 @@ class GroupManager:
 
     def can_fork(self, request: Request) -> bool:
         copied = self.limits.survivor_pages(len(request.prompt)) if self.limits.evict_every else 1
-        return copied + len(self.growing) <= self.pool.free
+        return copied + self._reserved() <= self.pool.free
 
     def fork(self, source: Request, request: Request) -> None:
         """Shares the full pages of the prompt of `source`, and copies the last. Under
@@ -144,6 +142,16 @@ class GroupManager:
     def take_copies(self) -> list[tuple[int, int]]:
         copies, self._copies = self._copies, []
         return copies
+
+    def _reserved(self) -> int:
+        """One page stays free for each request that may grow, or a new one would soon be preempted.
+
+        One that holds a whole sliding window needs none, since it frees a page for each it takes.
+        """
+        if self.limits.window_left < 0:
+            return len(self.growing)
+        held = (len(self.tables[r].pages) - self.tables[r].passed for r in self.growing)
+        return sum(self.limits.held_at_once(count + 1) > count for count in held)
 
     def _start(self, request: Request, table: PageTable) -> PageTable:
         for page in table.pages[table.passed :]:

@@ -187,6 +187,16 @@ def test_a_long_prompt_leaves_the_decodes_their_windowed_pages():
     assert simulation.drain().preemptions == 0
 
 
+def test_a_pool_with_room_for_every_window_runs_the_whole_batch():
+    groups = GroupSize(None, 256, 1), GroupSize(None, 8 * 3 + 1, 5, window_left=7)
+    simulation = Simulation(num_pages=256, max_batch_size=8, max_num_tokens=16, cache_groups=groups)
+    for number in range(8):
+        simulation.add([number] * 8, 40)
+    assert simulation.drain().preemptions == 0
+    reads_prompts = [bool(batch.chunks) for batch in simulation.batches]
+    assert reads_prompts == sorted(reads_prompts, reverse=True)  # no request had to wait
+
+
 def test_a_launch_runs_several_steps_unless_it_reads_a_prompt():
     simulation = Simulation(num_pages=32, steps_per_launch=8)
     simulation.add([1, 2], 30)
