@@ -25,6 +25,7 @@ from jaxtyping import Array, Float, Float32, Int
 from pallas_kernels.gemm.mosaic.dequantize import dequantize, in_unpacked_order
 from pallas_kernels.gemm.weight import QuantizedWeight, Weight
 from pallas_kernels.moe.gate import Gate
+from pallas_kernels.moe.tiles import HEIGHTS, Tiles
 from pallas_kernels.mosaic.launch import launch_options
 from pallas_kernels.mosaic.pages import Ref, Scalar, div, operand, rem
 from pallas_kernels.mosaic.softmax import ROWS, load_column, scale_rows
@@ -49,6 +50,35 @@ class _Plan(NamedTuple):
     groups: int  # in a stage
     stages: int
     interpret: bool
+
+
+@jax.jit(static_argnames="interpret")
+def gather_rows(
+    x: Float[Array, "tokens hidden"], tiles: Tiles, *, interpret: bool
+) -> Float[Array, "tiles height hidden"]:
+    """A block copies one row, and leaves it unwritten if its tile is not in use.
+
+    For the highest tiles that is twice as fast as XLA, which takes the other cases.
+    """
+    (count, height), hidden = tiles.tokens.shape, x.shape[1]
+    if height < HEIGHTS[-1] or hidden % 128:
+        return x[tiles.tokens]
+
+    def kernel(x_ref: Ref, tokens_ref: Ref, experts_ref: Ref, out_ref: Ref) -> None:
+        tile, row = lax.axis_index("tile"), lax.axis_index("row")
+        token = tokens_ref[tile, row]
+
+        @pl.when(experts_ref[tile] >= 0)
+        def _in_use() -> None:
+            out_ref[tile, row] = x_ref[token]
+
+    return plgpu.kernel(
+        kernel,
+        out_type=jax.ShapeDtypeStruct((count, height, hidden), x.dtype),
+        grid=(count, height),
+        grid_names=("tile", "row"),
+        **launch_options("gather_rows", interpret),
+    )(x, tiles.tokens, tiles.experts)
 
 
 @jax.jit(static_argnames=("gate", "interpret"))

@@ -51,6 +51,7 @@ def fused_experts(
     reason = unsupported_reason(x.dtype, gate_up) or unsupported_reason(x.dtype, down)
     if fall_back and backend != "xla" and (reason or backend == "triton"):
         backend = "auto"
+    gather = implementation("moe.gather_rows", backend, Unsupported(reason), x)
     run = implementation("moe.grouped_matmul", backend, Unsupported(reason), x)
     if not experts.size:
         return jnp.zeros_like(x)
@@ -59,7 +60,7 @@ def fused_experts(
         tiles = plan_tiles(jnp.where(held, experts, -1).astype(jnp.int32), down.shape[0])
         if len(x) > 1:  # XLA would work these out again for every value that it gathers
             tiles, held, weights = jax.lax.optimization_barrier((tiles, held, weights))
-        gated = run(jnp.asarray(x)[tiles.tokens], gate_up, gate_up_bias, tiles.experts, gate)
+        gated = run(gather(jnp.asarray(x), tiles), gate_up, gate_up_bias, tiles.experts, gate)
         results = run(gated, down, down_bias, tiles.experts, None).reshape(-1, x.shape[1])
         # The kernel leaves the tiles that are not in use unwritten. The sum is written out term by
         # term, because XLA is slow at a gather inside a reduction.

@@ -7,6 +7,13 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.gemm.weight import QuantizedWeight, Weight
 from pallas_kernels.moe.gate import Gate
+from pallas_kernels.moe.tiles import Tiles
+
+
+def gather_rows(
+    x: Float[Array, "tokens hidden"], tiles: Tiles
+) -> Float[Array, "tiles height hidden"]:
+    return x[tiles.tokens]
 
 
 @jax.jit(static_argnames="gate")
