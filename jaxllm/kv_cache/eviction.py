@@ -19,12 +19,13 @@ from jaxllm.kv_cache.groups import GroupTable, map_groups
 from jaxllm.kv_cache.pools import Pools
 from jaxllm.kv_cache.sharding import over_heads
 from jaxllm.models.execution import CacheGroup, ExecutionConfig
+from jaxllm.parallel.tensor_parallel import TensorParallel
 from jaxllm.sparse.inputs import HEADS, LOWEST, CachedPrompt
 from jaxllm.sparse.policy import Policy
-from pallas_kernels.backends import backend_without_triton
+from pallas_kernels.backends import Backend
 from pallas_kernels.kv_cache import gather_pages
+from pallas_kernels.kv_cache.append import write_pages
 from pallas_kernels.promotion import standard_promotion
-from pallas_kernels.sparse import top_k
 
 SLOTS_AT_ONCE = 40_000  # that a cut scores, summed over layers
 
@@ -40,9 +41,9 @@ class Sequences(NamedTuple):
 
 
 class _Survivors(NamedTuple):
-    k: Shaped[Array, "*batch kept kv_heads d"]
-    v: Shaped[Array, "*batch kept kv_heads d"]
-    positions: Int[Array, "*batch kv_heads kept"]
+    k: Shaped[Array, "*batch pages kv_heads page_size d"]
+    v: Shaped[Array, "*batch pages kv_heads page_size d"]
+    positions: Int[Array, "*batch kv_heads budget"]
 
 
 @jax.named_scope("eviction")
@@ -61,16 +62,17 @@ def evict_layer(
     Args:
         new_pages: The size of new pools for the survivors. By default they stay in `pools`.
     """
+    parallel = execution.parallel
 
-    def move(shard: tuple[Pools], layer: Array, prompts: Sequences) -> tuple[None, tuple[Pools]]:
+    def move(shard: tuple[Pools], layer: Array, prompts: Sequences) -> Any:
         (pools,) = shard
-        survivors = functools.partial(_survivors, policy, execution, budget, shard, layer[None])
-        (kept,) = lax.map(survivors, prompts)
+        survivors = functools.partial(_survivors, policy, parallel, budget, shard, layer[None])
+        kept = lax.map(survivors, prompts)
         if new_pages is not None:
             pools = pools.map_pages(lambda x: jnp.zeros_like(x, shape=(new_pages, *x.shape[1:])))
-        return None, (_stored(pools, kept, prompts),)
+        return None, _stored((pools,), kept, prompts, execution.backend)
 
-    return over_heads(execution.parallel, move, (pools,), jnp.asarray(layer), prompts)[1][0]
+    return over_heads(parallel, move, (pools,), jnp.asarray(layer), prompts)[1][0]
 
 
 @jax.named_scope("eviction")
@@ -87,6 +89,7 @@ def evict_when_full(
     Sequences are cut one at a time, each in as many layers of a cache group at once as memory
     allows, since a small kernel takes as long to start as to run.
     """
+    parallel = execution.parallel
 
     def of_group(group: CacheGroup, layers: tuple[Pools, ...], table: GroupTable) -> Any:
         budget, numbers = group.budget, jnp.array(group.layers)
@@ -103,14 +106,14 @@ def evict_when_full(
                 kept = []
                 for first in range(0, len(layers), at_once):
                     some = layers[first : first + at_once], numbers[first : first + at_once]
-                    kept += _survivors(policy, execution, budget, *some, sequence)
-                return tuple(map(_stored, layers, kept, [sequence] * len(layers)))
+                    kept += _survivors(policy, parallel, budget, *some, sequence)
+                return _stored(layers, kept, sequence, execution.backend)
 
             return None, lax.fori_loop(0, full.sum(), one, layers)
 
         full = table.kv_lens >= budget + policy.evict_every
         sequences = Sequences(*table, num_tokens, buffer_index, table.page_table)
-        _, layers = over_heads(execution.parallel, cut, layers, sequences, full)
+        _, layers = over_heads(parallel, cut, layers, sequences, full)
         return jnp.where(full, budget, table.kv_lens), layers
 
     return map_groups(of_group, execution.cache_groups, pools, tables)
@@ -118,7 +121,7 @@ def evict_when_full(
 
 def _survivors(
     policy: Policy,
-    execution: ExecutionConfig,
+    parallel: TensorParallel,
     budget: int,
     layers: Sequence[Pools],
     numbers: Int[Array, " layers"],
@@ -126,32 +129,33 @@ def _survivors(
 ) -> list[_Survivors]:
     """What each KV head of each layer keeps of one sequence, in order and as it is stored.
 
-    A sequence within the budget keeps all its tokens, and padding follows them.
+    A sequence within the budget keeps all its tokens. Padding follows them to a page's end.
     """
     length, (_, heads, page_size, _) = sequence.kv_lens, layers[0].stored_k.shape
-    slots, parallel = jnp.arange(len(sequence.page_table) * page_size), execution.parallel
+    slots = jnp.arange(len(sequence.page_table) * page_size)
 
-    def rank(held: tuple[Array, ...], layer: Array, head: Array) -> Float[Array, " n"]:
+    def choose(held: tuple[Array, ...], layer: Array, head: Array) -> tuple[Array, Array]:
         keys, values, queries, positions = held
         prompt = CachedPrompt(keys, values, queries, length, layer, head, positions, parallel)
-        # Once they are finite, the policy's scores lie below the window's and above NaN.
-        scores = jnp.clip(policy.rank_tokens(prompt), LOWEST, -LOWEST)
-        return jnp.where(slots < length - len(queries), scores, jnp.inf)
+        # The window comes first, and padding last: NaN sorts last, and equals keep their order.
+        # Clamped, an infinite score cannot take the window's place.
+        ranks = jnp.maximum(-policy.rank_tokens(prompt), LOWEST)
+        ranks = jnp.where(slots < length - len(queries), ranks, -jnp.inf)
+        order = jnp.argsort(jnp.where(slots < length, ranks, jnp.nan)).astype(jnp.int32)
+        kept = jnp.sort(order[:budget])
+        kept = jnp.pad(kept, (0, -len(kept) % page_size), "edge")
+        return kept.reshape(-1, page_size), positions[kept[jnp.arange(budget)]]
 
     each = [_held(pools, policy.window_size, sequence) for pools in layers]
     stacked = tuple(jnp.stack(arrays) for arrays in zip(*each, strict=True))
-    over_kv_heads = jax.vmap(rank, (0, None, 0), axis_name=HEADS)
+    over_kv_heads = jax.vmap(choose, (0, None, 0), out_axes=(1, 0), axis_name=HEADS)
     head_numbers = parallel.shard_index() * heads + jnp.arange(heads)
-    scores = jax.vmap(over_kv_heads, (0, 0, None))(stacked, numbers, head_numbers)
-    # Otherwise XLA lays out the policy's arrays to suit the kernel, and transposes the largest.
-    scores = lax.optimization_barrier(scores.ravel()).reshape(scores.shape)
-    first, backend = slots[:budget], backend_without_triton(execution.backend)
-    kept = top_k(scores, jnp.full(len(layers), length), len(first), backend=backend)
-    kept = jnp.where(kept < 0, first, kept)
-    positions = jnp.take_along_axis(stacked[-1], kept, axis=2, mode="clip")
+    kept, positions = jax.vmap(over_kv_heads, (0, 0, None))(stacked, numbers, head_numbers)
 
-    def read(pools: Pools, kept: Int[Array, "kv_heads kept"], positions: Array) -> _Survivors:
-        where = sequence.page_table[kept.T // page_size], jnp.arange(heads), kept.T % page_size
+    def read(
+        pools: Pools, kept: Int[Array, "pages kv_heads page_size"], positions: Array
+    ) -> _Survivors:
+        where = sequence.page_table[kept // page_size], jnp.arange(heads)[:, None], kept % page_size
         # If XLA fused this read into the write that follows, it would copy the whole pool.
         k, v = lax.optimization_barrier((pools.stored_k[where], pools.stored_v[where]))
         return _Survivors(k, v, positions)
@@ -182,14 +186,21 @@ def _held(pools: Pools, window_size: int, sequence: Sequences) -> tuple[Array, .
     return real(pools.k, 0), real(pools.v, 1), groups, positions
 
 
-def _stored(pools: Pools, kept: _Survivors, sequences: Sequences) -> Pools:
-    """Writes the survivors of one sequence, or of a batch, from slot 0 on."""
-    slots = jnp.arange(kept.positions.shape[-1])
-    pages = sequences.new_page_table[..., slots // pools.page_size]
-    slot_mapping = pages * pools.page_size + slots % pools.page_size
-    slot_mapping = jnp.where(slots < sequences.kv_lens[..., None], slot_mapping, -1).ravel()
-    k, v = (x.reshape(-1, *x.shape[-2:]) for x in (kept.k, kept.v))
-    if pools.kept_positions is not None:
-        positions = pools.kept_positions.at[sequences.buffer_index, :, : len(slots)]
-        pools = dataclasses.replace(pools, kept_positions=positions.set(kept.positions))
-    return write.store(pools, k, v, slot_mapping)
+def _stored(
+    layers: tuple[Pools, ...], kept: list[_Survivors], sequences: Sequences, backend: Backend
+) -> tuple[Pools, ...]:
+    """Writes each layer's survivors of one sequence, or of a batch, from slot 0 on."""
+    k, v, positions = zip(*kept, strict=True)
+    (*_, pages, heads, page_size, d), budget = k[0].shape, positions[0].shape[-1]
+    slots = jnp.arange(pages * page_size)
+    slot_mapping = sequences.new_page_table[..., slots // page_size] * page_size + slots % page_size
+    in_use = slots < jnp.minimum(sequences.kv_lens, budget)[..., None]
+    slot_mapping = jnp.where(in_use, slot_mapping, -1).reshape(-1, page_size)
+    k, v = jax.tree.map(lambda x: x.reshape(-1, heads, page_size, d), (k, v))
+    layers = write.store_pages(layers, k, v, slot_mapping, backend)
+    if not (old := jax.tree.leaves([pools.kept_positions for pools in layers])):
+        return layers
+    new = [x.reshape(-1, heads, budget) for x in positions]
+    written = write_pages(old, new, sequences.buffer_index.ravel(), backend=backend)
+    pairs = zip(layers, written, strict=True)
+    return tuple(dataclasses.replace(pools, kept_positions=x) for pools, x in pairs)

@@ -1,13 +1,14 @@
 """Writes to a layer's pools. A slot mapping has each token's `page * page_size + row`, or -1."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from jaxtyping import Array, Float, Int, Shaped
 
 from jaxllm.kv_cache.pools import Pools
 from jaxllm.models.fused_qkv import FusedQKV
 from pallas_kernels.backends import Backend
-from pallas_kernels.kv_cache import rope_and_append, write_slots
+from pallas_kernels.kv_cache.append import rope_and_append, write_pages
 from pallas_kernels.sparse import write_summaries
 
 
@@ -28,18 +29,26 @@ def append(
     return q, _summarised(dataclasses.replace(pools, stored_k=k, stored_v=v), slot_mapping)
 
 
-def store(
-    pools: Pools,
-    k: Shaped[Array, "tokens kv_heads d"],
-    v: Shaped[Array, "tokens kv_heads d"],
-    slot_mapping: Int[Array, " tokens"],
-) -> Pools:
-    """Writes keys and values that are already in their stored form."""
-    k, v = (
-        write_slots(pools.stored_k, k, slot_mapping),
-        write_slots(pools.stored_v, v, slot_mapping),
+def store_pages(
+    layers: Sequence[Pools],
+    k: Sequence[Shaped[Array, "n kv_heads page_size d"]],
+    v: Sequence[Shaped[Array, "n kv_heads page_size d"]],
+    slot_mapping: Int[Array, "n page_size"],
+    backend: Backend,
+) -> tuple[Pools, ...]:
+    """Writes pages of keys and values that are already in their stored form, to each of `layers`.
+
+    A page is written whole unless its first slot is -1.
+    """
+    pools = [*(layer.stored_k for layer in layers), *(layer.stored_v for layer in layers)]
+    pages = slot_mapping[:, 0] // layers[0].page_size
+    pools = write_pages(pools, [*k, *v], pages, backend=backend)
+    return tuple(
+        _summarised(
+            dataclasses.replace(layer, stored_k=keys, stored_v=values), slot_mapping.ravel()
+        )
+        for layer, keys, values in zip(layers, pools, pools[len(layers) :], strict=False)
     )
-    return _summarised(dataclasses.replace(pools, stored_k=k, stored_v=v), slot_mapping)
 
 
 def _summarised(pools: Pools, slot_mapping: Int[Array, " tokens"]) -> Pools:

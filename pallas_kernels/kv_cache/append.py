@@ -7,7 +7,7 @@ No two tokens of a call may have the same place.
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Float32, Int
+from jaxtyping import Array, Float, Float32, Int, Shaped
 
 from pallas_kernels import checks
 from pallas_kernels.backends import MOSAIC, Backend, Unsupported
@@ -15,7 +15,7 @@ from pallas_kernels.checks import Scale
 from pallas_kernels.dispatch import implementation
 from pallas_kernels.kv_cache import xla
 from pallas_kernels.kv_cache.checks import check_new_rows, check_pools
-from pallas_kernels.kv_cache.support import fuses_rope
+from pallas_kernels.kv_cache.support import copies_pages, fuses_rope
 from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.quantize import saturate
 from pallas_kernels.slots import Layout, Pool, int32, sequence_of_rows, write_slots
@@ -103,3 +103,23 @@ def rope_and_append(
     if backend in MOSAIC and plain and fuses_rope(qkv.shape[3], cos.shape[1]):
         return implementation("kv_cache.rope_and_append", backend, Unsupported(None), qkv)(*arrays)
     return xla.rope_and_append(*arrays, dtype, scales)
+
+
+def write_pages(
+    pools: list[Shaped[Array, "pages ..."]],
+    new: list[Shaped[Array, "n ..."]],
+    pages: Int[Array, " n"],
+    *,
+    backend: Backend,
+) -> list[Shaped[Array, "pages ..."]]:
+    """Replaces the same pages in each of these equally shaped pools. A page of -1 is skipped.
+
+    Args:
+        backend: That of the model's attention. Mosaic writes all the pools in one kernel where the
+            shapes allow it, and otherwise XLA does it.
+    """
+    on_mosaic = backend in MOSAIC and copies_pages(pools[0].shape)
+    run = implementation(
+        "kv_cache.write_pages", backend if on_mosaic else "xla", Unsupported(), *pools
+    )
+    return run(pools, new, pages)

@@ -13,6 +13,11 @@ def fuses_rope(head_dim: int, pairs: int) -> bool:
     return head_dim % 128 == 0 and head_dim == 2 * pairs
 
 
+def copies_pages(shape: tuple[int, ...]) -> bool:
+    """The kernel gives each thread an equal part of a page."""
+    return math.prod(shape[1:]) % 128 == 0
+
+
 def rewind_heads(kv_heads: int, head_dim: int, dtype: DTypeLike, moves: int) -> int:
     """The most KV heads whose accepted rows one thread block can hold, or 0."""
     row = head_dim * jnp.dtype(dtype).itemsize

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Float32, Int
+from jaxtyping import Array, Float, Float32, Int, Shaped
 
 from pallas_kernels.kv_cache.rope import apply_rope
 from pallas_kernels.quantize import saturate
@@ -27,6 +27,20 @@ def rope_and_append(
         k, v = k.astype(jnp.float32) / scales[0], v.astype(jnp.float32) / scales[1]
     k_pages = write_slots(k_pages, saturate(k, dtype), slot_mapping)
     return q, k_pages, write_slots(v_pages, saturate(v, dtype), slot_mapping)
+
+
+def write_pages(
+    pools: list[Shaped[Array, "pages ..."]],
+    new: list[Shaped[Array, "n ..."]],
+    pages: Int[Array, " n"],
+) -> list[Shaped[Array, "pages ..."]]:
+    rows = jnp.where(pages < 0, len(pools[0]), pages)
+
+    def write(pool: Array, new: Array) -> Array:
+        flat, new = pool.reshape(len(pool), -1), new.reshape(len(new), -1)
+        return flat.at[rows].set(new, mode="drop", unique_indices=True).reshape(pool.shape)
+
+    return list(map(write, pools, new))
 
 
 @jax.jit

@@ -1,4 +1,4 @@
-"""RoPE and the cache write of a step, on every backend, against float64."""
+"""RoPE and the writes to the cache, on every backend, against NumPy."""
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jaxllm.kv_cache import write
 from jaxllm.kv_cache.pools import Pools
 from jaxllm.models.fused_qkv import FusedQKV
 from jaxllm.models.rope import Rotation
+from pallas_kernels.kv_cache.append import write_pages
 
 append = jax.jit(write.append, static_argnames="backend", donate_argnames="pools")
 
@@ -42,6 +43,24 @@ def test_only_the_named_slots_change(backend, group, d, dtype):
     np.testing.assert_allclose(np.asarray(q, np.float64), queries, **rounding)
     np.testing.assert_allclose(np.asarray(pools.k, np.float64), k, **rounding)
     np.testing.assert_array_equal(np.asarray(pools.v, np.float64), v)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [
+        ("bfloat16", (3, 48, 128)),
+        ("float8_e4m3fn", (2, 16, 64)),
+        ("int32", (2, 64)),
+        ("int32", (5,)),
+    ],
+    ids=str,
+)
+def test_only_the_named_pages_change(backend, dtype, shape):
+    rng, pages = np.random.default_rng(0), np.array([3, -1, 0, 4], np.int32)  # two have no place
+    pools, new = rng.integers(-8, 8, (2, 3, 4, *shape)).astype(jnp.dtype(dtype))
+    found = write_pages(list(map(jnp.asarray, pools)), list(new), pages, backend=backend)
+    pools[:, [3, 0]] = new[:, [0, 2]]
+    np.testing.assert_array_equal(np.array(found, np.float32), pools.astype(np.float32))
 
 
 def test_summaries_follow(backend):

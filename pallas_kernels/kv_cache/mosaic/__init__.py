@@ -2,5 +2,6 @@
 
 from pallas_kernels.kv_cache.mosaic.move_rows import move_rows
 from pallas_kernels.kv_cache.mosaic.rope_and_append import rope_and_append
+from pallas_kernels.kv_cache.mosaic.write_pages import write_pages
 
-__all__ = ["move_rows", "rope_and_append"]
+__all__ = ["move_rows", "rope_and_append", "write_pages"]
