@@ -99,14 +99,16 @@ def served(
 
 
 def with_tokenizer(params: jaxllm.Params, lender: jaxllm.Params) -> jaxllm.Params:
-    """A token without text would get no chunk, so the logits of those that it lacks are made 0."""
+    """Zeroes the head's rows beyond the tokenizer's vocabulary, so that greedy decoding picks only
+    tokens that have text. The others would get no chunk."""
     assert lender.tokenizer
-    head = params.weights["head"].at[lender.tokenizer.vocab_size :].set(0)
+    name = "embedding" if params.config.tie_word_embeddings else "head"
+    head = params.weights[name].at[lender.tokenizer.vocab_size :].set(0)
     lent: dict[str, Any] = {
         "tokenizer": lender.tokenizer,
         "generation_config": lender.generation_config,
     }
-    return dataclasses.replace(params, weights=params.weights | {"head": head}, **lent)
+    return dataclasses.replace(params, weights=params.weights | {name: head}, **lent)
 
 
 def main() -> None:

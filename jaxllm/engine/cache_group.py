@@ -52,7 +52,7 @@ class GroupManager:
         peak = max(after_eviction, limits.pages(prompt_len) + limits.survivor_pages(prompt_len))
         missing = limits.held_at_once(peak - len(hits))
         revived = sum(not self.pool.ref_counts[page] for page in hits[passed:])
-        return not self.tables or missing + revived + self._reserved() <= self.pool.free
+        return not self.tables or self._can_spare(missing + revived)
 
     def admit(self, request: Request, hits: list[int]) -> None:
         passed = self.limits.passed_pages(len(hits) * self.limits.page_size)
@@ -62,7 +62,7 @@ class GroupManager:
 
     def can_fork(self, request: Request) -> bool:
         copied = self.limits.survivor_pages(len(request.prompt)) if self.limits.evict_every else 1
-        return copied + self._reserved() <= self.pool.free
+        return self._can_spare(copied)
 
     def fork(self, source: Request, request: Request) -> None:
         """Shares the full pages of the prompt of `source`, and copies the last. Under
@@ -143,15 +143,20 @@ class GroupManager:
         copies, self._copies = self._copies, []
         return copies
 
-    def _reserved(self) -> int:
-        """One page stays free for each request that may grow, or a new one would soon be preempted.
+    def _can_spare(self, pages: int) -> bool:
+        """One page stays free for each request that may need more than it has, or a newly admitted
+        request would soon be preempted."""
+        left = self.pool.free - pages
+        if left >= len(self.growing) or self.limits.window_left < 0:
+            return left >= len(self.growing)
+        return left >= sum(not self._recycles(self.tables[request]) for request in self.growing)
 
-        One that holds a whole sliding window needs none, since it frees a page for each it takes.
-        """
-        if self.limits.window_left < 0:
-            return len(self.growing)
-        held = (len(self.tables[r].pages) - self.tables[r].passed for r in self.growing)
-        return sum(self.limits.held_at_once(count + 1) > count for count in held)
+    def _recycles(self, table: PageTable) -> bool:
+        """Whether it frees a page for each that it takes: it holds a whole sliding window, and
+        nobody shares the page that the window leaves next."""
+        held = len(table.pages) - table.passed
+        whole_window = self.limits.held_at_once(held + 1) <= held
+        return whole_window and self.pool.ref_counts[table.pages[table.passed]] == 1
 
     def _start(self, request: Request, table: PageTable) -> PageTable:
         for page in table.pages[table.passed :]:

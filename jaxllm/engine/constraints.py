@@ -49,7 +49,7 @@ class Constraint:
 
 
 def compiled(params: Params, sampling: Sampling) -> Constraint | None:
-    """Raises if the constraint cannot be enforced. It may be shared, so a sample takes a copy."""
+    """Raises if the constraint cannot be enforced. Its matcher is shared: advance only a copy."""
     if (kind := sampling.constraint) is None:
         return None
     try:

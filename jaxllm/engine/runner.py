@@ -171,12 +171,13 @@ class Runner:
 
     def _call_step(self, shape: StepShape, inputs: StepInputs) -> Any:
         # Each array costs the host time, and a sampler needs the pools only to rewind or to evict.
-        spared = shape.half == "sampler" and not (self._drafter or self.limits.evict_every)
-        arrays = () if spared else self._caches, self._state
-        caches, self._state, output = self._jitted(shape)(
-            self.params, self._drafter, *arrays, inputs, shape, self._config
+        needs_pools = shape.half != "sampler" or self._drafter or self.limits.evict_every
+        pools = self._caches if needs_pools else ()
+        pools, self._state, output = self._jitted(shape)(
+            self.params, self._drafter, pools, self._state, inputs, shape, self._config
         )
-        self._caches = caches or self._caches
+        if needs_pools:
+            self._caches = pools
         return output
 
     def _jitted(self, shape: StepShape) -> Any:

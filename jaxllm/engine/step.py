@@ -316,7 +316,7 @@ def _advance(
     computed = jnp.where(live, known + accepted_drafts, 0)
 
     def reported(whole: Array, new: Array) -> Array:
-        """Unlike scatters, which XLA would run one by one, these gathers share a kernel."""
+        """Appends each row's `gained` entries. It gathers, since scatters share no kernel."""
         level = jnp.arange(whole.shape[1]) - output.num_tokens[:, None]
         level = level.reshape(level.shape + (1,) * (new.ndim - 2))
         is_new = (level >= 0) & (level < jnp.expand_dims(gained, range(1, new.ndim)))

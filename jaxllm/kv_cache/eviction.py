@@ -23,8 +23,7 @@ from jaxllm.parallel.tensor_parallel import TensorParallel
 from jaxllm.sparse.inputs import HEADS, LOWEST, CachedPrompt
 from jaxllm.sparse.policy import Policy
 from pallas_kernels.backends import Backend
-from pallas_kernels.kv_cache import gather_pages
-from pallas_kernels.kv_cache.append import write_pages
+from pallas_kernels.kv_cache import gather_pages, write_pages
 from pallas_kernels.promotion import standard_promotion
 
 SLOTS_AT_ONCE = 40_000  # that a cut scores, summed over layers
@@ -129,7 +128,7 @@ def _survivors(
 ) -> list[_Survivors]:
     """What each KV head of each layer keeps of one sequence, in order and as it is stored.
 
-    A sequence within the budget keeps all its tokens. Padding follows them to a page's end.
+    A sequence within the budget keeps all its tokens. The rows after them mean nothing.
     """
     length, (_, heads, page_size, _) = sequence.kv_lens, layers[0].stored_k.shape
     slots = jnp.arange(len(sequence.page_table) * page_size)
@@ -144,7 +143,8 @@ def _survivors(
         order = jnp.argsort(jnp.where(slots < length, ranks, jnp.nan)).astype(jnp.int32)
         kept = jnp.sort(order[:budget])
         kept = jnp.pad(kept, (0, -len(kept) % page_size), "edge")
-        return kept.reshape(-1, page_size), positions[kept[jnp.arange(budget)]]
+        within_budget = kept.take(jnp.arange(budget), mode="clip")  # the table may be narrower
+        return kept.reshape(-1, page_size), positions[within_budget]
 
     each = [_held(pools, policy.window_size, sequence) for pools in layers]
     stacked = tuple(jnp.stack(arrays) for arrays in zip(*each, strict=True))
@@ -198,8 +198,10 @@ def _stored(
     slot_mapping = jnp.where(in_use, slot_mapping, -1).reshape(-1, page_size)
     k, v = jax.tree.map(lambda x: x.reshape(-1, heads, page_size, d), (k, v))
     layers = write.store_pages(layers, k, v, slot_mapping, backend)
-    if not (old := jax.tree.leaves([pools.kept_positions for pools in layers])):
+    if layers[0].kept_positions is None:
         return layers
+    # A query buffer's positions are written as one page.
+    old: list[Any] = [pools.kept_positions for pools in layers]
     new = [x.reshape(-1, heads, budget) for x in positions]
     written = write_pages(old, new, sequences.buffer_index.ravel(), backend=backend)
     pairs = zip(layers, written, strict=True)

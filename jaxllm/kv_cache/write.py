@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int, Shaped
 from jaxllm.kv_cache.pools import Pools
 from jaxllm.models.fused_qkv import FusedQKV
 from pallas_kernels.backends import Backend
-from pallas_kernels.kv_cache.append import rope_and_append, write_pages
+from pallas_kernels.kv_cache import rope_and_append, write_pages
 from pallas_kernels.sparse import write_summaries
 
 
@@ -38,7 +38,8 @@ def store_pages(
 ) -> tuple[Pools, ...]:
     """Writes pages of keys and values that are already in their stored form, to each of `layers`.
 
-    A page is written whole unless its first slot is -1.
+    Each row of `slot_mapping` is one page, which is skipped if its first slot is -1. A -1 further
+    on only keeps a summary from being written.
     """
     pools = [*(layer.stored_k for layer in layers), *(layer.stored_v for layer in layers)]
     pages = slot_mapping[:, 0] // layers[0].page_size

@@ -1,6 +1,6 @@
 """Writing to a paged cache and reading it, and the speculative rewind."""
 
-from pallas_kernels.kv_cache.append import paged_append, rope_and_append
+from pallas_kernels.kv_cache.append import paged_append, rope_and_append, write_pages
 from pallas_kernels.kv_cache.rope import apply_rope
 from pallas_kernels.kv_cache.speculative import rewind
 from pallas_kernels.quantize import saturate
@@ -13,5 +13,6 @@ __all__ = [
     "rewind",
     "rope_and_append",
     "saturate",
+    "write_pages",
     "write_slots",
 ]

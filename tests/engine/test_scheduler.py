@@ -197,6 +197,16 @@ def test_a_pool_with_room_for_every_window_runs_the_whole_batch():
     assert reads_prompts == sorted(reads_prompts, reverse=True)  # no request had to wait
 
 
+def test_samples_that_share_a_window_keep_a_page_each_to_grow_into():
+    groups = GroupSize(None, 256, 1), GroupSize(None, 12, 5, window_left=7)
+    simulation, prompt = Simulation(num_pages=256, max_batch_size=8, cache_groups=groups), [1] * 9
+    for sample in range(8):
+        simulation.add(prompt, 40, sample=sample)
+    simulation.step()
+    windowed = simulation.loop.scheduler.kv_cache.groups[1]
+    assert 1 < len(windowed.tables) <= windowed.pool.free + 1
+
+
 def test_a_launch_runs_several_steps_unless_it_reads_a_prompt():
     simulation = Simulation(num_pages=32, steps_per_launch=8)
     simulation.add([1, 2], 30)

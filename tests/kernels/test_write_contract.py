@@ -9,7 +9,7 @@ from jaxllm.kv_cache import write
 from jaxllm.kv_cache.pools import Pools
 from jaxllm.models.fused_qkv import FusedQKV
 from jaxllm.models.rope import Rotation
-from pallas_kernels.kv_cache.append import write_pages
+from pallas_kernels.kv_cache import write_pages
 
 append = jax.jit(write.append, static_argnames="backend", donate_argnames="pools")
 
@@ -58,8 +58,9 @@ def test_only_the_named_slots_change(backend, group, d, dtype):
     ],
     ids=str,
 )
+@pytest.mark.interpreted(3)
 def test_only_the_named_pages_change(backend, dtype, shape):
-    rng, pages = np.random.default_rng(0), np.array([3, -1, 0, 4], np.int32)  # two have no place
+    rng, pages = np.random.default_rng(0), np.array([3, -1, 0, 4], np.int32)  # -1 and 4 are outside
     pools, new = rng.integers(-8, 8, (2, 3, 4, *shape)).astype(jnp.dtype(dtype))
     found = write_pages(list(map(jnp.asarray, pools)), list(new), pages, backend=backend)
     pools[:, [3, 0]] = new[:, [0, 2]]

@@ -1,6 +1,7 @@
 """Copies whole pages into many pools in one launch, in place. XLA takes a launch for each pool.
 
-Grid: (pool, page, part of the page), one warpgroup each, which copies its part through registers.
+Grid: (pool, part of a page, page), one warpgroup each, which copies its part through registers.
+Only the last axis may be longer than 65,535.
 """
 
 import functools
@@ -31,8 +32,8 @@ def write_pages(
     kernel = plgpu.kernel(
         _kernel,
         out_type=(),
-        grid=(len(pools), len(pages), parts),
-        grid_names=("pool", "page", "part"),
+        grid=(len(pools), parts, len(pages)),
+        grid_names=("pool", "part", "page"),
         **launch_options("write_pages", interpret),
     )
 
