@@ -34,13 +34,9 @@ def write_pages(
     new: list[Shaped[Array, "n ..."]],
     pages: Int[Array, " n"],
 ) -> list[Shaped[Array, "pages ..."]]:
-    rows = jnp.where(pages < 0, len(pools[0]), pages)
-
-    def write(pool: Array, new: Array) -> Array:
-        flat, new = pool.reshape(len(pool), -1), new.reshape(len(new), -1)
-        return flat.at[rows].set(new, mode="drop", unique_indices=True).reshape(pool.shape)
-
-    return list(map(write, pools, new))
+    targets = jnp.where(pages < 0, len(pools[0]), pages)
+    pairs = zip(pools, new, strict=True)
+    return [pool.at[targets].set(x, mode="drop", unique_indices=True) for pool, x in pairs]
 
 
 @jax.jit
