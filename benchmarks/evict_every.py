@@ -36,8 +36,9 @@ def run(params: jaxllm.Params, prompt_len: int, new_tokens: int, **options: Any)
     step, pages = (ended - begun) / (last.steps - first.steps), [s.pages_in_use for _, s in marks]
     print(
         f"{options or 'dense'}, {prompt_len} + {new_tokens} tokens: {step * 1e3:.2f} ms a step, "
-        f"{rate:.0f} output tokens/s, {engine.stats.preemptions} preemptions; pages after a tenth, "
-        f"a half and all of the full steps: {pages[len(pages) // 10]}, {pages[len(pages) // 2]}, {pages[-2]}",
+        f"{rate:.0f} output tokens/s, {engine.stats.preemptions} preemptions; "
+        "pages after a tenth, a half and all of the steps with a full batch: "
+        f"{pages[len(pages) // 10]}, {pages[len(pages) // 2]}, {pages[-2]}",
         flush=True,
     )
     return step
