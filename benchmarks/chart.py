@@ -1,17 +1,17 @@
-"""Draws docs/performance.png from the tables of docs/performance.md. It measures nothing.
+"""Draws the charts of docs/performance.md from its tables. It measures nothing.
 
 python benchmarks/chart.py
 """
 
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-CHART = PAGE.with_suffix(".png")
+KERNELS, BESIDE_VLLM = PAGE.with_suffix(".png"), PAGE.with_name("beside-vllm.png")
 COLOURS = ("#1f6fb2", "#a8a8a8")
 
 type Bars = dict[str, dict[str, str]]  # legend -> row -> the figure as the page writes it
@@ -39,13 +39,19 @@ PANELS = (
 )
 
 
-def read(page: str, panel: Panel) -> Bars:
-    found = [block for block in page.split("\n\n") if block.startswith(f"| {panel.table} |")]
+def table(page: str, headings: str) -> list[list[str]]:
+    """The header and the rows of the table that begins with these headings."""
+    found = [block for block in page.split("\n\n") if block.startswith(f"| {headings} |")]
     if len(found) != 1:
-        raise ValueError(f"the page has {len(found)} tables headed {panel.table!r}, not one")
-    header, _, *rows = (
-        [cell.strip() for cell in line.strip("|").split("|")] for line in found[0].splitlines()
-    )
+        raise ValueError(f"the page has {len(found)} tables headed {headings!r}, not one")
+    header, _, *rows = found[0].splitlines()
+    return [
+        [cell.strip(" ").replace("`", "") for cell in x[1:-1].split("|")] for x in (header, *rows)
+    ]
+
+
+def read(page: str, panel: Panel) -> Bars:
+    header, *rows = table(page, panel.table)
     if missing := set(panel.columns.values()) - set(header):
         raise ValueError(f"the table {panel.table!r} lacks the columns {sorted(missing)}")
     return {
@@ -56,6 +62,19 @@ def read(page: str, panel: Panel) -> Bars:
 
 def figures(page: str) -> dict[str, Bars]:
     return {panel.table: read(page, panel) for panel in PANELS}
+
+
+def ratios(page: str) -> Bars:
+    """jaxllm's rate over vLLM's, by model and workload. A row without a model has the one above."""
+    found: Bars = {}
+    for model, workload, *_, ratio in table(page, "Model | Workload | vLLM")[1:]:
+        found.setdefault(model or list(found)[-1], {})[workload] = ratio
+    return found
+
+
+def described(page: str) -> dict[Path, Any]:
+    """What each chart shows. A test compares that with the page, so that no chart can go stale."""
+    return {KERNELS: figures(page), BESIDE_VLLM: ratios(page)}
 
 
 def draw(axes: Axes, panel: Panel, bars: Bars) -> None:
@@ -72,14 +91,34 @@ def draw(axes: Axes, panel: Panel, bars: Bars) -> None:
     axes.legend(ncols=len(bars), frameon=False, loc="upper center")
 
 
-def main() -> None:
-    shown = figures(PAGE.read_text(encoding="utf-8"))
+def kernels_chart(shown: dict[str, Bars]) -> Figure:
     chart = Figure((11, 3.2 * len(PANELS) / 2), layout="constrained")
     chart.suptitle("Paged attention on an H100, Llama-3.1-8B's heads, bfloat16")
     for axes, panel in zip(chart.subplots(len(PANELS) // 2, 2).flat, PANELS, strict=True):
         draw(axes, panel, shown[panel.table])
-    # A test compares this description with the page, so that the chart cannot go stale.
-    chart.savefig(CHART, dpi=110, metadata={"Description": json.dumps(shown)})
+    return chart
+
+
+def vllm_chart(shown: Bars) -> Figure:
+    chart, sizes = Figure((11, 3.6), layout="constrained"), [len(own) for own in shown.values()]
+    chart.suptitle("jaxllm's rate over vLLM's on an H100")
+    panels = chart.subplots(1, len(shown), sharey=True, squeeze=False, width_ratios=sizes)
+    for axes, (model, own) in zip(panels.flat, shown.items(), strict=True):
+        heights = list(map(float, own.values()))
+        drawn = axes.bar(list(own), heights, color=[COLOURS[height < 1] for height in heights])
+        axes.bar_label(drawn, list(own.values()), padding=2, size=9)
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set_title(model, size=10)
+        axes.tick_params("x", labelsize=9, labelrotation=30)
+        axes.spines[["top", "right"]].set_visible(False)
+    return chart
+
+
+def main() -> None:
+    page = PAGE.read_text(encoding="utf-8")
+    charts = {KERNELS: kernels_chart(figures(page)), BESIDE_VLLM: vllm_chart(ratios(page))}
+    for path, shown in described(page).items():
+        charts[path].savefig(path, dpi=110, metadata={"Description": json.dumps(shown)})
 
 
 if __name__ == "__main__":
