@@ -39,7 +39,7 @@ step_rollout() { measure 600 benchmarks/rollout.py --real "$cut"; }
 step_engine() { measure 600 benchmarks/engine.py; }
 step_speculation() { measure 300 benchmarks/speculation_gpu.py; }
 step_sparse_kernels() { measure 400 benchmarks/sparse_kernels.py; }
-step_sparse() { measure 800 benchmarks/sparse.py; }
+step_sparse() { measure 1200 benchmarks/sparse.py; }
 step_evict_every() { measure 500 benchmarks/evict_every.py; }
 step_step_costs() { measure 300 benchmarks/step_costs.py; }
 step_latent() { measure 400 -m jaxllm bench deepseek-v2-lite -q --batch-size 64; }

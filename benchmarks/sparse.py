@@ -18,10 +18,10 @@ import jaxllm
 from jaxllm.engine.options import EngineOptions
 
 LONG, BATCH = 32768, 8
-REQUESTS, PROMPT, OUTPUT = 48, 16384, 1024
+WORKLOADS = [(48, 16384, 1024), (24, LONG, 4096)]  # requests, and the tokens in and out of each
 OPTIONS: dict[str, Any] = {
-    "max_batch_size": REQUESTS,
-    "max_seq_len": LONG + OUTPUT,
+    "max_batch_size": 48,
+    "max_seq_len": LONG + 4096,
     "kv_cache_fraction": 0.95,
     "page_size": 64,
 }
@@ -71,16 +71,16 @@ def decode_step(
     return statistics.median(steps), marks[0][1].pages_in_use / batch
 
 
-def throughput(engine: jaxllm.Engine) -> float:
+def throughput(engine: jaxllm.Engine, requests: int, length: int, output: int) -> float:
     """Output tokens/s. The work is too long to run twice, so compiling is taken off its time."""
-    work = prompts(engine, REQUESTS, PROMPT)
+    work = prompts(engine, requests, length)
     with compile_seconds() as spent:
         start = time.perf_counter()
-        results = engine.generate(work, max_new_tokens=OUTPUT)
+        results = engine.generate(work, max_new_tokens=output)
         seconds = time.perf_counter() - start - sum(spent)
-    if any(len(result.token_ids) != OUTPUT for result in results) or engine.stats.pages_in_use:
+    if any(len(result.token_ids) != output for result in results) or engine.stats.pages_in_use:
         raise AssertionError(f"a request was cut short, or a page leaked: {engine.stats}")
-    return REQUESTS * OUTPUT / seconds
+    return requests * output / seconds
 
 
 def measure(params: jaxllm.Params, sparse: jaxllm.RocketKV | None) -> dict[str, float]:
@@ -96,8 +96,10 @@ def measure(params: jaxllm.Params, sparse: jaxllm.RocketKV | None) -> dict[str, 
         "ms to the second token": statistics.median(second_token(engine) for _ in range(3)) * 1e3,
     }
     print(sparse or "dense", found, flush=True)
-    found["output tokens/s"] = throughput(engine)
-    print(found["output tokens/s"], "output tokens/s;", engine.stats, flush=True)
+    for work in WORKLOADS:
+        name = "output tokens/s, {} requests of {} in and {} out".format(*work)
+        found[name] = throughput(engine, *work)
+        print(f"{name}: {found[name]:.0f}", engine.stats, flush=True)
     return found
 
 
