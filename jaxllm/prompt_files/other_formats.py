@@ -9,7 +9,6 @@ from jaxllm.prompt_files.fields import unique
 OPENAI_FIELDS = ("custom_id", "method", "url", "body")
 OPENAI_NAMES = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens"}
 OPENAI_IGNORED = ("model", "user", "metadata", "store", "stream", "service_tier")
-OPENAI_ZEROS = ("frequency_penalty", "presence_penalty", "top_logprobs")  # 0 does nothing
 OPENAI_DEFAULTS = {
     "echo": False,
     "tool_choice": "auto",
@@ -31,8 +30,6 @@ def from_openai(fields: dict[str, Any]) -> dict[str, Any]:
     pairs = [(name, value) for name, value in fields.items() if name not in OPENAI_FIELDS]
     for name, value in body.items():
         if name in OPENAI_IGNORED or value in (None, OPENAI_DEFAULTS.get(name)):
-            continue
-        if name in OPENAI_ZEROS and value == 0:
             continue
         if name == "response_format" and (schema := _schema(value)) is not None:
             pairs.append(("json_schema", schema))

@@ -19,7 +19,8 @@ HEADER_WITHIN = 20  # lines
 PROMPT_COLUMNS = {"prompt", "messages", "token_ids", "input_context"}
 TEXT_COLUMNS = {"prompt", "input_context", "input_query", "task", "regex", "grammar"}
 TEXT_OR_LIST_COLUMNS = {"stop", "outputs"}
-COUNTS = {"max_new_tokens", "top_k", "seed", "n"}
+COUNTS = {"max_new_tokens", "min_new_tokens", "top_k", "seed", "n"}
+COUNTS |= {"top_logprobs", "prompt_logprobs_from"}
 FLAGS = {"true": True, "yes": True, "false": False, "no": False}
 
 

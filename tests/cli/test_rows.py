@@ -205,6 +205,12 @@ def test_a_compressed_row_has_the_same_limit(tmp_path, monkeypatch):
     assert "longer than" in long.error and good.prompt == "a"
 
 
+@pytest.mark.parametrize("name", ["min_new_tokens", "top_logprobs", "prompt_logprobs_from"])
+def test_a_count_that_may_have_a_thousands_separator_is_refused(tmp_path, name):
+    (row,) = read(tmp_path, f"prompt,{name}\na,1.000".encode(), "in.csv")
+    assert "thousands" in row.error
+
+
 def test_rows_of_openais_batch_api(tmp_path):
     chat = [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]
     bodies = [
@@ -218,7 +224,8 @@ def test_rows_of_openais_batch_api(tmp_path):
         for i, body in enumerate(bodies)
     ]
     first, second, third, fourth = read(tmp_path, "\n".join(lines).encode())
-    assert (first.id, first.prompt, first.options) == ("r0", chat, {"max_new_tokens": 5})
+    assert (first.id, first.prompt) == ("r0", chat)
+    assert first.options == {"max_new_tokens": 5, "presence_penalty": 0}  # it overrides a flag
     assert (second.id, second.prompt, second.options) == ("r1", [1, 2], {"max_new_tokens": 3})
     assert third.id == "r2" and "does not support echo" in third.error
     assert "several prompts" in fourth.error
