@@ -26,7 +26,7 @@ def usable_lens(
 
 
 def sequence_of_rows(starts: Int[Array, " batch+1"], rows: int) -> Int[Array, " rows"]:
-    """Padding counts as the nearest sequence's."""
+    """Which sequence each packed row belongs to. Padding counts as the nearest sequence's."""
     return jnp.sum(jnp.arange(rows, dtype=jnp.int32)[:, None] >= starts[1:-1], 1, dtype=jnp.int32)
 
 

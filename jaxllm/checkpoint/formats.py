@@ -71,9 +71,7 @@ class Checkpoint:
             return self
         stored = rounding.kind(self.weights, self.round_activations)
         if stored and (stored == "int4") != (quantize == "int4"):
-            in_mxfp4 = any(
-                x.dtype == np.uint8 for n, x in self.weights.items() if n.endswith(leaves.SCALES)
-            )
+            in_mxfp4 = any(matrix.is_mxfp4 for matrix in leaves.matrices(self.weights).values())
             name = "MXFP4" if in_mxfp4 else stored
             raise ValueError(
                 f"the checkpoint is in {name} already, and "

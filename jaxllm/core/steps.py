@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Float32, Int
 from jaxllm import inputs
 from jaxllm.core import eviction
 from jaxllm.inputs import check_tokens, concrete, integers, padded_rows, positions_of
-from jaxllm.kv_cache.batch import Batch, NextSlots, SparseStep, sequence_of_rows
+from jaxllm.kv_cache.batch import Batch, NextSlots, SparseStep
 from jaxllm.kv_cache.cache import (
     KVCache,
     advanced,
@@ -28,6 +28,7 @@ from jaxllm.kv_cache.paged_model import run_batch
 from jaxllm.models.lm_head import LMHead
 from jaxllm.models.params import Params, check_params
 from jaxllm.models.shards import tensor_parallel
+from pallas_kernels.kv_cache import sequence_of_rows
 from pallas_kernels.promotion import standard_promotion
 
 
@@ -221,7 +222,7 @@ def _sparse(cache: KVCache, decodes: Int[Array, ""] | None = None) -> SparseStep
     if cache.sparse is None:
         return None
     rows = jnp.arange(cache.batch_size)
-    return SparseStep(cache.sparse, decodes, query_buffers=rows, skipped=cache._skipped)
+    return SparseStep(cache.sparse, decodes, buffer_index=rows, skipped=cache._skipped)
 
 
 def _after_positions(

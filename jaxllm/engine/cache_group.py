@@ -71,7 +71,7 @@ class GroupManager:
         pages = theirs.survivors or theirs.pages
         full = (prompt_len - limits.evicted(prompt_len)) // limits.page_size
         shared = 0 if limits.evict_every else full
-        table = PageTable(pages[:shared], limits.moves(prompt_len), True, theirs.passed)
+        table = PageTable(pages[:shared], limits.moves_prompt(prompt_len), True, theirs.passed)
         self._start(request, table)
         self.allocate(request, self.missing_pages(request, prompt_len))
         self._copies += zip(pages[shared:], table.pages[shared:], strict=False)

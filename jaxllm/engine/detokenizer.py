@@ -44,7 +44,8 @@ class Detokenizer:
         return text
 
     def _add(self, tokens: Sequence[int]) -> None:
-        # Special tokens have no text. Twice over, a lone space is not mistaken for one.
+        # Tokens without text, such as special ones, are skipped. They are decoded twice over, since
+        # a decoder may strip a single leading space.
         if not self._decode([*tokens, *tokens]):
             return
         self._pending += tokens

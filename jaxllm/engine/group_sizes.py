@@ -11,7 +11,7 @@ TYPICAL_OUTPUT = 1024  # tokens, which every layer keeps if its policy has no ev
 WINDOWED_CHUNK = 2048  # tokens of a long prompt that windowed layers have room for in one step
 
 
-class GroupSizes(NamedTuple):
+class GroupSizer(NamedTuple):
     """Sizes the cache groups, given the pages of the first, which keeps the most tokens.
 
     If memory allows, each has all that the batch can use. Otherwise each has room for the longest
@@ -24,14 +24,14 @@ class GroupSizes(NamedTuple):
     typical_len: int
     batch_size: int
     num_drafts: int
-    allowed: int  # the memory, in pages of all layers
+    memory_pages: int  # the memory, in pages of all layers
 
     def of(self, num_pages: int) -> tuple[GroupSize, ...]:
         """The windowed layers get whatever memory the others leave, if they can use it."""
         groups, counts = self.formats[0].groups, self._least(num_pages)
         window_left = self.formats[0].config.window_left
         if groups[1:] and groups[-1].windowed:
-            left = (self.allowed - self._cost([*counts[:-1], 0])) / self._shares[-1]
+            left = (self.memory_pages - self._cost([*counts[:-1], 0])) / self._shares[-1]
             fewest, most = (self._windowed(n, num_pages) for n in (1, self.batch_size))
             counts[-1] = min(max(int(left), fewest), most)
         return tuple(
@@ -44,12 +44,12 @@ class GroupSizes(NamedTuple):
         return self._cost([size.num_pages for size in self.of(num_pages)])
 
     def most_pages(self) -> int:
-        """The first group's. Rounding makes the cost waver by up to a page, so one is left over."""
-        counts = range(1, self.allowed * self.formats[0].config.num_hidden_layers + 1)
+        """The most that the first group can have. One is kept spare, since rounding may cost it."""
+        counts = range(1, self.memory_pages * self.formats[0].config.num_hidden_layers + 1)
         most = bisect.bisect_right(
-            counts, self.allowed - 1.0, key=lambda n: self._cost(self._least(n))
+            counts, self.memory_pages - 1.0, key=lambda n: self._cost(self._least(n))
         )
-        return max(most, self.allowed)
+        return max(most, self.memory_pages)
 
     def _least(self, num_pages: int) -> list[int]:
         """Each group's pages, for as many requests as the first group's hold."""
@@ -59,7 +59,7 @@ class GroupSizes(NamedTuple):
         counts, typical = [num_pages], min([self._pages(self.typical_len), *each[:1]])
         if each:
             spare = max(num_pages - self._pages(self.prompt_len) - each[0], 0)
-            batch = min(self.batch_size, spare / each[0]) if num_pages > self.allowed else 0
+            batch = min(self.batch_size, spare / each[0]) if num_pages > self.memory_pages else 0
             counts = [num_pages - int(batch * (each[0] - own)) for own in each]
         if groups[1:] and groups[-1].windowed:
             requests = min(self.batch_size, math.ceil(num_pages / typical))

@@ -28,7 +28,7 @@ class CacheChanges:
     """What the device must learn before a launch, and then do after it, in this order."""
 
     new_pages: list[list[tuple[Request, int, list[int]]]]  # for each cache group
-    query_buffers: dict[Request, int]
+    buffer_index: dict[Request, int]  # each request's query buffer
     evictions: list[Eviction]
     copies: list[list[tuple[int, int]]]  # for each cache group, pages and their copies
     query_buffer_copies: list[tuple[int, int]]
@@ -39,7 +39,7 @@ class KVCacheManager:
         self.limits = limits
         self.groups = [GroupManager(own) for own in limits.groups]
         self._layers = [size.num_layers for size in limits.cache_groups] or [1]
-        self._free_buffers = list(range(limits.query_buffers))
+        self._free_buffers = list(range(limits.num_query_buffers))
         self._buffers: dict[Request, int] = {}  # the query buffer of each request that holds one
         self._buffer_copies: list[tuple[int, int]] = []
         self._evicting: dict[Request, None] = {}  # prompts that will move when they are complete
@@ -57,7 +57,7 @@ class KVCacheManager:
 
         Returns None if the rest of its tokens have no room.
         """
-        moves = self.limits.moves(len(request.prompt))
+        moves = self.limits.moves_prompt(len(request.prompt))
         if moves and not self._free_buffers:
             return None
         hits = self._cached_prefix(request)
@@ -108,7 +108,7 @@ class KVCacheManager:
     def dense_length(self, request: Request) -> int:
         """How many of the request's tokens see all those before them, and so can be shared."""
         prompt_len = len(request.prompt)
-        sparse = self.limits.selects or self.limits.moves(prompt_len)
+        sparse = self.limits.selects or self.limits.moves_prompt(prompt_len)
         return prompt_len if sparse else request.length
 
     def slide_window(self, request: Request, position: int) -> None:
@@ -144,7 +144,7 @@ class KVCacheManager:
         """Closes a launch. The prompts that it completes move to their survivors' pages."""
         changes = CacheChanges(
             new_pages=[group.take_new_pages() for group in self.groups],
-            query_buffers=dict(self._buffers),
+            buffer_index=dict(self._buffers),
             evictions=[],
             copies=[group.take_copies() for group in self.groups],
             query_buffer_copies=self._buffer_copies,
@@ -169,12 +169,11 @@ class KVCacheManager:
         The last token is left to compute for its logits, and a window for its queries.
         """
         limits, hits = self.limits, {}
-        left = max(limits.observation_window, 1) if limits.moves(len(request.prompt)) else 1
+        left = max(limits.observation_window, 1) if limits.moves_prompt(len(request.prompt)) else 1
         shares = limits.prefix_cache and request.shares_pages
         count = max(self.dense_length(request) - left, 0) // limits.page_size if shares else 0
-        if (
-            unscored := request.unscored
-        ) is not None:  # a token's logprob comes from the one before
+        # A token's logprob comes from the one before.
+        if (unscored := request.unscored) is not None:
             count = min(count, (unscored - 1) // limits.page_size)
         for group in self.groups:
             hits[group] = group.cached_prefix(request, count)

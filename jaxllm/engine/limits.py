@@ -67,7 +67,8 @@ class Limits:
     observation_window: int = 0  # its last tokens, whose queries the eviction needs
     evict_every: int | None = None  # the device cuts a sequence again at this many slots more
     selects: bool = False  # whether a decode step reads only some of the slots
-    # Empty if all layers are one group. Else the fields that they have too are the first's.
+    # Empty if all layers are one group. Otherwise `num_pages`, `prompt_budget` and `window_left`
+    # above are the first group's.
     cache_groups: tuple[GroupSize, ...] = ()
     num_drafts: int = 0  # that a decode step writes after the newest token
     max_tokens_per_step: int = 1  # that a decode step can yield
@@ -94,8 +95,9 @@ class Limits:
         ] or [self]
 
     @property
-    def sparse_decode(self) -> bool:
-        """Whether generated tokens see what only decode steps can reproduce."""
+    def replays_by_decoding(self) -> bool:
+        """Whether a preempted request must compute its output again in decode steps, since a
+        prefill would see other keys."""
         return self.selects or self.evict_every is not None
 
     @property
@@ -108,7 +110,7 @@ class Limits:
         return longest_text(self.max_seq_len, self.num_pages * self.page_size, forgets)
 
     @property
-    def query_buffers(self) -> int:
+    def num_query_buffers(self) -> int:
         return num_query_buffers(self.max_batch_size, self.evict_every) if self.prompt_budget else 0
 
     def pages(self, slots: int) -> int:
@@ -118,7 +120,7 @@ class Limits:
         """How many tokens a prompt loses."""
         return max(prompt_len - (self.prompt_budget or prompt_len), 0)
 
-    def moves(self, prompt_len: int) -> bool:
+    def moves_prompt(self, prompt_len: int) -> bool:
         """Whether a complete prompt moves to pages of its own, in every group with a budget."""
         if self.prompt_budget is None:
             return False
@@ -127,7 +129,11 @@ class Limits:
 
     def survivor_pages(self, prompt_len: int) -> int:
         """What a prompt needs beside its own pages, until it has been evicted."""
-        return self.pages(prompt_len - self.evicted(prompt_len)) if self.moves(prompt_len) else 0
+        return (
+            self.pages(prompt_len - self.evicted(prompt_len))
+            if self.moves_prompt(prompt_len)
+            else 0
+        )
 
     def slots(self, prompt_len: int, positions: int) -> int:
         """The most that a request holds, from its prompt's eviction up to this many positions."""

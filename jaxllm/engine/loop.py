@@ -171,7 +171,7 @@ class EngineLoop:
         self.runner.reset()
         self.scheduler = Scheduler(self.runner.limits, self.scheduler.stats)
         for request in list(self._requests):
-            request.restarted()
+            request.restart()
             self._receive(request)
 
 

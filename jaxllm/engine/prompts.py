@@ -112,7 +112,7 @@ class Submission:
         longest, limit = limits.max_seq_len, f"the context (max_seq_len) is {limits.max_seq_len}"
         for group in limits.groups:
             peak, pages = group.pages(count) + group.survivor_pages(count), group.num_pages
-            if group.moves(count) and count < limits.max_seq_len and peak > pages:
+            if group.moves_prompt(count) and count < limits.max_seq_len and peak > pages:
                 raise TooLong(
                     f"{self.name} has {count} tokens, which take {peak} pages with those that "
                     f"survive eviction, but the pool has {pages} (see num_pages and "

@@ -113,7 +113,7 @@ class Request:
         if not self.finish_reason:
             self.error, self.finish_reason = error, "cancelled"
 
-    def restarted(self) -> None:
+    def restart(self) -> None:
         """Readies the request for a new scheduler, and mends an `extend` that was interrupted."""
         self.index, self.num_computed, self.steps_in_flight, self.decoding = None, 0, 0, False
         self._detokenizer = None

@@ -206,9 +206,8 @@ class Runner:
     def _evict(self, prompt: Eviction) -> None:
         """A call for each layer, so that the layers of a cache group share one compilation."""
         limits, caches = self.limits, []
-        if not any(
-            g.evicted(prompt.length) for g in limits.groups
-        ):  # it only moves to pages of its own
+        # A prompt within the budget only moves to pages of its own.
+        if not any(g.evicted(prompt.length) for g in limits.groups):
             return self._copy([list(zip(*move, strict=True)) for move in prompt.moves], [])
 
         def of_group(execution: ExecutionConfig, group: CacheGroup, layers: Any, move: Any) -> Any:
@@ -237,7 +236,11 @@ class Runner:
 
     def _allocate(self) -> None:
         limits = self.limits
-        pools = tuple(g.num_pages for g in limits.groups), limits.page_size, limits.query_buffers
+        pools = (
+            tuple(g.num_pages for g in limits.groups),
+            limits.page_size,
+            limits.num_query_buffers,
+        )
         rows = limits.max_batch_size, limits.longest_text, limits.table_width, len(limits.groups)
         arrays = _allocator(self._sharding)(self._formats, pools, rows)
         if self._parallel.mesh:

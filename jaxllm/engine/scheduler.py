@@ -22,13 +22,11 @@ class SchedulerOutput:
     """One launch: a step that reads prompts beside the decodes, or several that only decode."""
 
     decodes: list[Request]
-    # The next tokens of a prompt, by their number. A request with 0 draws from the logits of the
-    # one before it, as another sample of the same prompt.
+    # How many tokens each request prefills. One with 0 is another sample of the prompt before it,
+    # and draws from that prompt's logits.
     chunks: dict[Request, int]
     num_steps: int
-    new_requests: dict[
-        Request, int
-    ]  # requests that are new to the device, and their cached positions
+    new_requests: dict[Request, int]  # those that are new to the device, and their cached positions
     cache: CacheChanges
     num_requests: int  # running or waiting, which tells the runner what sizes may come next
 
@@ -89,7 +87,7 @@ class Scheduler:
         """Running decodes go first, then the unfinished prompt, then waiting requests."""
         limits, stats, preemptions = self.limits, self.stats, self.stats.preemptions
         decodes, chunks, new_requests = self._schedule_decodes(), {}, {}
-        budget = self._prompt_budget(len(decodes))
+        budget = self._prefill_token_budget(len(decodes))
         newest = next(reversed(self.running), None)
         if newest and not newest.decoding and budget and (count := self._chunk(newest, budget)):
             chunks[newest] = count
@@ -170,7 +168,7 @@ class Scheduler:
             self.preempt(next(reversed(self.running)))
         return request.index is not None
 
-    def _prompt_budget(self, decodes: int) -> int:
+    def _prefill_token_budget(self, decodes: int) -> int:
         """How many prompt tokens the step may take."""
         limits, ready = self.limits, 0
         newest = itertools.islice(reversed(self.running), 1)
@@ -235,7 +233,9 @@ class Scheduler:
         stop = request.num_computed = min(goal, start + budget, self.kv_cache.room(request))
         self.kv_cache.allocate(request, stop)
         self.kv_cache.publish(request)
-        request.decoding = stop == (prompt_len if self.limits.sparse_decode else request.length)
+        request.decoding = stop == (
+            prompt_len if self.limits.replays_by_decoding else request.length
+        )
         return stop - start
 
     def _fail(self, request: Request) -> None:

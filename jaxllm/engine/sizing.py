@@ -8,7 +8,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxllm import devices
-from jaxllm.engine.group_sizes import GroupSizes
+from jaxllm.engine.group_sizes import GroupSizer
 from jaxllm.engine.limits import (
     MAX_EVICTIONS,
     Limits,
@@ -107,7 +107,7 @@ def choose_limits(
     typical = TYPICAL_WINDOWS * (params.config.sliding_window or seq_len)
     typical = power_of_two(sum(work) // len(work)) if work else min(typical, seq_len)
     lengths = prompt_len, typical
-    sizes = GroupSizes(formats, page_size, *lengths, batch_size, num_drafts, slots // page_size)
+    sizes = GroupSizer(formats, page_size, *lengths, batch_size, num_drafts, slots // page_size)
     most = sizes.most_pages()
     num_pages = options.num_pages or min(wanted, most if options.contiguous else _coarse(most))
     if not 0 < sizes.cost(num_pages) * page_size <= room:

@@ -115,7 +115,7 @@ def changes(batch: SchedulerOutput, limits: Limits) -> Iterator[Change]:
     for request, cached in batch.new_requests.items():
         fields = _fields(request, limits) | {
             "num_computed": [cached],
-            "query_buffer": [batch.cache.query_buffers.get(request, -1)],
+            "query_buffer": [batch.cache.buffer_index.get(request, -1)],
         }
         for name, values in fields.items():
             yield name, request.index, 0, values

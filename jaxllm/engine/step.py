@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float32, Int
 from jaxllm.engine.limits import MAX_STEPS
 from jaxllm.engine.shapes import StepShape
 from jaxllm.engine.state import RequestState, State
-from jaxllm.kv_cache.batch import Batch, NextSlots, SparseStep, sequence_of_rows
+from jaxllm.kv_cache.batch import Batch, NextSlots, SparseStep
 from jaxllm.kv_cache.eviction import evict_when_full
 from jaxllm.kv_cache.groups import GroupTable
 from jaxllm.kv_cache.paged_model import run_batch
@@ -36,6 +36,7 @@ from jaxllm.speculative.acceptance import Accepted, accept, on_path
 from jaxllm.speculative.drafter import NO_DRAFT, Context, Drafter, Drafts
 from jaxllm.speculative.tree import NO_TREE, DraftTree
 from pallas_kernels.backends import Backend
+from pallas_kernels.kv_cache import sequence_of_rows
 from pallas_kernels.promotion import standard_promotion
 
 BLOCK = 2048  # positions that the penalties look at in one go

@@ -1,1 +1,1 @@
-"""The ways into jaxllm other than Python calls: the command line and its batch jobs."""
+"""The ways in other than Python calls: the command line, batch jobs, the server and lm-eval."""

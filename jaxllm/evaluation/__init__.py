@@ -1,1 +1,1 @@
-"""Measurements of a model: its speed, and the ceilings that bound it."""
+"""Measurements of a model: its quality, its speed, and the ceilings that bound that."""

@@ -4,7 +4,6 @@ Prefill is dense under every policy. So each window of the text begins with a pr
 to evict from, and only the tokens after it are scored.
 """
 
-import codecs
 import dataclasses
 import math
 import re
@@ -52,12 +51,6 @@ class Perplexity:
 
 def read_text(path: Path, encoding: str | None, tokens: int) -> str:
     """Enough of the file's start for that many tokens, since a corpus may not fit in memory."""
-    if not path.exists() or path.is_dir():
-        raise FileNotFoundError(f"there is no input file {path}")
-    try:
-        codecs.lookup(encoding or "utf-8")
-    except LookupError:
-        raise ValueError(f"there is no encoding {encoding!r}") from None
     with open_text(path, encoding) as file:
         text = file.at_least((tokens + MARGIN) * LONGEST_TOKEN)
     if bad := re.search("[\0\ud800-\udfff]", text):

@@ -47,9 +47,6 @@ class Question:
     def score(self, text: str) -> float:
         return self.metric.score(text, self.answers)
 
-    def answered_by(self, text: str) -> bool:
-        return is_full(self.score(text))
-
 
 def is_full(score: float) -> bool:
     """ROUGE adds a small number to its denominator, so a perfect reply falls just short of 1."""

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxllm.kv_cache.groups import GroupTable
 from jaxllm.sparse.policy import Policy
+from pallas_kernels.kv_cache import sequence_of_rows
 
 
 @flax.struct.dataclass
@@ -21,14 +22,14 @@ class SparseStep:
         decodes: How many leading sequences decode one token each, and so select what they
             read. None if the step is all dense.
         width: The entries of the page table that those sequences can use.
-        query_buffers: Where each sequence leaves its last queries, or -1.
+        buffer_index: The query buffer in which each sequence leaves its last queries, or -1.
         skipped: How far each sequence's positions have run ahead of its count of tokens.
     """
 
     policy: Policy = flax.struct.field(pytree_node=False)
     decodes: Int[Array, ""] | None = None
     width: int | None = flax.struct.field(pytree_node=False, default=None)
-    query_buffers: Int[Array, " batch"] | None = None
+    buffer_index: Int[Array, " batch"] | None = None
     skipped: Int[Array, " batch"] | int = 0
 
 
@@ -85,11 +86,11 @@ class Batch:
         pages = self.page_table[self.sequences, slots // page_size]
         return jnp.where(self._real, pages * page_size + slots % page_size, -1)
 
-    def ring_mapping(self, size: int) -> Int[Array, " tokens"]:
+    def query_buffer_mapping(self, size: int) -> Int[Array, " tokens"]:
         """Each token's place in query buffers of this size, as `buffer * size + row`, or -1."""
-        assert self.sparse and self.sparse.query_buffers is not None
+        assert self.sparse and self.sparse.buffer_index is not None
         ends = self.next_positions - self.sparse.skipped
-        indices, buffers = self._counting_back_from(ends), self.sparse.query_buffers[self.sequences]
+        indices, buffers = self._counting_back_from(ends), self.sparse.buffer_index[self.sequences]
         kept = self._real & (buffers >= 0) & (indices >= ends[self.sequences] - size)
         return jnp.where(kept, buffers * size + indices % size, -1)
 
@@ -148,12 +149,6 @@ class NextSlots(NamedTuple):
             tree=None if parents is None else ancestry(parents),
             **tables[0]._asdict(),
         ).for_groups(tables)
-
-
-def sequence_of_rows(starts: Int[Array, " batch+1"], rows: int) -> Int[Array, " rows"]:
-    """Which sequence each packed row belongs to. Padding counts as the last one's."""
-    indices = jnp.arange(rows, dtype=jnp.int32)
-    return jnp.searchsorted(starts[1:-1], indices, side="right", method="compare_all")
 
 
 def ancestry(parents: Int[Array | np.ndarray, " nodes"]) -> Bool[Array, "nodes nodes"]:

@@ -93,7 +93,7 @@ class KVCache:
         Args:
             dtype: The weights' type by default; `"fp8"` halves a 16-bit cache.
             kv_scales: For fp8, what a stored key and a stored value are multiplied by: one pair,
-                or one per layer. 1 by default.
+                or one per layer. By default they are the checkpoint's, or 1.
             sparse: A policy such as `RocketKV()`. The first final `prefill` evicts.
             max_prompt_len: How much of `max_len` is prompt. The pools then shrink at eviction,
                 to the policy's budget and `max_len - max_prompt_len` more slots.
@@ -132,7 +132,7 @@ class KVCache:
             for _ in windowed[:1]
         ]
         return cls(
-            pools=stored.empty(counts, page_size, query_buffers=batch_size),
+            pools=stored.empty(counts, page_size, num_query_buffers=batch_size),
             page_table=place(jnp.arange(pages, dtype=jnp.int32).reshape(batch_size, -1)),
             kv_lens=place(jnp.zeros(batch_size, jnp.int32)),
             positions=place(jnp.zeros(batch_size, jnp.int32)),
@@ -241,7 +241,8 @@ def max_slots(cache: KVCache) -> list[int]:
             return min(prompt, group.budget or prompt) + rest
         return table.page_table.shape[1] * cache.pools[0].page_size
 
-    # While a cache is being evicted, it has fewer tables than groups, and needs none.
+    # During an eviction, the cache has its new groups but only its old tables. No table is read
+    # then, so `cycle` only fills the places.
     return list(map(of_group, groups, itertools.cycle(tables_of(cache))))
 
 

@@ -128,12 +128,12 @@ class PoolFormat:
         return ExecutionConfig(backend, self.parallel, cache_groups=self.groups)
 
     def empty(
-        self, pages: Sequence[int], page_size: int, query_buffers: int = 0
+        self, pages: Sequence[int], page_size: int, num_query_buffers: int = 0
     ) -> tuple[Pools, ...]:
         """`pages` has the size of each cache group's pools."""
         config, (size, summary_dtype) = self.config, self._summary
         heads, d, value_d = config.cached_shape
-        queries = (query_buffers, self._query_buffer_size, config.num_attention_heads, d)
+        queries = (num_query_buffers, self._query_buffer_size, config.num_attention_heads, d)
 
         def layer(index: int, group: CacheGroup, pages: int) -> Pools:
             def pool(rows: int, width: int, dtype: np.dtype) -> Shaped[Array, "pages heads _ _"]:
@@ -141,7 +141,7 @@ class PoolFormat:
                 return self._zeros((pages, heads, rows, width), held, None if config.latent else 1)
 
             scales = None if self.scales is None else jnp.array(self.scales[index], jnp.float32)
-            kept = (query_buffers, heads, self._kept(group))
+            kept = (num_query_buffers, heads, self._kept(group))
             k, v = (pool(page_size, width, self.dtype) for width in (d, value_d))
             dense = Pools(k, v, self.parallel.place(scales), self.dtype)
             if group.windowed:

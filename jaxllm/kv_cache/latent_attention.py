@@ -13,12 +13,12 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
 import pallas_kernels
-from jaxllm.kv_cache.batch import Batch, sequence_of_rows
+from jaxllm.kv_cache.batch import Batch
 from jaxllm.kv_cache.format import query_type
 from jaxllm.kv_cache.pools import Pools
 from jaxllm.models.latent import LatentHeads
 from pallas_kernels.backends import Backend
-from pallas_kernels.kv_cache import saturate, write_slots
+from pallas_kernels.kv_cache import saturate, sequence_of_rows, write_slots
 
 SPAN = 4096
 

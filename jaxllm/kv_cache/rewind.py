@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 import pallas_kernels
-from jaxllm.kv_cache.batch import sequence_of_rows
 from jaxllm.kv_cache.groups import GroupTable, map_groups
 from jaxllm.kv_cache.pools import Pools
 from jaxllm.kv_cache.sharding import over_heads
 from jaxllm.models.execution import CacheGroup, ExecutionConfig
 from pallas_kernels.backends import backend_without_triton
+from pallas_kernels.kv_cache import sequence_of_rows
 
 
 def keep_accepted(

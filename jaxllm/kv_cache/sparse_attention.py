@@ -28,9 +28,12 @@ class SparseAttention(PagedAttention):
         return q, self._with_query_buffers(q, pools)
 
     def _with_query_buffers(self, q: Float[Array, "tokens q_heads d"], pools: Pools) -> Pools:
-        if (buffers := pools.query_buffers) is None or self.step.query_buffers is None:
+        if (buffers := pools.query_buffers) is None or self.step.buffer_index is None:
             return pools
-        flat, places = buffers.reshape(-1, *q.shape[1:]), self.batch.ring_mapping(buffers.shape[1])
+        flat, places = (
+            buffers.reshape(-1, *q.shape[1:]),
+            self.batch.query_buffer_mapping(buffers.shape[1]),
+        )
         flat = flat.at[jnp.where(places < 0, len(flat), places)].set(
             q, mode="drop", unique_indices=True
         )

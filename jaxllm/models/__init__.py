@@ -1,1 +1,1 @@
-"""The Llama model: its configuration, its layers and its weights."""
+"""The decoder and its families: their configuration, layers and weights."""

@@ -1,6 +1,5 @@
 """Finds an input file's format, and reads it a row at a time."""
 
-import codecs
 import json
 import warnings
 from collections.abc import Iterator, Sequence
@@ -23,12 +22,6 @@ def read_records(
     warn: bool = True,
 ) -> Iterator[Record]:
     """Field names are spelt as in `known`. With `plain_text`, a .txt file has a prompt per line."""
-    if not path.exists() or path.is_dir():
-        raise FileNotFoundError(f"there is no input file {path}")
-    try:
-        codecs.lookup(encoding or "utf-8")
-    except LookupError:
-        raise ValueError(f"there is no encoding {encoding!r}") from None
     suffix = uncompressed(path).suffix.lower()
     with open_text(path, encoding) as text:
         text.put_back(head := text.at_least(HEAD))

@@ -1,6 +1,7 @@
 """An input file's text, read in bounded memory, with a way to put some of it back."""
 
 import bz2
+import codecs
 import contextlib
 import functools
 import gzip
@@ -88,6 +89,12 @@ class Text:
 @contextlib.contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[Text]:
     """Bytes that are not valid in the encoding come through as lone surrogates."""
+    if not path.exists() or path.is_dir():
+        raise FileNotFoundError(f"there is no input file {path}")
+    try:
+        codecs.lookup(encoding or "utf-8")
+    except LookupError:
+        raise ValueError(f"there is no encoding {encoding!r}") from None
     with path.open("rb") as raw:
         try:
             openers = (o for magic, o in COMPRESSED.items() if re.match(magic, raw.peek(10)))

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxllm import arguments
 from jaxllm.quant.leaves import SCALES, VALUES, ZEROS, is_matrix, matrices
-from pallas_kernels.gemm import pack_int4, round_to_fp8
+from pallas_kernels.gemm import pack_int4
 
 Quantize = Literal["fp8", "w8a8", "int4"]
 GROUP_SIZE = 128
@@ -38,10 +38,14 @@ def applies_to(name: str, quantize: Quantize | None) -> bool:
 @jax.jit(static_argnums=1)
 def rounded(matrix: Float[Array, "*outputs inputs"], quantize: Quantize) -> dict[str, Array]:
     """The matrix's leaves, by their suffix."""
-    if quantize == "int4":
-        return _in_int4(jnp.asarray(matrix, jnp.float32))
-    values, scales = round_to_fp8(matrix)
-    return {VALUES: values, SCALES: scales}
+    return (_in_int4 if quantize == "int4" else _in_fp8)(jnp.asarray(matrix, jnp.float32))
+
+
+def _in_fp8(matrix: Float[Array, "*outputs inputs"]) -> dict[str, Array]:
+    """Each row's scale makes its largest value e4m3's largest."""
+    scales = abs(matrix).max(axis=-1) / float(jnp.finfo(jnp.float8_e4m3fn).max)
+    scales = scales.clip(jnp.finfo(jnp.float32).tiny)
+    return {VALUES: (matrix / scales[..., None]).astype(jnp.float8_e4m3fn), SCALES: scales}
 
 
 def _in_int4(matrix: Float[Array, "*outputs inputs"]) -> dict[str, Array]:

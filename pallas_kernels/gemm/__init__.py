@@ -10,7 +10,6 @@ from pallas_kernels.gemm.weight import (
     QuantizedWeight,
     Weight,
     pack_int4,
-    round_to_fp8,
     unpack_int4,
 )
 
@@ -26,6 +25,5 @@ __all__ = [
     "check_quantized",
     "matmul",
     "pack_int4",
-    "round_to_fp8",
     "unpack_int4",
 ]

@@ -127,12 +127,3 @@ def pack_int4(codes: Int[Any, "*rows columns"]) -> UInt16[Any, "*rows columns/4"
 
 def unpack_int4(words: UInt16[Any, "*rows words"]) -> UInt8[Any, "*rows 4*words"]:
     return (words[..., None] >> SHIFTS & 15).astype(np.uint8).reshape(*words.shape[:-1], -1)
-
-
-def round_to_fp8(
-    x: Float[Array, "*rows columns"],
-) -> tuple[Float[Array, "*rows columns"], Float32[Array, "*rows"]]:
-    """The values, and a scale for each row that makes its largest value e4m3's largest."""
-    wide = jnp.asarray(x, jnp.float32)
-    scales = (abs(wide).max(axis=-1) / float(jnp.finfo(FP8).max)).clip(np.finfo(np.float32).tiny)
-    return (wide / scales[..., None]).astype(FP8), scales

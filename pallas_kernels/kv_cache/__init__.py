@@ -4,7 +4,7 @@ from pallas_kernels.kv_cache.append import paged_append, rope_and_append, write_
 from pallas_kernels.kv_cache.rope import apply_rope
 from pallas_kernels.kv_cache.speculative import rewind
 from pallas_kernels.quantize import saturate
-from pallas_kernels.slots import gather_pages, write_slots
+from pallas_kernels.slots import gather_pages, sequence_of_rows, write_slots
 
 __all__ = [
     "apply_rope",
@@ -13,6 +13,7 @@ __all__ = [
     "rewind",
     "rope_and_append",
     "saturate",
+    "sequence_of_rows",
     "write_pages",
     "write_slots",
 ]

@@ -27,7 +27,7 @@ def zeros(columns: int) -> Float[Array, "rows columns"]:
 
 
 def load_column(ref: Any) -> Shaped[Array, " rows"]:
-    """A value for each row, from global memory."""
+    """A value for each row."""
     return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
 
 

@@ -11,7 +11,7 @@ from benchmarks import sparse_accuracy
 from jaxllm.entrypoints.cli import evaluate
 from jaxllm.entrypoints.cli.policies import parse_policy
 from jaxllm.evaluation import quality, tasks
-from jaxllm.evaluation.questions import Question
+from jaxllm.evaluation.questions import Question, is_full
 from tests import models
 
 SNAP = "snapkv:prompt_budget=40,window-size=8"
@@ -26,7 +26,7 @@ def test_generated_questions_hold_their_answers_at_their_depth(params, task):
         assert 2950 < len(question.prompt) <= 3000
         assert abs(text.index(question.answers[0]) / len(text) - question.depth) < 0.12
         _, body, asked = text.split("\n\n")
-        assert question.answered_by(body) and not any(a in asked for a in question.answers)
+        assert is_full(question.score(body)) and not any(a in asked for a in question.answers)
         if task == "variables":
             chain = re.findall(r"Let (\w+) = (\w+)", body)
             assert [old for _, old in chain[1:]] == question.answers[:-1]

@@ -9,6 +9,7 @@ import pytest
 import jaxllm
 from jaxllm.evaluation import quality
 from jaxllm.evaluation.question_files import read_questions
+from jaxllm.evaluation.questions import is_full
 
 RULER = {"index": 0, "input": "Text. Codes?", "outputs": ["12", "Ab", "56"], "length": 140}
 CLASSES = ["City", "Other", "location", "Other location"]
@@ -45,7 +46,7 @@ def test_ruler(write, name, fields, task, tokens, score):
     assert (older.prompt, newer.prompt) == ("Text. Codes?", "Text. Codes? They are: ")
     assert (newer.task, newer.max_new_tokens, newer.chat) == (task, tokens, False)
     assert newer.score("aB and 123") == pytest.approx(score) and newer.score("5 6") == 0
-    assert newer.answered_by("aB and 123") == (score == 1)
+    assert is_full(newer.score("aB and 123")) == (score == 1)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_longbench_metrics(write, dataset, answers, reply, score):
         pytest.importorskip("jieba")
     (question,) = read_questions(write(longbench(dataset, answers, all_classes=CLASSES)))
     assert question.score(reply) == pytest.approx(score)
-    assert question.answered_by(reply) == (score == 1)
+    assert is_full(question.score(reply)) == (score == 1)
 
 
 def test_longbench_prompts(write):

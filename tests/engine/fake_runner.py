@@ -61,7 +61,7 @@ class FakeRunner:
                 len(request.prompt) + request.max_new_tokens,
                 request.end_tokens,
                 cached,
-                batch.cache.query_buffers.get(request, -1),
+                batch.cache.buffer_index.get(request, -1),
                 [group.evicted(len(request.prompt)) for group in limits.groups],
             )
         for group, new_pages in enumerate(batch.cache.new_pages):
@@ -111,7 +111,7 @@ class FakeRunner:
         """All writes come first, so a prompt can read what another writes in the same step."""
         for row, count in chunks:
             self.write(row, row.text[: row.computed + count], row.computed)
-            assert not self.limits.sparse_decode or row.computed + count <= row.prompt_len
+            assert not self.limits.replays_by_decoding or row.computed + count <= row.prompt_len
         outputs, before = [], None
         for row, count in chunks:
             length = len(row.text)
@@ -177,7 +177,7 @@ class FakeRunner:
 
     def held(self, row, text, position):
         """Unless a token saw all before it, its key also depends on where the prompt ended."""
-        sparse = self.limits.selects or self.limits.moves(row.prompt_len)
+        sparse = self.limits.selects or self.limits.moves_prompt(row.prompt_len)
         return text[: position + 1], row.prompt_len if sparse and position >= row.prompt_len else 0
 
     def write(self, row, text, start):

@@ -83,7 +83,7 @@ class Machine(stateful.RuleBasedStateMachine):
         limits = self.simulation.limits
 
         def fits(group, length):
-            peak = group.moves(length) and group.pages(length) + group.survivor_pages(length)
+            peak = group.moves_prompt(length) and group.pages(length) + group.survivor_pages(length)
             return max(peak, group.pages_needed(length, length + count - 1)) <= group.num_pages
 
         while not all(fits(group, len(prompt)) for group in limits.groups):

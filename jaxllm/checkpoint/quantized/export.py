@@ -14,7 +14,7 @@ from jaxllm.models.params import KVScales
 from jaxllm.quant import leaves
 from pallas_kernels.gemm import QuantizedWeight, pack_int4, unpack_int4
 
-FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
+FP8_SCHEME = {"type": "float", "num_bits": 8, "symmetric": True}
 BLOCK = 128
 UNQUANTIZED = [
     "model.layers.*.self_attn",
@@ -65,7 +65,7 @@ def exported(
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": sorted(m for m in {*modules, "lm_head"} if f"{m}.weight" not in matrices),
-        "kv_cache_scheme": cache_scales and FP8 | {"strategy": "tensor", "dynamic": False},
+        "kv_cache_scheme": cache_scales and FP8_SCHEME | {"strategy": "tensor", "dynamic": False},
     }
     return stored | kv_scales.as_tensors(cache_scales or ()), config
 
@@ -80,9 +80,9 @@ def _fp8(matrix: QuantizedWeight, rounds: bool) -> tuple[dict[str, Any], dict[st
         if np.array_equal(blocks.repeat(BLOCK, axis=0)[:outputs], rows):
             scales = Tensor.of(blocks.copy())
             strategy = {"strategy": "block", "block_structure": [BLOCK, BLOCK]}
-    group: dict[str, Any] = {"format": "naive-quantized", "weights": FP8 | strategy}
+    group: dict[str, Any] = {"format": "naive-quantized", "weights": FP8_SCHEME | strategy}
     if rounds and size is None:
-        inputs = FP8 | {"strategy": "token", "dynamic": True}
+        inputs = FP8_SCHEME | {"strategy": "token", "dynamic": True}
         group |= {"format": "float-quantized", "input_activations": inputs}
     return {"weight": matrix.values, "weight_scale": scales}, group
 

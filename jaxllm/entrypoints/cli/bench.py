@@ -19,7 +19,7 @@ from jaxllm.models.named_shapes import SHAPES
 from jaxllm.models.params import init, quantization_of
 from pallas_kernels.backends import default_device
 
-NO_GRAPHS = "--xla_gpu_enable_command_buffer="
+NO_GRAPHS = f"--{devices.GRAPHS}="
 POSITIVE = click.IntRange(min=1)
 
 

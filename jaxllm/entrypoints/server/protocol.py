@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from jaxllm.entrypoints.server.errors import ApiError
+from jaxllm.sampling.options import CONSTRAINTS
 
 MAX_CHOICES = 128  # of one request: its prompts times n
 MAX_GRAMMAR_BYTES = 2**16  # of a schema, a regex, a list of choices, a grammar, or the tools
@@ -81,7 +82,7 @@ class Generation(Body):
                 if schema is None:
                     raise ApiError(400, "This type needs a json_schema.", "response_format")
                 options["json_schema"] = schema.definition
-        for name in ("json_schema", "regex", "choices", "grammar"):
+        for name in CONSTRAINTS:
             check_size(name, options.get(name))
         return {name: value for name, value in options.items() if value is not None}
 

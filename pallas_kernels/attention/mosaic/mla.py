@@ -96,7 +96,7 @@ def _kernel(
     warpgroup = lax.axis_index("warpgroup")
 
     @pl.when(warpgroup == CONSUMERS)
-    def _loader() -> None:
+    def _producer() -> None:
         plgpu.set_max_registers(56, action="decrease")
         split, load = Split(plan, work), _load if shared.landing is None else _load_and_widen
         split.fetch_queries(shared.q, shared.q_ready)
@@ -104,7 +104,7 @@ def _kernel(
         shared.rows.drain(split.steps)
 
     @pl.when(warpgroup < CONSUMERS)
-    def _worker() -> None:
+    def _consumer() -> None:
         plgpu.set_max_registers(224, action="increase")
         split, half = Split(plan, work), out_ref.shape[-1] // CONSUMERS
         own = pl.ds(pl.multiple_of(warpgroup * half, half), half)

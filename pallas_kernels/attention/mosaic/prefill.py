@@ -16,7 +16,7 @@ Barriers:
 - fp8 lands in a buffer of the producer's own, which it refills only after it has widened it. It
   then arrives on `ready` itself.
 - The consumers pass a `turn` back and forth and issue matmuls only while they hold it, so one's
-  softmax overlaps the other's matmuls. Worker 0 goes first, so the rows of values that it clears
+  softmax overlaps the other's matmuls. Consumer 0 goes first, so the rows of values that it clears
   outside the sequence are clear for consumer 1 too.
 """
 
@@ -210,7 +210,7 @@ def _kernel(
             _store(strip, target, shared, warpgroup, job)
 
     @pl.when(warpgroup == CONSUMERS)
-    def _loader() -> None:
+    def _producer() -> None:
         plgpu.set_max_registers(40, action="decrease")
         fills = for_each_job(load)
         shared.q.drain(laps)
@@ -218,7 +218,7 @@ def _kernel(
         shared.v.drain(fills)
 
     @pl.when(warpgroup < CONSUMERS)
-    def _worker() -> None:
+    def _consumer() -> None:
         plgpu.set_max_registers(232, action="increase")
         pl.when(warpgroup == 1)(lambda: plgpu.barrier_arrive(shared.turn.at[0]))
         for_each_job(work)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Shaped, UInt16
 
 from pallas_kernels.gemm.weight import CODES_PER_WORD, PACKED, SYMMETRIC_ZERO, power_of_two
 from pallas_kernels.mosaic.pages import Ref
+from pallas_kernels.mosaic.softmax import load_column
 
 RUN = 32  # columns; no group is smaller
 
@@ -36,11 +37,11 @@ def dequantize(
     size, parts = stored.shape[1] // groups, []
     for group in range(groups):
         part = stored[:, group * size : (group + 1) * size]
-        scale = _column(scales.at[group])
+        scale = load_column(scales.at[group])
         if scale.dtype == jnp.uint8:
             part, scale = _from_e2m1(_codes(part, 0, interpret), dtype), power_of_two(scale)
         elif stored.dtype == PACKED:
-            zero = None if zeros is None else _column(zeros.at[group])
+            zero = None if zeros is None else load_column(zeros.at[group])
             part = _from_int4(part, zero, dtype, interpret)
         else:
             part = _from_fp8(part, dtype)
@@ -122,7 +123,3 @@ def _in_pairs(
         return mgpu.FragmentedArray(_registers=registers, _layout=array.layout, _is_signed=False)
 
     return of_array(words)
-
-
-def _column(ref: Ref) -> Shaped[Array, " width"]:
-    return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
