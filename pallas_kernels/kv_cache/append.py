@@ -100,7 +100,7 @@ def rope_and_append(
     """
     arrays = qkv, cos, sin, k_pages, v_pages, slot_mapping
     plain = scales is None and dtype == qkv.dtype
-    if backend in MOSAIC and plain and fuses_rope(qkv.shape[1], qkv.shape[3], cos.shape[1]):
+    if backend in MOSAIC and plain and fuses_rope(qkv.shape[3], cos.shape[1]):
         return implementation("kv_cache.rope_and_append", backend, Unsupported(None), qkv)(*arrays)
     return xla.rope_and_append(*arrays, dtype, scales)
 

@@ -8,15 +8,9 @@ from jax.typing import DTypeLike
 REWIND_BYTES = 224 * 1024  # of shared memory, for one sequence's accepted rows
 
 
-def rope_heads(head_dim: int) -> int:
-    """The KV heads that a block of the RoPE kernel takes, so that its 128 threads all have work."""
-    return 2 if head_dim == 64 else 1
-
-
-def fuses_rope(kv_heads: int, head_dim: int, pairs: int) -> bool:
-    """The kernel rotates whole heads, with an equal part of them in every thread."""
-    heads = rope_heads(head_dim)
-    return heads * head_dim % 128 == 0 and kv_heads % heads == 0 and head_dim == 2 * pairs
+def fuses_rope(head_dim: int, pairs: int) -> bool:
+    """The kernel rotates whole heads, with an equal part of each in every thread."""
+    return head_dim % 128 == 0 and head_dim == 2 * pairs
 
 
 def copies_pages(shape: tuple[int, ...]) -> bool:

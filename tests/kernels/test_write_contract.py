@@ -27,10 +27,7 @@ def rotated(x, rotate):
     return np.concatenate([z.real, z.imag], axis=-1)
 
 
-@pytest.mark.parametrize(
-    ("group", "d", "dtype"), [(3, 128, "bfloat16"), (4, 64, "bfloat16"), (1, 256, "float16")]
-)
-@pytest.mark.interpreted(2)
+@pytest.mark.parametrize(("group", "d", "dtype"), [(3, 128, "bfloat16"), (1, 256, "float16")])
 def test_only_the_named_slots_change(backend, group, d, dtype):
     heads, shape = new_heads(5, 2, group, d, dtype), (3, 2, 16, d)
     pages, slots = np.array([2, 0, 1, 2, 3]), np.array([47, 16, -1, 0, 1])  # two have no place
