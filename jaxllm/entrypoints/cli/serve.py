@@ -58,8 +58,10 @@ def serve(
             tell(f"warning: without --api-key, anyone who can reach {host} can use the server")
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         tell(f"Listening on {url}")
+        params = load(model, **loading, progress=not quiet)
+        tell("Warming up. That compiles every size of step, which can take minutes.")
         healthy = run(
-            load(model, **loading, progress=not quiet),
+            params,
             listener,
             name=served_model_name or model,
             api_key=api_key,
