@@ -147,9 +147,10 @@ class GroupManager:
         """One page stays free for each request that may need more than it has, or a newly admitted
         request would soon be preempted."""
         left = self.pool.free - pages
-        if left >= len(self.growing) or self.limits.window_left < 0:
-            return left >= len(self.growing)
-        return left >= sum(not self._recycles(self.tables[request]) for request in self.growing)
+        if left >= len(self.growing):
+            return True
+        needy = (not self._recycles(self.tables[request]) for request in self.growing)
+        return self.limits.window_left >= 0 and left >= sum(needy)
 
     def _recycles(self, table: PageTable) -> bool:
         """Whether it frees a page for each that it takes: it holds a whole sliding window, and

@@ -129,11 +129,8 @@ class Limits:
 
     def survivor_pages(self, prompt_len: int) -> int:
         """What a prompt needs beside its own pages, until it has been evicted."""
-        return (
-            self.pages(prompt_len - self.evicted(prompt_len))
-            if self.moves_prompt(prompt_len)
-            else 0
-        )
+        kept = prompt_len - self.evicted(prompt_len)
+        return self.pages(kept) if self.moves_prompt(prompt_len) else 0
 
     def slots(self, prompt_len: int, positions: int) -> int:
         """The most that a request holds, from its prompt's eviction up to this many positions."""

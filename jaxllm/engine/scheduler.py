@@ -233,9 +233,8 @@ class Scheduler:
         stop = request.num_computed = min(goal, start + budget, self.kv_cache.room(request))
         self.kv_cache.allocate(request, stop)
         self.kv_cache.publish(request)
-        request.decoding = stop == (
-            prompt_len if self.limits.replays_by_decoding else request.length
-        )
+        prefill_end = prompt_len if self.limits.replays_by_decoding else request.length
+        request.decoding = stop == prefill_end
         return stop - start
 
     def _fail(self, request: Request) -> None:

@@ -85,7 +85,7 @@ def prompt_shapes(limits: Limits, rows: int, width: int | None) -> list[StepShap
 
 
 def likely_shapes(limits: Limits, shape: StepShape, requests: int, on_cpu: bool) -> list[StepShape]:
-    """The shapes that may follow this one, soonest first. Which do depends on the tokens."""
+    """The shapes that may follow this one, soonest first."""
     most = min(requests, limits.max_batch_size)
     decodes = decode_shapes(limits, most, shape.width)
     decodes = [own._replace(top_logprobs=shape.top_logprobs, half=shape.half) for own in decodes]

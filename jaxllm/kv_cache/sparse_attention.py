@@ -30,10 +30,8 @@ class SparseAttention(PagedAttention):
     def _with_query_buffers(self, q: Float[Array, "tokens q_heads d"], pools: Pools) -> Pools:
         if (buffers := pools.query_buffers) is None or self.step.buffer_index is None:
             return pools
-        flat, places = (
-            buffers.reshape(-1, *q.shape[1:]),
-            self.batch.query_buffer_mapping(buffers.shape[1]),
-        )
+        flat = buffers.reshape(-1, *q.shape[1:])
+        places = self.batch.query_buffer_mapping(buffers.shape[1])
         flat = flat.at[jnp.where(places < 0, len(flat), places)].set(
             q, mode="drop", unique_indices=True
         )

@@ -44,12 +44,11 @@ def store_pages(
     pools = [*(layer.stored_k for layer in layers), *(layer.stored_v for layer in layers)]
     pages = slot_mapping[:, 0] // layers[0].page_size
     pools = write_pages(pools, [*k, *v], pages, backend=backend)
-    return tuple(
-        _summarised(
-            dataclasses.replace(layer, stored_k=keys, stored_v=values), slot_mapping.ravel()
-        )
-        for layer, keys, values in zip(layers, pools, pools[len(layers) :], strict=False)
+    written = (
+        dataclasses.replace(layer, stored_k=pools[index], stored_v=pools[len(layers) + index])
+        for index, layer in enumerate(layers)
     )
+    return tuple(_summarised(layer, slot_mapping.ravel()) for layer in written)
 
 
 def _summarised(pools: Pools, slot_mapping: Int[Array, " tokens"]) -> Pools:

@@ -118,8 +118,7 @@ def write_pages(
         backend: That of the model's attention. Mosaic writes all the pools in one kernel where the
             shapes allow it, and otherwise XLA does it.
     """
-    on_mosaic = backend in MOSAIC and copies_pages(pools[0].shape)
-    run = implementation(
-        "kv_cache.write_pages", backend if on_mosaic else "xla", Unsupported(), *pools
-    )
-    return run(pools, new, pages)
+    arrays = pools, new, pages
+    if backend in MOSAIC and copies_pages(pools[0].shape):
+        return implementation("kv_cache.write_pages", backend, Unsupported(None), *pools)(*arrays)
+    return xla.write_pages(*arrays)

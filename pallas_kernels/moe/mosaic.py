@@ -58,7 +58,7 @@ def gather_rows(
 ) -> Float[Array, "tiles height hidden"]:
     """A block copies one row, and leaves it unwritten if its tile is not in use.
 
-    Only tiles of 128 rows use the kernel, since XLA gathers few rows just as fast.
+    Only tiles of 128 rows, which large steps have, use the kernel. XLA gathers the others.
     """
     (count, height), hidden = tiles.tokens.shape, x.shape[1]
     if height < HEIGHTS[-1] or hidden % 128:
