@@ -201,7 +201,7 @@ def checked_scales(params: Params, scales: ArrayLike | None, stored: np.dtype) -
             f"kv_scales must be positive numbers: a (key, value) pair, or one for each of the "
             f"{shape[0]} layers, not {arguments.brief(scales)}"
         )
-    return tuple(map(tuple, np.broadcast_to(table, shape).tolist()))
+    return tuple((key, value) for key, value in np.broadcast_to(table, shape).tolist())
 
 
 def query_type(model_dtype: np.dtype, cache_dtype: np.dtype) -> np.dtype:

@@ -23,6 +23,7 @@ def append(
         pools.stored_v,
         slot_mapping,
         dtype=pools.dtype,
+        norms=qkv.norms,
         scales=pools.scales,
         backend=backend,
     )

@@ -4,13 +4,12 @@ Matrices are `[outputs, inputs]`, as in Hugging Face checkpoints. The fused ones
 that a shard of the heads, or of the MLP's width, is a plain slice of one axis.
 """
 
-import dataclasses
 from collections.abc import Callable
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jaxllm.models.config import Config
 from jaxllm.models.execution import ExecutionConfig
@@ -60,35 +59,31 @@ class Attention(Block):
         residual: Hidden | None,
         attend: Callable[..., Float[Array, "*tokens q_heads d"]],
     ) -> Hidden:
-        """`attend(heads, sinks=None)` applies RoPE, and uses any cache."""
+        """`attend(heads, sinks, norms)` applies the norms and RoPE, and uses any cache."""
         config, tokens = self.config, x.shape[:-1]
         kv_heads, d = config.num_key_value_heads, config.head_dim
         group = config.num_attention_heads // kv_heads
         qkv = self.linear("qkv", kv_heads, group + 2, d, bias=config.qkv_bias)(x, norm)
         qkv = qkv.reshape(*tokens, kv_heads, group + 2, d)
-        # All rows go through the same steps, so that XLA makes one kernel of them.
-        row = jnp.arange(group + 2)[:, None]
-        if config.qk_norm:
-            qkv = jnp.where(row <= group, self._normalized(qkv, is_query=row < group), qkv)
-        if config.query_factor != 1:
-            factors = jnp.where(row < group, config.query_factor, 1)
+        norms = None
+        if config.qk_norm and config.qk_norm_across_heads:
+            q, k, v = jnp.split(qkv, [group, group + 1], axis=-2)
+            q, k = self._across_heads("q_norm", q), self._across_heads("k_norm", k)
+            qkv = jnp.concatenate([q, k, v], axis=-2)
+        elif config.qk_norm:
+            norms = self.norm("q_norm", d), self.norm("k_norm", d)
+        if config.query_factor != 1 and norms:  # the norm would undo a factor that came before it
+            gain = norms[0].gain.astype(jnp.float32) * config.query_factor
+            norms = Norm(gain, config.rms_norm_eps), norms[1]
+        elif config.query_factor != 1:
+            factors = jnp.where(jnp.arange(group + 2)[:, None] < group, config.query_factor, 1)
             qkv = (qkv.astype(jnp.float32) * factors).astype(qkv.dtype)
         out = self.linear("out", config.hidden_size, bias=config.out_bias, row_parallel=True)
         sinks = None
         if config.attention_sinks:
             sinks = self.param("sinks", nn.initializers.zeros, (kv_heads * group,))
-        return out(attend(qkv, sinks).reshape(*tokens, kv_heads * group * d), residual=residual)
-
-    def _normalized(self, qkv: Heads, is_query: Bool[Array, "group+2 1"]) -> Heads:
-        """The queries and the keys, each under their own norm. The values' rows mean nothing."""
-        rows, d = qkv.shape[-2:]
-        if self.config.qk_norm_across_heads:
-            q, k, v = jnp.split(qkv, [rows - 2, rows - 1], axis=-2)
-            q, k = self._across_heads("q_norm", q), self._across_heads("k_norm", k)
-            return jnp.concatenate([q, k, v], axis=-2)
-        q_norm, k_norm = self.norm("q_norm", d), self.norm("k_norm", d)
-        scales = jnp.where(is_query, q_norm.scale, k_norm.scale)
-        return dataclasses.replace(q_norm, scale=scales)(qkv)
+        attended = attend(qkv, sinks, norms)
+        return out(attended.reshape(*tokens, kv_heads * group * d), residual=residual)
 
     def _across_heads(
         self, name: str, x: Float[Array, "*tokens kv_heads n d"]

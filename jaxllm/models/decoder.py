@@ -23,6 +23,7 @@ from jaxllm.models.lm_head import LMHead
 from jaxllm.models.moe import MoE
 from jaxllm.models.rope import Rotation, rotations
 from jaxllm.parallel.tensor_parallel import TensorParallel
+from pallas_kernels.gemm import Norm
 
 # (heads, a layer's state) -> (the output [*tokens, q_heads, d], its new state).
 # It must be a pytree, such as a `jax.tree_util.Partial`, because each layer is jitted.
@@ -46,14 +47,18 @@ class Layer(Block):
         config, spec = self.config, self.spec
         window_left = config.window_left if spec.windowed else -1
 
-        def attend_with_state(heads: Heads | LatentHeads, sinks: Array | None = None) -> Array:
+        def attend_with_state(
+            heads: Heads | LatentHeads,
+            sinks: Array | None = None,
+            norms: tuple[Norm, Norm] | None = None,
+        ) -> Array:
             nonlocal state
             if isinstance(heads, LatentHeads):
                 interleaved = bool(config.latent and config.latent.rope_interleave)
                 out, state = attend(heads.rotated(rotate, interleaved), state)
             else:
                 options = window_left, config.attn_logit_softcapping, sinks
-                out, state = attend(FusedQKV(heads, rotate, *options), state)
+                out, state = attend(FusedQKV(heads, rotate, norms, *options), state)
             return out
 
         attention = spec.attention or (LatentAttention if spec.latent else Attention)

@@ -1,7 +1,7 @@
 """Writing to a paged cache and reading it, and the speculative rewind."""
 
 from pallas_kernels.kv_cache.append import paged_append, rope_and_append, write_pages
-from pallas_kernels.kv_cache.rope import apply_rope
+from pallas_kernels.kv_cache.rope import apply_rope, split_and_rotate
 from pallas_kernels.kv_cache.speculative import rewind
 from pallas_kernels.quantize import saturate
 from pallas_kernels.slots import gather_pages, sequence_of_rows, write_slots
@@ -14,6 +14,7 @@ __all__ = [
     "rope_and_append",
     "saturate",
     "sequence_of_rows",
+    "split_and_rotate",
     "write_pages",
     "write_slots",
 ]

@@ -13,6 +13,7 @@ from pallas_kernels import checks
 from pallas_kernels.backends import MOSAIC, Backend, Unsupported
 from pallas_kernels.checks import Scale
 from pallas_kernels.dispatch import implementation
+from pallas_kernels.gemm import Norm
 from pallas_kernels.kv_cache import xla
 from pallas_kernels.kv_cache.checks import check_new_rows, check_pools
 from pallas_kernels.kv_cache.support import copies_pages, fuses_rope
@@ -86,6 +87,7 @@ def rope_and_append(
     slot_mapping: Int[Array, " tokens"],
     *,
     dtype: np.dtype,
+    norms: tuple[Norm, Norm] | None = None,
     scales: Float32[Array, " 2"] | None = None,
     backend: Backend,
 ) -> tuple[Float[Array, "tokens q_heads d"], Pool, Pool]:
@@ -94,11 +96,12 @@ def rope_and_append(
     Args:
         qkv: For each KV head, its group's queries, then its key, then its value.
         dtype: The type of the stored values. A pool may hold them as integers of the same size.
+        norms: Those of each query and of each key, which come before RoPE.
         scales: What the keys and the values are divided by before they are stored.
         backend: That of the model's attention. Mosaic does all of this in one kernel where the
             shapes allow it, and otherwise XLA does it.
     """
-    arrays = qkv, cos, sin, k_pages, v_pages, slot_mapping
+    arrays = qkv, norms, cos, sin, k_pages, v_pages, slot_mapping
     plain = scales is None and dtype == qkv.dtype
     if backend in MOSAIC and plain and fuses_rope(qkv.shape[3], cos.shape[1]):
         return implementation("kv_cache.rope_and_append", backend, Unsupported(None), qkv)(*arrays)

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels import checks
+from pallas_kernels.gemm import Norm
 from pallas_kernels.kv_cache.checks import check_rope
 
 
@@ -29,3 +30,17 @@ def apply_rope(
     if interleaved:
         rotated = [jnp.stack(rotated, axis=-1).reshape(*x.shape[:-1], 2 * pairs)]
     return jnp.concatenate([*rotated, rest], axis=-1).astype(x.dtype)
+
+
+def split_and_rotate(
+    qkv: Float[Array, "*tokens kv_heads group+2 d"],
+    norms: tuple[Norm, Norm] | None,
+    cos: Float32[Array, "*#tokens pairs"],
+    sin: Float32[Array, "*#tokens pairs"],
+) -> tuple[Float[Array, "*tokens _ d"], ...]:
+    """The queries and the keys, after their norms and RoPE, and the values."""
+    *tokens, kv_heads, rows, d = qkv.shape
+    q, k = qkv[..., :-2, :].reshape(*tokens, kv_heads * (rows - 2), d), qkv[..., -2, :]
+    if norms:
+        q, k = norms[0](q), norms[1](k)
+    return apply_rope(q, cos, sin), apply_rope(k, cos, sin), qkv[..., -1, :]

@@ -10,7 +10,7 @@ REWIND_BYTES = 224 * 1024  # of shared memory, for one sequence's accepted rows
 
 def fuses_rope(head_dim: int, pairs: int) -> bool:
     """The kernel rotates whole heads, with an equal part of each in every thread."""
-    return head_dim % 128 == 0 and head_dim == 2 * pairs
+    return head_dim in (64, 128, 256) and head_dim == 2 * pairs
 
 
 def copies_pages(shape: tuple[int, ...]) -> bool:

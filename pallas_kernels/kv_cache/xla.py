@@ -6,13 +6,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int, Shaped
 
-from pallas_kernels.kv_cache.rope import apply_rope
+from pallas_kernels.gemm import Norm
+from pallas_kernels.kv_cache.rope import split_and_rotate
 from pallas_kernels.quantize import saturate
 from pallas_kernels.slots import Pool, pool_rows, write_slots
 
 
 def rope_and_append(
     qkv: Float[Array, "tokens kv_heads group+2 d"],
+    norms: tuple[Norm, Norm] | None,
     cos: Float32[Array, "tokens pairs"],
     sin: Float32[Array, "tokens pairs"],
     k_pages: Pool,
@@ -21,8 +23,7 @@ def rope_and_append(
     dtype: np.dtype,
     scales: Float32[Array, " 2"] | None,
 ) -> tuple[Float[Array, "tokens q_heads d"], Pool, Pool]:
-    q = apply_rope(qkv[:, :, :-2].reshape(len(qkv), -1, qkv.shape[3]), cos, sin)
-    k, v = apply_rope(qkv[:, :, -2], cos, sin), qkv[:, :, -1]
+    q, k, v = split_and_rotate(qkv, norms, cos, sin)
     if scales is not None:
         k, v = k.astype(jnp.float32) / scales[0], v.astype(jnp.float32) / scales[1]
     k_pages = write_slots(k_pages, saturate(k, dtype), slot_mapping)

@@ -53,6 +53,23 @@ def test_fp8_pools(any_backend, dtype, pool_dtype, d, page_size):
     problem.check(problem.prefill(any_backend, after=9))
 
 
+@pytest.mark.parametrize(
+    ("longest", "options"),
+    [
+        (430, {}),
+        (4500, {}),
+        (430, {"layout": "NHD", "window_left": 70, "return_lse": True, "dtype": "float16"}),
+    ],
+    ids=["widened first", "too long to widen first", "widened first, with options"],
+)
+@pytest.mark.interpreted(2)
+def test_fp8_pools_under_many_queries(backend, longest, options):
+    """The padding counts as queries. A sequence without queries needs no room."""
+    options = {"page_size": 64, "pool_dtype": "float8_e4m3fn", **options}
+    problem = Problem([17, 5000, longest, 64], [17, 0, 100, 3], (1, 1), **options)
+    problem.check(problem.prefill(backend, before=5, after=2000))
+
+
 @pytest.mark.parametrize("heads", HEADS, ids=str)
 def test_head_counts(any_backend, small, heads):
     # The interpreter takes a fraction of a second for each head of each sequence.

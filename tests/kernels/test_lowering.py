@@ -78,6 +78,11 @@ def test_fp8_pools(stored, d, page_size):
     lower_paged(pallas_kernels.paged_prefill, (300, 32, d), **options)
 
 
+@pytest.mark.slow
+def test_fp8_pools_under_many_queries():
+    lower_paged(pallas_kernels.paged_prefill, (2048, 32, 128), stored="float8_e4m3fn")
+
+
 def test_window():
     lower_paged(pallas_kernels.paged_decode, (4, 1, 32, 128), window_left=99)
     lower_paged(pallas_kernels.paged_prefill, (5, 32, 128), window_left=99)

@@ -9,6 +9,7 @@ from jaxllm.kv_cache import write
 from jaxllm.kv_cache.pools import Pools
 from jaxllm.models.fused_qkv import FusedQKV
 from jaxllm.models.rope import Rotation
+from pallas_kernels import Norm
 from pallas_kernels.kv_cache import write_pages
 
 append = jax.jit(write.append, static_argnames="backend", donate_argnames="pools")
@@ -27,9 +28,24 @@ def rotated(x, rotate):
     return np.concatenate([z.real, z.imag], axis=-1)
 
 
-@pytest.mark.parametrize(("group", "d", "dtype"), [(3, 128, "bfloat16"), (1, 256, "float16")])
-def test_only_the_named_slots_change(backend, group, d, dtype):
-    heads, shape = new_heads(5, 2, group, d, dtype), (3, 2, 16, d)
+def normalized(x, norm):
+    x = x.astype(np.float64)
+    gain = norm.scale.astype(np.float64) + norm.offset
+    return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + norm.epsilon) * gain
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "group", "d", "dtype"),
+    [
+        (2, 3, 128, "bfloat16"),
+        (8, 4, 64, "bfloat16"),
+        (2, 1, 256, "float16"),
+        (3, 2, 64, "float16"),
+    ],
+)
+@pytest.mark.interpreted(2)
+def test_only_the_named_slots_change(backend, kv_heads, group, d, dtype):
+    heads, shape = new_heads(5, kv_heads, group, d, dtype), (3, kv_heads, 16, d)
     pages, slots = np.array([2, 0, 1, 2, 3]), np.array([47, 16, -1, 0, 1])  # two have no place
     pools = Pools(jnp.full(shape, 5, dtype), jnp.full(shape, 7, dtype), None, jnp.dtype(dtype))
     q, pools = append(pools, heads, np.where(slots < 0, -1, pages * 16 + slots % 16), backend)
@@ -43,6 +59,28 @@ def test_only_the_named_slots_change(backend, group, d, dtype):
     np.testing.assert_allclose(np.asarray(q, np.float64), queries, **rounding)
     np.testing.assert_allclose(np.asarray(pools.k, np.float64), k, **rounding)
     np.testing.assert_array_equal(np.asarray(pools.v, np.float64), v)
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "group", "d", "offset"), [(4, 8, 128, 0), (8, 2, 256, 1), (1, 3, 64, 0)]
+)
+def test_the_norms_come_before_rope(backend, kv_heads, group, d, offset):
+    half, heads = jnp.dtype("float16"), new_heads(3, kv_heads, group, d, "float16")
+    scales = np.random.default_rng(1).uniform(-2, 2, (2, d))
+    norms = (
+        Norm(scales[0].astype(np.float32), 0.3, offset),
+        Norm(scales[1].astype(half), 0.1, offset),
+    )
+    pools = Pools(*(jnp.zeros((1, kv_heads, 16, d), half) for _ in "kv"), None, half)
+    q, pools = append(pools, heads._replace(norms=norms), np.arange(3), backend)
+
+    plain = heads.fused[:, :, :-2].reshape(3, -1, d), heads.fused[:, :, -2]
+    for found, x, norm in zip((q, pools.k[0, :, :3].swapaxes(0, 1)), plain, norms, strict=True):
+        expected = rotated(normalized(x, norm), heads.rotate)
+        # A backend may round between the two steps, and a pair's errors can then add up.
+        sizes = np.tile(np.hypot(*np.split(expected, 2, axis=-1)), 2)
+        assert (abs(np.asarray(found, np.float64) - expected) <= sizes * 2**-10 + 1e-6).all()
+    np.testing.assert_array_equal(pools.v[0, :, :3].swapaxes(0, 1), heads.fused[:, :, -1])
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention.mosaic.ring import Ring
+from pallas_kernels.attention.mosaic.widen import with_widened_pages
 from pallas_kernels.attention.operands import Attended, AttentionConfig, PagedKV, as_operand
 from pallas_kernels.attention.tiles import Tiles, plan_tiles
 from pallas_kernels.backends import multiprocessors
@@ -75,8 +76,8 @@ class _PrefillBuffers(NamedTuple):
     k: Ring
     v: Ring
     turn: Ref
-    out_rows: Ref  # output in plain rows, which can leave one by one
-    out_tiles: Ref | None  # faster to write, where there is room
+    # Two views of each consumer's buffer: plain rows, which can leave singly, and faster tiles.
+    out: list[Ref]
     landing: tuple[list[Ref], Ref] | None  # where fp8 keys and values arrive, and their barriers
 
 
@@ -92,7 +93,18 @@ def paged_prefill(
     *,
     interpret: bool,
 ) -> Attended:
-    (tokens, q_heads, d), keys = q.shape, keys.as_pools()
+    launch = functools.partial(_launch, q, q_starts, config, interpret)
+    return with_widened_pages(launch, q, keys.as_pools(), q_starts)
+
+
+def _launch(
+    q: Float[Array, "tokens q_heads d"],
+    q_starts: Int[Array, " batch+1"],
+    config: AttentionConfig,
+    interpret: bool,
+    keys: PagedKV,
+) -> Attended:
+    tokens, q_heads, d = q.shape
     blocks = Blocks(BLOCK if d <= 128 else BLOCK // 2, keys.page_size, keys.pages, keys.layout)
     padding = max(-tokens % TILE_ROWS, TILE - tokens)
     q = jnp.pad(as_operand(q, keys.k), ((0, padding), (0, 0), (0, 0)))
@@ -106,8 +118,9 @@ def paged_prefill(
     # A tile without keys takes one step, all of it masked, and so writes its zeros.
     steps = jnp.maximum(blocks.count(first_key, stop if config.causal else tiles.kv_len), 1)
     real = jnp.arange(len(steps)) < count
-    order = jnp.argsort(jnp.where(real, -steps, 0))
-    plan = jnp.stack([first_key, steps, *tiles], axis=1)[order]
+    places = _places(jnp.where(real, steps, 0))
+    plan = jnp.stack([first_key, steps, *tiles], axis=1)
+    plan = plan[(places == jnp.arange(len(places))[:, None]).argmax(axis=1)]
 
     out_type = [jax.ShapeDtypeStruct((len(q), q_heads, _stored_size(keys)), config.out_dtype)]
     if config.return_lse:
@@ -130,7 +143,14 @@ def paged_prefill(
     rows = jnp.arange(tokens)
     owner = jnp.searchsorted(jnp.where(real, tiles.stop, tokens), rows, side="right")
     by_tile = lse[0].reshape(len(plan), q_heads, TILE)
-    return out, by_tile[jnp.argsort(order)[owner], :, rows - tiles.row[owner]]
+    return out, by_tile[places[owner], :, rows - tiles.row[owner]]
+
+
+def _places(steps: Int[Array, " tiles"]) -> Int[Array, " tiles"]:
+    """Each tile's place, longest first. For so few, comparing all pairs is quicker than a sort."""
+    tile = jnp.arange(len(steps))
+    ahead = (steps > steps[:, None]) | ((steps == steps[:, None]) & (tile < tile[:, None]))
+    return ahead.sum(axis=1, dtype=jnp.int32)
 
 
 def _stored_size(keys: PagedKV) -> int:
@@ -147,15 +167,14 @@ def _shared(blocks: Blocks, q: Array, keys: PagedKV, config: AttentionConfig) ->
         free = plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=stages)
         return Ring(operand((stages, rows, width), q.dtype), ready, free)
 
-    strip = (CONSUMERS, ROWS, min(_stored_size(keys), STRIP))
+    strip = (ROWS, min(_stored_size(keys), STRIP)), config.out_dtype
     landing = [operand((blocks.size, width), keys.k.dtype) for width in (d, value_d)]
     return _PrefillBuffers(
-        q=ring(1, TILE, d, copied=False),
+        q=ring(1 if fp8 or d > 128 else STAGES, TILE, d, copied=False),
         k=ring(1 if fp8 and d > 192 else STAGES, blocks.size, d, copied=not fp8),
         v=ring(STAGES, blocks.size, value_d, copied=not fp8),
         turn=plgpu.Barrier(num_barriers=CONSUMERS),
-        out_rows=plgpu.SMEM(strip, config.out_dtype),
-        out_tiles=None if fp8 or d > 192 else operand(strip, config.out_dtype),
+        out=[plgpu.RefUnion(plgpu.SMEM(*strip), operand(*strip)) for _ in range(CONSUMERS)],
         landing=(landing, blocks.barriers(2)) if fp8 else None,
     )
 
@@ -206,8 +225,10 @@ def _kernel(
             lse_ref[div(job_index(lap), q_heads), job.head, warpgroup] = running.lse()
         if padding := out_ref.shape[2] - out.shape[1]:
             out = jnp.concatenate([out, softmax.zeros(padding).astype(out.dtype)], axis=1)
-        for strip, target in strips(out, out_ref):
-            _store(strip, target, shared, warpgroup, job)
+        for consumer, staging in enumerate(shared.out):
+            store = functools.partial(_store, *staging, job.tile, consumer)
+            for strip, target in strips(out, out_ref.at[:, job.head]):
+                pl.when(warpgroup == consumer)(functools.partial(store, strip, target))
 
     @pl.when(warpgroup == CONSUMERS)
     def _producer() -> None:
@@ -388,28 +409,32 @@ def _attend(
 
 
 def _store(
-    out: Float[Array, "rows d"], out_ref: Ref, shared: _PrefillBuffers, consumer: Scalar, job: _Job
+    in_rows: Ref,
+    in_tiles: Ref,
+    tile: Tiles,
+    consumer: int,
+    out: Float[Array, "rows d"],
+    out_ref: Ref,
 ) -> None:
     """Writes the rows that the tile owns: all at once, or one by one at a sequence's ends."""
-    row = pl.multiple_of(job.tile.row + consumer * ROWS, TILE_ROWS)
-    start, stop = jnp.maximum(job.tile.start, row), jnp.minimum(job.tile.stop, row + ROWS)
+    row = pl.multiple_of(tile.row + consumer * ROWS, TILE_ROWS)
+    start, stop = jnp.maximum(tile.start, row), jnp.minimum(tile.stop, row + ROWS)
 
-    def stage(buffers: Ref) -> Ref:
+    def stage(buffer: Ref) -> None:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # the job before may still be leaving
-        buffers[consumer] = out
+        buffer[...] = out
         plgpu.commit_smem()
-        return buffers.at[consumer]
 
     @pl.when(stop - start == ROWS)
     def _whole() -> None:
-        staged = stage(shared.out_rows if shared.out_tiles is None else shared.out_tiles)
-        plgpu.copy_smem_to_gmem(staged, out_ref.at[pl.ds(row, ROWS), job.head])
+        stage(in_tiles)
+        plgpu.copy_smem_to_gmem(in_tiles, out_ref.at[pl.ds(row, ROWS)])
 
     @pl.when((start < stop) & (stop - start < ROWS))
     def _part() -> None:
-        staged = stage(shared.out_rows)
+        stage(in_rows)
 
         @pl.loop(start, stop)
         def _(owned: Scalar) -> None:
-            source = staged.at[pl.ds(owned - row, 1)]
-            plgpu.copy_smem_to_gmem(source, out_ref.at[pl.ds(owned, 1), job.head])
+            source = in_rows.at[pl.ds(owned - row, 1)]
+            plgpu.copy_smem_to_gmem(source, out_ref.at[pl.ds(owned, 1)])

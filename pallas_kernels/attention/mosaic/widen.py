@@ -1,0 +1,43 @@
+"""Widens an fp8 cache's pages ahead of a long prefill.
+
+The kernel can widen each block as it arrives, but then does so for every tile of queries and every
+query head, which takes a quarter of its time.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.attention.operands import Attended, PagedKV
+from pallas_kernels.slots import sequence_of_rows
+
+FEWEST_QUERIES = 2048  # with fewer, the gain is not worth compiling the kernel twice
+SLOTS_PER_QUERY = 2  # that the widened copy has room for
+
+
+def with_widened_pages(
+    attend: Callable[[PagedKV], Attended],
+    q: Float[Array, "tokens q_heads d"],
+    keys: PagedKV,
+    q_starts: Int[Array, " batch+1"],
+) -> Attended:
+    """Hands `attend` a copy of the sequences' pages in the type of `q` if they fit, or `keys`."""
+    room = min(SLOTS_PER_QUERY * len(q) // keys.page_size, keys.table.size)
+    if keys.k.dtype.itemsize > 1 or len(q) < FEWEST_QUERIES or not room:
+        return attend(keys)
+    counts = jnp.where(q_starts[1:] > q_starts[:-1], -(-keys.lens // keys.page_size), 0)
+    starts = jnp.pad(jnp.cumsum(counts, dtype=jnp.int32), (1, 0))
+
+    def widened() -> Attended:
+        owners = sequence_of_rows(starts, room)
+        pages = keys.table.at[owners, jnp.arange(room) - starts[owners]].get(mode="clip")
+        pools = keys.k, keys.v
+        k, v = jax.tree.map(lambda x: x.take(pages, axis=0, mode="clip").astype(q.dtype), pools)
+        table = starts[:-1, None] + jnp.arange(keys.table.shape[1], dtype=jnp.int32)
+        return attend(dataclasses.replace(keys, k=k, v=v, table=table))
+
+    return lax.cond(starts[-1] <= room, widened, lambda: attend(keys))
