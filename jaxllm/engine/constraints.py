@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,7 +11,7 @@ from jaxtyping import Int32
 
 from jaxllm.engine import precompile
 from jaxllm.engine.request import Request
-from jaxllm.engine.scheduler import RowOutput
+from jaxllm.engine.row_outputs import Pass, new_tokens
 from jaxllm.models.params import Params
 from jaxllm.sampling.options import Sampling
 from jaxllm.tokenizer import Tokenizer
@@ -49,7 +49,11 @@ class Constraint:
 
 
 def compiled(params: Params, sampling: Sampling) -> Constraint | None:
-    """Raises if the constraint cannot be enforced. Its matcher is shared: advance only a copy."""
+    """Raises if the constraint cannot be enforced.
+
+    Each prompt gets a matcher of its own. Copies of one would share its lock, so that their masks
+    came one at a time, and its limit on the lexer's states.
+    """
     if (kind := sampling.constraint) is None:
         return None
     try:
@@ -58,7 +62,6 @@ def compiled(params: Params, sampling: Sampling) -> Constraint | None:
         raise ValueError(f"{kind} cannot be enforced: {str(error).strip()[:500]}") from None
 
 
-@functools.lru_cache(16)  # many requests have the same schema
 def _matcher(tokens: Any, kind: str, text: Any) -> Any:
     import llguidance
 
@@ -77,7 +80,7 @@ def _matcher(tokens: Any, kind: str, text: Any) -> Any:
 
 
 def start_masks(
-    params: Params, requests: Sequence[Request], rows: int, unreported: Iterable[RowOutput]
+    params: Params, requests: Sequence[Request], rows: int, unreported: Sequence[Pass]
 ) -> Callable[[], Int32[np.ndarray, "rows words"]]:
     """Makes them in another thread, and returns a function that waits for them."""
     make = functools.partial(_masks, params, requests, rows, unreported)
@@ -85,7 +88,7 @@ def start_masks(
 
 
 def _masks(
-    params: Params, requests: Sequence[Request], rows: int, unreported: Iterable[RowOutput]
+    params: Params, requests: Sequence[Request], rows: int, unreported: Sequence[Pass]
 ) -> Int32[np.ndarray, "rows words"]:
     """A bit for each token that each row may draw next. It cancels a request whose grammar fails.
 
@@ -93,7 +96,7 @@ def _masks(
     """
     from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 
-    newest = {row.request: row.tokens for row in unreported}
+    newest = {request: own for done in unreported for request, own in new_tokens(done).items()}
     constrained = {row: request for row, request in enumerate(requests) if request.constraint}
     for request in constrained.values():
         request.constraint.catch_up(request.output, newest.get(request, ()))

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
+
 from jaxllm.engine.request import Request
 from jaxllm.engine.scheduler import RowOutput
-from jaxllm.engine.step import StepOutput
-
-COUNTS = ("failed", "num_steps", "num_newly_computed", "num_drafted", "num_accepted")
+from jaxllm.engine.step import Counts, StepOutput
 
 
 class Pass(NamedTuple):
@@ -19,16 +20,23 @@ class Pass(NamedTuple):
     output: StepOutput
 
 
-def rows(work: dict[Request, int], scored: dict[Request, int], output: Any) -> Iterator[RowOutput]:
+def new_tokens(done: Pass) -> dict[Request, list[int]]:
+    """Only the tokens, which is much quicker than `rows`."""
+    tokens, counts = (np.asarray(x).tolist() for x in (done.output.tokens, done.output.counts))
+    each = zip(done.work, tokens, Counts(*counts).tokens, strict=False)
+    return {request: own[:count] for request, own, count in each}
+
+
+def rows(done: Pass) -> Iterator[RowOutput]:
     """Made one at a time: thousands of lists at once would set off Python's full garbage
     collection, which stalls the GPU for a good part of a second."""
-    width, packed = int(output.num_tokens.max()), 0
+    work, scored, output = done.work, done.scored, jax.tree.map(np.asarray, done.output)
+    counts = Counts(*output.counts.tolist())
+    width, packed = max(counts.tokens), 0
     tokens, logprobs = (x[:, :width].ravel().tolist() for x in (output.tokens, output.logprobs))
-    counts = output.num_tokens.tolist()
-    others = [getattr(output, name).tolist() for name in COUNTS]
-    for row, (request, count, *rest) in enumerate(zip(work, counts, *others, strict=False)):
+    for row, (request, count, failures, *rest) in enumerate(zip(work, *counts, strict=False)):
         new, k = slice(row * width, row * width + count), request.sampling.top_logprobs
-        found = RowOutput(request, tokens[new], logprobs[new], *rest)
+        found = RowOutput(request, tokens[new], logprobs[new], failures > 0, *rest)
         if k:
             found = found._replace(top_logprobs=_dicts(output.top, (row, slice(count)), k))
         if request in scored:

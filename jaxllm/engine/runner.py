@@ -1,8 +1,9 @@
 """Launches scheduled batches on the device. It alone holds the pools and the state there."""
 
+import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from jaxllm.engine.limits import Limits, power_of_two
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.request import Request
 from jaxllm.engine.row_outputs import Pass
-from jaxllm.engine.scheduler import LaunchOutput, RowOutput, SchedulerOutput
+from jaxllm.engine.scheduler import LaunchOutput, SchedulerOutput
 from jaxllm.engine.shapes import StepShape
 from jaxllm.engine.step import Caches, StepConfig, StepInputs, step
 from jaxllm.kv_cache import eviction, fork
@@ -30,8 +31,6 @@ from jaxllm.models.shards import specs, tensor_parallel
 from pallas_kernels.backends import default_device
 
 COPIES = 8  # of pages, in one call
-
-type _Rows = Callable[[], Iterator[RowOutput]]  # waits for the launch before, and gives its output
 
 
 class Runner:
@@ -55,17 +54,12 @@ class Runner:
 
     def run(self, batch: SchedulerOutput | None) -> LaunchOutput | None:
         """Launches `batch`, and only then waits for the launch before and returns its output."""
-        before = self._launched
-
-        def rows_before() -> Iterator[RowOutput]:
-            for work, scored, output in before[1] if before else ():
-                yield from row_outputs.rows(work, scored, jax.device_get(output))
-
-        self._launched = (batch, self._launch(batch, rows_before)) if batch else None
+        before, passes = self._launched or (None, [])
+        self._launched = (batch, self._launch(batch, passes)) if batch else None
         if before is None:
             return None
-        jax.block_until_ready([one.output for one in before[1]])
-        return LaunchOutput(before[0], rows_before())
+        jax.block_until_ready([one.output.tokens for one in passes])
+        return LaunchOutput(before, itertools.chain.from_iterable(map(row_outputs.rows, passes)))
 
     def set_params(self, params: Params) -> None:
         self.params = self._put(params)
@@ -99,14 +93,14 @@ class Runner:
         self._precompile(every)
         for shape in every:
             precompile.wait(self._compilations[shape])
-            self._run_step(shape, {}, 1, lambda: iter(()))
+            self._run_step(shape, {}, 1, [])
         self._state = state.updated(
             self._state, [("length", limits.max_batch_size, 0, [0])], limits
         )
         self._copy([[(0, 0)]] * len(limits.groups), [(0, 0)] * bool(limits.evict_every))
         jax.block_until_ready(self._caches)
 
-    def _launch(self, batch: SchedulerOutput, before: _Rows) -> list[Pass]:
+    def _launch(self, batch: SchedulerOutput, before: list[Pass]) -> list[Pass]:
         self.wake_up()
         if changes := list(state.changes(batch, self.limits)):
             self._state = state.updated(self._state, changes, self.limits)
@@ -125,7 +119,7 @@ class Runner:
         return passes
 
     def _pass(
-        self, batch: SchedulerOutput, work: dict[Request, int], before: _Rows, prefills: bool
+        self, batch: SchedulerOutput, work: dict[Request, int], before: list[Pass], prefills: bool
     ) -> Pass:
         """Pads `work`, which has each request's number of tokens, and runs the step on it."""
         limits, most = self.limits, min(batch.num_requests, self.limits.max_batch_size)
@@ -150,13 +144,13 @@ class Runner:
         return Pass(work, scored, jax.copy_to_host_async(output))
 
     def _run_step(
-        self, shape: StepShape, work: dict[Request, int], num_steps: int, before: _Rows
+        self, shape: StepShape, work: dict[Request, int], num_steps: int, before: list[Pass]
     ) -> Any:
         inputs = self._inputs(shape, work, num_steps)
         if not shape.half:
             return self._call_step(shape, inputs)
         # While the model is launched and runs, a thread waits for the last tokens and makes masks.
-        masks = constraints.start_masks(self.params, list(work), shape.rows, before())
+        masks = constraints.start_masks(self.params, list(work), shape.rows, before)
         try:
             inputs = inputs._replace(proposal=self._call_step(shape, inputs))
         finally:
@@ -170,20 +164,21 @@ class Runner:
         return StepInputs(indices, _padded(list(work.values()), shape.rows), None, self._processor)
 
     def _call_step(self, shape: StepShape, inputs: StepInputs) -> Any:
-        # Each array costs the host time, and a sampler needs the pools only to rewind or to evict.
-        needs_pools = shape.half != "sampler" or self._drafter or self.limits.evict_every
-        pools = self._caches if needs_pools else ()
-        pools, self._state, output = self._jitted(shape)(
-            self.params, self._drafter, pools, self._state, inputs, shape, self._config
+        """Each array that a call takes or returns costs the host time, so a half gets few."""
+        params, pools = self.params, self._caches
+        if shape.half == "sampler":  # it needs the pools only to rewind or to evict
+            params = dataclasses.replace(params, weights={})
+            pools = pools if self._drafter or self.limits.evict_every else ()
+        pools, changed, output = self._jitted(shape)(
+            params, self._drafter, pools, self._state, inputs, shape, self._config
         )
-        if needs_pools:
-            self._caches = pools
+        self._caches, self._state = pools or self._caches, changed or self._state
         return output
 
     def _jitted(self, shape: StepShape) -> Any:
         tokens = shape.tokens or shape.rows * (1 + self.limits.num_drafts)
         options = devices.compiler_options(self._device, tokens)
-        return jitted_step(tuple(options.items()), self._sharding)
+        return jitted_step(tuple(options.items()), self._sharding, shape.half != "model")
 
     def _precompile(self, wanted: list[StepShape]) -> None:
         weights, arrays = (self.params, self._drafter), (self._caches, self._state)
@@ -262,14 +257,16 @@ class Runner:
 
 @functools.cache
 def jitted_step(
-    compiler_options: tuple[tuple[str, Any], ...] = (), sharding: Sharding | None = None
+    compiler_options: tuple[tuple[str, Any], ...] = (),
+    sharding: Sharding | None = None,
+    changes_state: bool = True,
 ) -> Any:
     """With `sharding`, weights share a compilation whether or not they are committed to it."""
     return jax.jit(
         step,
         in_shardings=sharding,
         static_argnames=("shape", "config"),
-        donate_argnames=("caches", "state"),
+        donate_argnames=("caches", "state") if changes_state else "caches",
         compiler_options=dict(compiler_options),
     )
 

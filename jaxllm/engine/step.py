@@ -67,17 +67,23 @@ class StepInputs(NamedTuple):
     masks: Int[Array | np.ndarray, "rows words"] | None = None  # a bit for each token that may come
 
 
+class Counts(NamedTuple):
+    """For each request, sums over a launch's steps."""
+
+    tokens: Int[Array, " rows"]
+    failures: Int[Array, " rows"]  # 1 if the logits after those tokens are not finite
+    steps: Int[Array, " rows"]
+    newly_computed: Int[Array, " rows"]
+    drafted: Int[Array, " rows"]
+    accepted: Int[Array, " rows"]
+
+
 class StepOutput(NamedTuple):
-    """What each request has gained in a launch. The counts are sums over its steps."""
+    """What each request has gained in a launch."""
 
     tokens: Int[Array, "rows most"]
     logprobs: Float32[Array, "rows most"]
-    num_tokens: Int[Array, " rows"]
-    failed: Bool[Array, " rows"]  # the logits after those tokens are not finite
-    num_steps: Int[Array, " rows"]
-    num_newly_computed: Int[Array, " rows"]
-    num_drafted: Int[Array, " rows"]
-    num_accepted: Int[Array, " rows"]
+    counts: Int[Array, "6 rows"]  # the `Counts`, stacked, since each array costs the host time
     top: TopLogprobs | None
     prompt_scores: Scores | None = None  # of the token after each one in the packed batch
 
@@ -99,7 +105,7 @@ def step(
     inputs: StepInputs,
     shape: StepShape,
     config: StepConfig,
-) -> tuple[Caches, State, StepOutput | Proposal]:
+) -> tuple[Caches, State | None, StepOutput | Proposal]:
     prefills, indices = shape.tokens is not None, inputs.indices
     tree = NO_TREE if prefills or drafter is None else drafter.shape
     evicts = bool(config.policy and config.policy.evict_every)
@@ -138,12 +144,13 @@ def step(
         return more | (carry.steps == 0)  # the host has counted the first step already
 
     requests = jax.tree.map(lambda field: field[indices], state.requests)
-    output = _no_output(shape, 1 if prefills else MAX_STEPS * (tree.depth + 1))
+    loops = not (prefills or shape.half)
+    output = _no_output(shape, (MAX_STEPS if loops else 1) * (tree.depth + 1))
     carry = _Carry(jnp.int32(0), caches, state.tokens, requests, output)
     if shape.half == "model":
         proposal, caches = propose(carry)
-        return caches, state, proposal
-    carry = one_step(carry) if prefills or shape.half else lax.while_loop(goes_on, one_step, carry)
+        return caches, None, proposal
+    carry = lax.while_loop(goes_on, one_step, carry) if loops else one_step(carry)
     changed = {
         name: getattr(state.requests, name).at[indices].set(getattr(carry.requests, name))
         for name in ("length", "max_length", "num_computed", *["num_evicted"] * evicts)
@@ -318,13 +325,21 @@ def _advance(
 
     def reported(whole: Array, new: Array) -> Array:
         """Appends each row's `gained` entries. It gathers, since scatters share no kernel."""
-        level = jnp.arange(whole.shape[1]) - output.num_tokens[:, None]
+        level = jnp.arange(whole.shape[1]) - Counts(*output.counts).tokens[:, None]
         level = level.reshape(level.shape + (1,) * (new.ndim - 2))
         is_new = (level >= 0) & (level < jnp.expand_dims(gained, range(1, new.ndim)))
         return jnp.where(is_new, jnp.take_along_axis(new, level, axis=1, mode="clip"), whole)
 
     columns = jnp.where(kept, requests.length[:, None] + levels, carry.tokens.shape[1])
     length = requests.length + gained
+    added = Counts(
+        tokens=gained,
+        failures=(reached & ~finite).any(axis=1),
+        steps=live,
+        newly_computed=computed,
+        drafted=jnp.where(draws, drafted, 0),
+        accepted=jnp.minimum(accepted_drafts, gained),
+    )
     return _Carry(
         steps=carry.steps + 1,
         caches=carry.caches,
@@ -338,12 +353,7 @@ def _advance(
             tokens=reported(output.tokens, drawn.tokens),
             logprobs=reported(output.logprobs, drawn.logprobs),
             top=jax.tree.map(reported, output.top, drawn.top),
-            num_tokens=output.num_tokens + gained,
-            failed=output.failed | (reached & ~finite).any(axis=1),
-            num_steps=output.num_steps + live,
-            num_newly_computed=output.num_newly_computed + computed,
-            num_drafted=output.num_drafted + jnp.where(draws, drafted, 0),
-            num_accepted=output.num_accepted + jnp.minimum(accepted_drafts, gained),
+            counts=output.counts + jnp.stack(added, dtype=jnp.int32),
         ),
     )
 
@@ -392,8 +402,8 @@ def _sparse(
 
 
 def _no_output(shape: StepShape, most: int) -> StepOutput:
-    tokens, count = jnp.zeros((shape.rows, most), jnp.int32), jnp.zeros(shape.rows, jnp.int32)
+    tokens = jnp.zeros((shape.rows, most), jnp.int32)
     each = jnp.zeros((*tokens.shape, shape.top_logprobs), jnp.int32)
     top = TopLogprobs(each.astype(jnp.float32), each) if shape.top_logprobs else None
-    counts = count, count.astype(bool), count, count, count, count
-    return StepOutput(tokens, tokens.astype(jnp.float32), *counts, top)
+    counts = jnp.zeros((len(Counts._fields), shape.rows), jnp.int32)
+    return StepOutput(tokens, tokens.astype(jnp.float32), counts, top)
