@@ -5,23 +5,25 @@ python benchmarks/attention.py [--page-size 64] [--only decode|prefill]
 
 import argparse
 import functools
-import statistics
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src.cudnn.fused_attention_stablehlo import MaskType, paged_attention
-from jax.experimental.mosaic.gpu import profiler
 from jaxtyping import Array, Float, Int
 
 import pallas_kernels
 from jaxllm.evaluation import ceilings
+from jaxllm.evaluation.profile import seconds_by_kind
 
 Q_HEADS, KV_HEADS, D = 32, 8, 128
 DECODE = [(64, 4096), (256, 1024), (1, 32768)]
 PREFILL = [(4, 2048), (1, 8192), (1, 32768)]
+CALLS = 20
 TOLERANCE = 0.01  # relative, against float32
 
 decode = functools.partial(pallas_kernels.paged_decode, backend="mosaic")
@@ -68,11 +70,19 @@ def check(out: Any, rows: Any, expected: np.ndarray) -> None:
 def seconds(
     run: Callable[..., Array], args: tuple[Any, ...], rows: Any, expected: np.ndarray
 ) -> float:
-    """Checks the given rows of the result, then takes the median time of all its kernels."""
+    """Checks the given rows of the result, then takes the mean time for which a kernel runs.
+
+    Kernels start before those ahead of them end, so the sum of their times would be too long.
+    """
     run = jax.jit(run)
     check(run(*args), rows, expected)
-    _, milliseconds = profiler.Cupti(finalize=False).measure(run, iterations=20)(*args)
-    return statistics.median(milliseconds) / 1e3
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder):
+            for _ in range(CALLS):
+                jax.block_until_ready(run(*args))
+        (file,) = Path(folder).rglob("*.xplane.pb")
+        kinds = seconds_by_kind(jax.profiler.ProfileData.from_file(str(file)))
+    return (sum(kinds.values()) - kinds["gaps"]) / CALLS
 
 
 def cudnn_decode(q: Array, k: Array, v: Array, table: Array, lens: Array) -> Array:

@@ -13,6 +13,7 @@ from pallas_kernels.gemm.weight import QuantizedWeight, Weight
 FEWEST_WEIGHTS = 2**22  # in a smaller matmul, starting a kernel takes longer than the reading
 QUANTIZED_ROWS = 256  # beyond them, it pays to widen the whole matrix once
 GROUP_SIZES = (32, 64, 128)
+GATED_ROWS = 128  # of a tile of `gated_matmul`
 
 
 def matmul_tiles(outputs: int, gated: bool) -> tuple[int, int]:
@@ -25,11 +26,31 @@ def matmul_tiles(outputs: int, gated: bool) -> tuple[int, int]:
     return -(-results // width), width
 
 
+def gated_width(rows: int, results: int) -> int:
+    """The width of `gated_matmul`'s tiles that ends soonest, or 0 if none divides the results."""
+
+    def time(width: int) -> int:
+        """The waves of tiles, times what a tile takes. Starting one costs about 8 columns."""
+        return -(-rows // GATED_ROWS * results // (width * multiprocessors())) * (width + 8)
+
+    return min((width for width in (128, 112, 96) if results % width == 0), key=time, default=0)
+
+
+def is_large_and_gated(x: Float[Array, "rows inputs"], weight: Array, fused: Fused) -> bool:
+    """Whether `gated_matmul` serves the call."""
+    tiled = len(x) % GATED_ROWS == 0 and gated_width(len(x), len(weight) // 2) > 0
+    return tiled and fused.gated and fused.bias is None
+
+
 def kernel_is_faster(x: Float[Array, "rows inputs"], weight: Weight, fused: Fused) -> bool:
     if math.prod(weight.shape) < FEWEST_WEIGHTS:
         return False
     if isinstance(weight, QuantizedWeight):
         return weight.round_activations or len(x) <= QUANTIZED_ROWS
+    if is_large_and_gated(x, weight, fused):
+        results = len(weight) // 2
+        waves = len(x) // GATED_ROWS * results / gated_width(len(x), results) / multiprocessors()
+        return waves >= 0.85 * math.ceil(waves)
     count, _ = matmul_tiles(len(weight), fused.gated)
     return 0.7 <= count / multiprocessors() <= 1
 
@@ -48,7 +69,7 @@ def unsupported_reason(
     if {weight.dtype, out_dtype} != {x.dtype}:
         return f"everything must have the type of x, {x.dtype}"
     return (
-        unsupported_rows_or_fused(x, fused)
+        (None if is_large_and_gated(x, weight, fused) else unsupported_rows_or_fused(x, fused))
         or unsupported_type(x.dtype)
         or _unsupported_sizes(weight, 32 if fused.gated else 16, 64)
     )

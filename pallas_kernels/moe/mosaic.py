@@ -26,7 +26,7 @@ from pallas_kernels.gemm.mosaic.dequantize import dequantize, in_unpacked_order
 from pallas_kernels.gemm.weight import QuantizedWeight, Weight
 from pallas_kernels.moe.gate import Gate
 from pallas_kernels.moe.tiles import HEIGHTS, Tiles
-from pallas_kernels.mosaic.launch import launch_options
+from pallas_kernels.mosaic.launch import make_kernel
 from pallas_kernels.mosaic.pages import Ref, Scalar, div, operand, rem
 from pallas_kernels.mosaic.softmax import ROWS, load_column, scale_rows
 
@@ -72,12 +72,13 @@ def gather_rows(
         def _in_use() -> None:
             out_ref[tile, row] = x_ref[token]
 
-    return plgpu.kernel(
+    return make_kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct((count, height, hidden), x.dtype),
         grid=(count, height),
         grid_names=("tile", "row"),
-        **launch_options("gather_rows", interpret),
+        name="gather_rows",
+        interpret=interpret,
     )(x, tiles.tokens, tiles.experts)
 
 
@@ -107,12 +108,13 @@ def grouped_matmul(
     groups = pl.cdiv(block, group_size) if group_size else 0
     stage_bytes = (parts * ROWS + height) * block * 2
     stages = min(MOST_STAGES, STAGE_BYTES // stage_bytes, inputs // block)
-    return plgpu.kernel(
+    return make_kernel(
         functools.partial(_kernel, _Plan(gate, parts, block, groups, stages, interpret)),
         out_type=jax.ShapeDtypeStruct((tiles, height, outputs), x.dtype),
         grid=(tiles * outputs // (ROWS if gate else parts * ROWS),),
         grid_names=("block",),
-        **launch_options("grouped_matmul", interpret),
+        name="grouped_matmul",
+        interpret=interpret,
     )(x, matrix, experts)
 
 

@@ -1,11 +1,15 @@
 """Sorts the tokens by expert, into tiles of equal height that each belong to one expert."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 HEIGHTS = (8, 16, 32, 64, 128)
+RUN = 512  # choices that are compared with each other, which takes less time than a sort
+
+_sum = functools.partial(jnp.sum, dtype=jnp.int32)  # also in 64-bit mode
 
 
 class Tiles(NamedTuple):
@@ -23,25 +27,26 @@ def plan_tiles(chosen: Int[Array, "tokens k"], num_experts: int) -> Tiles:
         rows = jnp.arange(k, dtype=jnp.int32) * HEIGHTS[0]
         return Tiles(chosen[0], jnp.zeros((k, HEIGHTS[0]), jnp.int32), rows[None])
 
-    def running_sum(x: Int[Array, " experts"]) -> Int[Array, " experts"]:
-        return jnp.cumsum(x, dtype=jnp.int32) - x
+    count, experts = min(RUN, chosen.size), jnp.arange(num_experts)
+    runs = jnp.pad(chosen.ravel(), (0, -chosen.size % count), constant_values=-1).reshape(-1, count)
+    loads = _sum(runs[:, None] == experts[:, None], axis=2)  # of each expert in each run
+    own_tiles = -(-_sum(loads, axis=0) // height)
+    first_tiles = _sum(jnp.where(experts < experts[:, None], own_tiles, 0), axis=1)
 
-    flat = jnp.where(chosen < 0, num_experts, chosen).ravel()
-    order = jnp.argsort(flat, stable=True).astype(jnp.int32)
-    counts = (flat[:, None] == jnp.arange(num_experts)).sum(axis=0, dtype=jnp.int32)
-    own_tiles = -(-counts // height)
-    first_tiles = running_sum(own_tiles)
-    padding_before = first_tiles * height - running_sum(counts)
+    # A choice's row follows those of its expert from the runs before, and from earlier in its own.
+    first_rows = first_tiles * height + jnp.cumsum(loads, axis=0, dtype=jnp.int32) - loads
+    earlier = (runs[:, None] == runs[:, :, None]) & jnp.tri(count, k=-1, dtype=bool)
+    rows = jnp.take_along_axis(first_rows, runs, axis=1, mode="clip") + _sum(earlier, axis=2)
 
     # At worst, each expert in use pads its last tile by all rows but one.
-    most = (len(flat) + min(num_experts, len(flat)) * (height - 1)) // height
+    most = (chosen.size + min(num_experts, chosen.size) * (height - 1)) // height
     tile = jnp.arange(most, dtype=jnp.int32)
-    owners = (first_tiles <= tile[:, None]).sum(axis=1, dtype=jnp.int32) - 1
-    # Which of the sorted choices each row holds, and where each choice stands among them.
-    places = (tile * height - padding_before[owners])[:, None] + jnp.arange(height)
-    sorted_places = jnp.zeros_like(order).at[order].set(jnp.arange(len(flat), dtype=jnp.int32))
+    owners = _sum(first_tiles <= tile[:, None], axis=1) - 1
+    targets = jnp.where(runs < 0, most * height, rows).ravel()
+    sources = jnp.arange(runs.size, dtype=jnp.int32) // k
+    held = jnp.zeros(most * height, jnp.int32).at[targets].set(sources, mode="drop")
     return Tiles(
-        experts=jnp.where(tile < own_tiles.sum(), owners, -1),
-        tokens=order.take(places, mode="clip") // k,
-        rows=(sorted_places + padding_before.take(flat, mode="clip")).reshape(tokens, k),
+        experts=jnp.where(tile < _sum(own_tiles), owners, -1),
+        tokens=held.reshape(most, height),
+        rows=rows.ravel()[: chosen.size].reshape(tokens, k),
     )

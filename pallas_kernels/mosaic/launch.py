@@ -32,13 +32,38 @@ def indivisible(function: Callable[..., Any]) -> Callable[..., Any]:
     return whole
 
 
-def launch_options(
-    name: str, interpret: bool, reduces_across_warps: bool = False
-) -> dict[str, Any]:
-    """A reduction along a row stays within a warp, and needs no scratch."""
+def make_kernel(
+    body: Callable[..., None],
+    *,
+    name: str,
+    interpret: bool,
+    prefetch: Callable[..., None] | None = None,
+    reduces_across_warps: bool = False,
+    **options: Any,
+) -> Callable[..., Any]:
+    """`plgpu.kernel`, with a programmatic dependent launch.
+
+    The blocks start while the kernel before them still runs, and wait until it has ended and its
+    writes can be seen. Every kernel waits so, and then none ends before those ahead of it.
+
+    Args:
+        prefetch: Is called before that wait, with the arguments of `body`. It may only bring data
+            into L2, which stays right even if the kernel before changes them.
+        reduces_across_warps: A reduction along a row stays within a warp, and needs no scratch.
+    """
+
+    def started_early(*refs: Any, **named: Any) -> None:
+        plgpu.griddepcontrol_launch_dependents()
+        if prefetch:
+            prefetch(*refs, **named)
+        plgpu.griddepcontrol_wait()
+        body(*refs, **named)
+
     scratch = 2048 if reduces_across_warps else 0
-    return {
-        "kernel_name": name,
-        "compiler_params": plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=scratch),
-        "interpret": plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
-    }
+    return plgpu.kernel(
+        body if interpret else started_early,  # the interpreter runs one kernel at a time
+        kernel_name=name,
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=scratch),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        **options,
+    )

@@ -95,10 +95,11 @@ class Blocks:
     page_size: int
     pages: int
     layout: str = "HND"
+    longest_run: int = 0  # if not the block's size
 
     @property
     def run(self) -> int:
-        return math.gcd(self.size, self.page_size)
+        return math.gcd(self.size, self.page_size, self.longest_run)
 
     @property
     def tiled(self) -> bool:

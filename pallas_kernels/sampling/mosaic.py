@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float32
 
-from pallas_kernels.mosaic.launch import launch_options
+from pallas_kernels.mosaic.launch import make_kernel
 from pallas_kernels.mosaic.pages import Ref, Scalar
 
 WORKERS = 8
@@ -40,7 +40,7 @@ def thresholds(
     whole = 0 if n % 4 else n // LAP * LAP
     rest = jnp.pad(values[:, whole:], ((0, 0), (0, -n % LAP)))
     parts = [values] * (whole > 0) + [rest] * (whole < n)
-    found = plgpu.kernel(
+    found = make_kernel(
         _kernel,
         out_type=jax.ShapeDtypeStruct((rows,), jnp.int32),
         scratch_types=[
@@ -52,7 +52,9 @@ def thresholds(
         grid_names=("row",),
         num_threads=WORKERS,
         thread_name="worker",
-        **launch_options("thresholds", interpret, reduces_across_warps=True),
+        name="thresholds",
+        interpret=interpret,
+        reduces_across_warps=True,
     )(parts, target, by_count.astype(jnp.float32)[None])
     return lax.bitcast_convert_type(found, jnp.float32)
 

@@ -125,6 +125,24 @@ def test_steps(backend, steps, format):
     check(backend, *problem(3 if "gated" in steps else 24, 64, 640, steps, format=format))
 
 
+@pytest.mark.parametrize(
+    ("rows", "results", "steps", "dtype"),
+    [
+        (256, 224, ("norm", "gated", "gemma"), "bfloat16"),
+        (128, 96, ("gated", "residual"), "float16"),
+        (128, 128, ("gated",), "bfloat16"),
+    ],
+)
+def test_a_gate_on_many_rows(backend, rows, results, steps, dtype):
+    check(backend, *problem(rows, 2 * results, 320, steps, dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "results"), [(512, 14336), (2304, 8192), (4096, 2880)])
+def test_a_gate_on_several_tiles_for_each_block(rows, results):
+    check("mosaic", *problem(rows, 2 * results, 1024, ("norm", "gated")))
+
+
 @pytest.mark.parametrize("format", list(FORMATS)[2:])
 @pytest.mark.parametrize(
     ("rows", "steps", "dtype"), [(24, STEPS[1], "bfloat16"), (3, STEPS[4], "float16")]
@@ -290,6 +308,11 @@ def test_large_matmuls_of_few_rows_lower_to_a_kernel(rows, shape, format, dtype)
     assert uses_a_kernel(rows, *shape, format, dtype)
 
 
+@pytest.mark.parametrize("rows", [128, 8192])
+def test_a_large_gated_matmul_lowers_to_a_kernel(rows):
+    assert uses_a_kernel(rows, *LLAMA[2])
+
+
 def test_an_h100_pcie_uses_the_kernel_too(monkeypatch):
     card = types.SimpleNamespace(platform="gpu", compute_capability="9.0", core_count=114)
     monkeypatch.setattr(backends, "default_device", lambda: card)
@@ -299,6 +322,7 @@ def test_an_h100_pcie_uses_the_kernel_too(monkeypatch):
 def test_other_matmuls_are_left_to_xla():
     assert not any(uses_a_kernel(rows, 4096, 4096) for rows in (20, 128))
     assert not uses_a_kernel(64, 1024, 1024) and not uses_a_kernel(512, 4096, 4096, format="fp8")
+    assert not uses_a_kernel(192, *LLAMA[2]) and not uses_a_kernel(128, 4096, 4096, ("gated",))
     assert not uses_a_kernel(64, 4096, 4096, dtype="float32")
     assert not uses_a_kernel(64, 4096, 4096, backend="triton")
 

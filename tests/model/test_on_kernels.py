@@ -60,11 +60,11 @@ def kernels_in(*args):
     return {re.match(r"\w+?(?=(_\d+)?\()", f)[0] for f in functions if "@mosaic_gpu" in f}
 
 
-@pytest.mark.parametrize(("tokens", "own"), [(None, "matmul"), (512, "paged_prefill")])
+@pytest.mark.parametrize(("tokens", "own"), [(None, set()), (512, {"paged_prefill"})])
 @pytest.mark.slow
 def test_a_whole_step_lowers_for_cuda(tokens, own):
     args = abstract_step(jaxllm.Config.named("llama-3.1-8b"), 256, 8, tokens)
-    assert kernels_in(*args) == {own, "paged_decode", "rope_and_append", "thresholds"}
+    assert kernels_in(*args) == {*own, "matmul", "paged_decode", "rope_and_append", "thresholds"}
 
 
 @pytest.mark.parametrize("tokens", [models.slow(None), models.exhaustive(512)])

@@ -1,13 +1,17 @@
 """Split-KV paged decode, with one warpgroup for each thread block of the grid in `splits.py`.
 
-The warpgroup keeps `STAGES` blocks in flight. It waits on a stage's barrier before reading the
-stage, and refills the stage only after the wgmma that read it has finished, so no barrier is
-needed in the other direction. A block of fp8, or of pages too short for the layout that wgmma
-reads, is first unpacked into a buffer of its own. That happens while the other matmul runs: a
-block's values during its scores, and the next block's keys during its weighing.
+The warpgroup keeps two blocks in flight, or one if only then two thread blocks fit in a
+multiprocessor. Keys and values have their own stages and barriers. The warpgroup waits on a barrier
+before reading its stage, and refills the stage only after the wgmma that read it has finished, so
+no barrier is needed in the other direction.
+
+A block of fp8, or of pages too short for the layout that wgmma reads, is first unpacked into a
+buffer of its own. That happens while the other matmul runs: a block's values during its scores, and
+the next block's keys during its weighing.
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +24,9 @@ from pallas_kernels.attention.mosaic.splits import AXES, BLOCK, Plan, Split, Wor
 from pallas_kernels.attention.operands import Attended, AttentionConfig, PagedKV
 from pallas_kernels.masks import Tree
 from pallas_kernels.mosaic import softmax
-from pallas_kernels.mosaic.launch import RESIDENT, launch_options
+from pallas_kernels.mosaic.launch import RESIDENT, make_kernel
 from pallas_kernels.mosaic.pages import (
+    Blocks,
     Ref,
     Scalar,
     clear_tail,
@@ -32,9 +37,8 @@ from pallas_kernels.mosaic.pages import (
 )
 from pallas_kernels.mosaic.softmax import ROWS, Softmax
 
-STAGES = 2
-
 type _State = tuple[Softmax, Float[Array, "rows d"]]
+type _Source = tuple[Ref, Ref, Ref]  # a pool, the stages that it fills, and their barriers
 
 
 @jax.jit(static_argnames=("interpret", "splits"))
@@ -48,19 +52,21 @@ def paged_decode(
     splits: int | None = None,
 ) -> Attended:
     def launch(plan: Plan, work: Work) -> list[Array]:
-        return plgpu.kernel(
-            functools.partial(_kernel, plan),
+        return make_kernel(
+            functools.partial(_kernel, plan, stages),
             out_type=plan.out_types(plan.height, keys.value_size),
             grid=plan.grid,
             grid_names=AXES,
-            **launch_options("paged_decode", interpret),
+            name="paged_decode",
+            interpret=interpret,
         )(work)
 
-    resident = RESIDENT if q.shape[3] <= 128 else 1
+    unpacks = Blocks(BLOCK, keys.page_size, keys.pages).needs_unpacking(keys.k)
+    stages, resident = (2, RESIDENT) if q.shape[3] <= 128 else (2, 1) if unpacks else (1, RESIDENT)
     return decode_in_splits(launch, q, keys, tree, config, resident, splits, interpret)
 
 
-def _kernel(plan: Plan, work: Work, out_ref: Ref, lse_ref: Ref = None) -> None:
+def _kernel(plan: Plan, stages: int, work: Work, out_ref: Ref, lse_ref: Ref = None) -> None:
     split, blocks, k_ref, v_ref = Split(plan, work), plan.blocks, work.keys.k, work.keys.v
     d, steps = out_ref.shape[-1], split.steps
 
@@ -72,48 +78,50 @@ def _kernel(plan: Plan, work: Work, out_ref: Ref, lse_ref: Ref = None) -> None:
             if unpacked:
                 unpack(ring.at[stage], into, blocks.tiled)
 
-        def fetch(runs: list[tuple[Scalar, Scalar]], stage: Scalar | int) -> None:
-            blocks.fetch(k_ref, split.head, runs, k.at[stage], k_ready.at[stage])
-            blocks.fetch(v_ref, split.head, runs, v.at[stage], v_ready.at[stage])
+        def fetch(step: Scalar | int, runs: list[tuple[Scalar, Scalar]], *sources: _Source) -> None:
+            @pl.when(step < steps)
+            def _() -> None:
+                stage = rem(jnp.int32(step), stages)
+                for pool, ring, ready in sources:
+                    blocks.fetch(pool, split.head, runs, ring.at[stage], ready.at[stage])
 
+        of_keys, of_values = (k_ref, k, k_ready), (v_ref, v, v_ready)
         split.fetch_queries(q, q_ready)
-        for stage, runs in enumerate([split.locate(step) for step in range(STAGES)]):
-            pl.when(stage < steps)(functools.partial(fetch, runs, stage))
+        for step, runs in enumerate([split.locate(step) for step in range(stages)]):
+            fetch(step, runs, of_keys, of_values)
         plgpu.barrier_wait(q_ready)
 
         def unpack_keys(step: Scalar) -> None:
-            pl.when(step < steps)(lambda: acquire(k, k_ready, rem(step, STAGES), unpacked[0]))
+            pl.when(step < steps)(lambda: acquire(k, k_ready, rem(step, stages), unpacked[0]))
 
         def fold(step: Scalar, state: _State) -> _State:
             running, out = state
-            stage = rem(step, STAGES)
-            upcoming = split.locate(step + STAGES)  # early, so that the wait hides the lookup
+            stage = rem(step, stages)
+            upcoming = split.locate(step + stages)  # early, so that the wait hides the lookup
+            refill = functools.partial(fetch, step + stages, upcoming)
             keys, values = unpacked or (k.at[stage], v.at[stage])
-            if not unpacked:
-                plgpu.barrier_wait(k_ready.at[stage])
 
-            def score(acc: Ref) -> Float[Array, "rows block"]:
-                plgpu.wgmma(acc, q, keys.transpose((1, 0)))
-                acquire(v, v_ready, stage, values)  # while the matmul runs
+            def take_values() -> None:
+                acquire(v, v_ready, stage, values)
                 clear_tail(values, split.live(step))
-                return acc[...]
-
-            def refill() -> None:
-                pl.when(step + STAGES < steps)(functools.partial(fetch, upcoming, stage))
 
             def look_ahead() -> None:
-                refill()
+                refill(of_keys, of_values)
                 unpack_keys(step + 1)
 
-            scores = pl.run_scoped(score, plgpu.ACC((ROWS, BLOCK), jnp.float32))
-            scores = _masked(split, split.biased(scores, step), step)
-            running, weights, rescale = running.add(scores, split.scale)
+            def add(scores: Float[Array, "rows block"]) -> tuple[Softmax, Array, Array]:
+                return running.add(_masked(split, split.biased(scores, step), step), split.scale)
+
             if unpacked:
-                return running, softmax.accumulate_values(
-                    out, rescale, weights, values, meanwhile=look_ahead
-                )
+                running, weights, rescale = add(_scores(q, keys, meanwhile=take_values))
+                return running, softmax.accumulate_values(out, rescale, weights, values, look_ahead)
+            plgpu.barrier_wait(k_ready.at[stage])
+            scores = _scores(q, keys)
+            refill(of_keys)
+            running, weights, rescale = add(scores)
+            take_values()
             out = softmax.accumulate_values(out, rescale, weights, values)
-            refill()
+            refill(of_values)
             return running, out
 
         if unpacked:
@@ -123,11 +131,11 @@ def _kernel(plan: Plan, work: Work, out_ref: Ref, lse_ref: Ref = None) -> None:
     running, out = pl.run_scoped(
         attend,
         operand((ROWS, d), work.q.dtype),
-        blocks.ring(STAGES, k_ref),
-        blocks.ring(STAGES, v_ref),
+        blocks.ring(stages, k_ref),
+        blocks.ring(stages, v_ref),
         plgpu.Barrier(),
-        blocks.barriers(STAGES),
-        blocks.barriers(STAGES),
+        blocks.barriers(stages),
+        blocks.barriers(stages),
         *[operand((BLOCK, d), work.q.dtype)] * (2 if blocks.needs_unpacking(k_ref) else 0),
     )
 
@@ -144,6 +152,17 @@ def _kernel(plan: Plan, work: Work, out_ref: Ref, lse_ref: Ref = None) -> None:
         plgpu.wait_smem_to_gmem(0)
 
     pl.run_scoped(store, *(plgpu.SMEM(strip.shape, strip.dtype) for strip, _ in parts))
+
+
+def _scores(
+    q: Ref, keys: Ref, meanwhile: Callable[[], None] = lambda: None
+) -> Float[Array, "rows block"]:
+    def matmul(acc: Ref) -> Float[Array, "rows block"]:
+        plgpu.wgmma(acc, q, keys.transpose((1, 0)))
+        meanwhile()
+        return acc[...]
+
+    return pl.run_scoped(matmul, plgpu.ACC((ROWS, BLOCK), jnp.float32))
 
 
 def _masked(

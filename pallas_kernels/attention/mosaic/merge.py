@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.mosaic.launch import launch_options
+from pallas_kernels.mosaic.launch import make_kernel
 from pallas_kernels.mosaic.pages import Ref, Scalar, div, rem
 
 THREADS = 128
@@ -34,12 +34,13 @@ def merge_splits(
     interpret: bool,
 ) -> Float[Array, "batch heads tiles height d"]:
     batch, splits, heads, tiles, _, d = outs.shape
-    kernel = plgpu.kernel(
+    kernel = make_kernel(
         functools.partial(_kernel, d),
         out_type=jax.ShapeDtypeStruct((batch, heads * tiles, height * d), dtype),
         grid=(batch, heads * tiles * height * d // math.lcm(d, THREADS)),
         grid_names=("sequence", "run"),
-        **launch_options("paged_decode_merge", interpret),
+        name="paged_decode_merge",
+        interpret=interpret,
     )
     merged = kernel(*(x.reshape(batch, splits, heads * tiles, -1) for x in (outs, lses)))
     return merged.reshape(batch, heads, tiles, height, d)

@@ -24,13 +24,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from pallas_kernels.attention.mosaic.ring import Ring
 from pallas_kernels.attention.mosaic.splits import AXES, BLOCK, Plan, Split, Work, decode_in_splits
 from pallas_kernels.attention.operands import Attended, AttentionConfig, PagedKV
 from pallas_kernels.masks import Tree
 from pallas_kernels.mosaic import softmax
-from pallas_kernels.mosaic.launch import launch_options
+from pallas_kernels.mosaic.launch import make_kernel
 from pallas_kernels.mosaic.pages import Ref, Scalar, clear_tail, is_fp8, operand, rem, unpack
+from pallas_kernels.mosaic.ring import Ring
 from pallas_kernels.mosaic.softmax import ROWS, Softmax
 
 CONSUMERS = 2
@@ -73,7 +73,7 @@ def mla_decode(
             landed=blocks.barriers(STAGES if fp8 else 1),
             landing=blocks.ring(STAGES, work.keys.k) if fp8 else None,
         )
-        return plgpu.kernel(
+        return make_kernel(
             functools.partial(_kernel, plan),
             # No room is left to stage the output, and only 32-bit values leave registers well.
             out_type=plan._replace(out_dtype=jnp.float32).out_types(ROWS, keys.value_size),
@@ -82,7 +82,8 @@ def mla_decode(
             grid_names=AXES,
             num_threads=CONSUMERS + 1,
             thread_name="warpgroup",
-            **launch_options("mla_decode", interpret),
+            name="mla_decode",
+            interpret=interpret,
         )(work)
 
     return decode_in_splits(

@@ -31,14 +31,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.attention.mosaic.ring import Ring
 from pallas_kernels.attention.mosaic.widen import with_widened_pages
 from pallas_kernels.attention.operands import Attended, AttentionConfig, PagedKV, as_operand
 from pallas_kernels.attention.tiles import Tiles, plan_tiles
 from pallas_kernels.backends import multiprocessors
 from pallas_kernels.masks import first_visible
 from pallas_kernels.mosaic import softmax
-from pallas_kernels.mosaic.launch import launch_options
+from pallas_kernels.mosaic.launch import make_kernel
 from pallas_kernels.mosaic.pages import (
     STRIP,
     TILE_ROWS,
@@ -54,6 +53,7 @@ from pallas_kernels.mosaic.pages import (
     strips,
     unpack,
 )
+from pallas_kernels.mosaic.ring import Ring
 from pallas_kernels.mosaic.softmax import ROWS, Softmax
 
 CONSUMERS = 2
@@ -127,7 +127,7 @@ def _launch(
         out_type.append(jax.ShapeDtypeStruct((len(plan), q_heads, CONSUMERS, ROWS), jnp.float32))
     # The interpreter mistakes the register references of two blocks for one, and reports a race.
     grid = 1 if interpret else min(multiprocessors(), len(plan) * q_heads)
-    out, *lse = plgpu.kernel(
+    out, *lse = make_kernel(
         functools.partial(_kernel, blocks, grid),
         out_type=out_type,
         scratch_types={"shared": _shared(blocks, q, keys, config)},
@@ -135,7 +135,8 @@ def _launch(
         grid_names=("block",),
         num_threads=CONSUMERS + 1,
         thread_name="warpgroup",
-        **launch_options("paged_prefill", interpret),
+        name="paged_prefill",
+        interpret=interpret,
     )(q, keys, config, plan, count[None])
     out = out[:tokens, :, : keys.value_size]
     if not lse:
@@ -226,7 +227,7 @@ def _kernel(
         if padding := out_ref.shape[2] - out.shape[1]:
             out = jnp.concatenate([out, softmax.zeros(padding).astype(out.dtype)], axis=1)
         for consumer, staging in enumerate(shared.out):
-            store = functools.partial(_store, *staging, job.tile, consumer)
+            store = functools.partial(_store, staging, job.tile, consumer)
             for strip, target in strips(out, out_ref.at[:, job.head]):
                 pl.when(warpgroup == consumer)(functools.partial(store, strip, target))
 
@@ -409,15 +410,10 @@ def _attend(
 
 
 def _store(
-    in_rows: Ref,
-    in_tiles: Ref,
-    tile: Tiles,
-    consumer: int,
-    out: Float[Array, "rows d"],
-    out_ref: Ref,
+    staging: Ref, tile: Tiles, consumer: int, out: Float[Array, "rows d"], out_ref: Ref
 ) -> None:
     """Writes the rows that the tile owns: all at once, or one by one at a sequence's ends."""
-    row = pl.multiple_of(tile.row + consumer * ROWS, TILE_ROWS)
+    (in_rows, in_tiles), row = staging, pl.multiple_of(tile.row + consumer * ROWS, TILE_ROWS)
     start, stop = jnp.maximum(tile.start, row), jnp.minimum(tile.stop, row + ROWS)
 
     def stage(buffer: Ref) -> None:

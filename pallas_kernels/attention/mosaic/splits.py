@@ -87,7 +87,9 @@ def decode_in_splits(
     (batch, q_len, q_heads, d), kv_heads = q.shape, keys.heads
     group = q_heads // kv_heads
     tiles = pl.cdiv(q_len * group, ROWS)
-    blocks, spans, places = Blocks(BLOCK, keys.page_size, keys.pages, keys.layout), None, None
+    # Shorter copies read less past a sequence's ends. They pay where reading alone sets the pace.
+    run = BLOCK // 2 if keys.v is not None and keys.k.dtype.itemsize == 2 else BLOCK
+    blocks, spans, places = Blocks(BLOCK, keys.page_size, keys.pages, keys.layout, run), None, None
     if splits is None:
         slots = keys.table.shape[1] * keys.page_size
         splits = split_count(batch * kv_heads * tiles, slots // (FEWEST_BLOCKS * BLOCK), resident)

@@ -11,6 +11,8 @@ after a fence behind any reads into registers.
 
 The norm's scale multiplies x on its way to the wgmma, and the root mean square divides the sums.
 If x and the weights are in fp8, their scales multiply the sums.
+
+With more rows, a call is a gated one, and goes to `gated_matmul.py`.
 """
 
 import dataclasses
@@ -27,9 +29,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.gemm.fused import Fused, sigmoid_input
+from pallas_kernels.gemm.mosaic.gated_matmul import gated_matmul
 from pallas_kernels.gemm.support import matmul_tiles
 from pallas_kernels.mosaic import softmax
-from pallas_kernels.mosaic.launch import launch_options
+from pallas_kernels.mosaic.launch import make_kernel
 from pallas_kernels.mosaic.pages import Ref, Scalar, operand, rem, top_rows
 from pallas_kernels.mosaic.softmax import ROWS
 
@@ -52,6 +55,9 @@ def matmul(
     *,
     interpret: bool,
 ) -> Float[Array, "rows results"]:
+    if len(x) > ROWS:
+        y = gated_matmul(fused.prologue(x), weight, fused.activation, interpret)
+        return y if fused.residual is None else fused.residual + y
     if x.dtype == jnp.float16:  # x times the scale could overflow
         x, fused = fused.prologue(x), dataclasses.replace(fused, norm=None)
     results = len(weight) // (1 + fused.gated)
@@ -59,14 +65,34 @@ def matmul(
     landing: Any = []
     if fused.residual is not None:
         landing = [plgpu.SMEM((ROWS, width), fused.residual.dtype), plgpu.Barrier()]
-    return plgpu.kernel(
+    return make_kernel(
         functools.partial(_kernel, width),
         out_type=jax.ShapeDtypeStruct((len(x), results), out_dtype),
         scratch_types=landing,
         grid=(blocks,),
         grid_names=("tile",),
-        **launch_options("matmul", interpret),
+        prefetch=functools.partial(_prefetch, width),
+        name="matmul",
+        interpret=interpret,
     )(x, weight, fused, scales)
+
+
+def _tiles(width: int, weight_ref: Ref, gated: bool) -> list[pl.Slice]:
+    """The block's rows of the weights."""
+    results, first = weight_ref.shape[0] // (1 + gated), lax.axis_index("tile") * width
+    if results % width:
+        first = pl.multiple_of(jnp.minimum(first, results - width), 16)
+    return [pl.ds(first + half * results, width) for half in range(1 + gated)]
+
+
+def _prefetch(width: int, x_ref: Ref, weight_ref: Ref, fused: Fused, *_: Ref) -> None:
+    """Brings the block's first weights into L2. The amounts are those that gained the most."""
+    tiles, inputs = _tiles(width, weight_ref, fused.gated), weight_ref.shape[1]
+    block, size = math.gcd(inputs, 256), 1024 * (128 if min(weight_ref.shape) > 2048 else 32)
+    count = size // (len(tiles) * width * block * weight_ref.dtype.itemsize)
+    for first in range(0, min(count * block, inputs), block):
+        for tile in tiles:
+            plgpu.async_prefetch(weight_ref.at[tile, pl.ds(first, block)])
 
 
 def _kernel(
@@ -80,11 +106,7 @@ def _kernel(
     landed: Ref = None,
 ) -> None:
     rows, results = out_ref.shape
-    first, overlap = lax.axis_index("tile") * width, -results % width
-    if overlap:
-        is_last = first + width > results
-        first = pl.multiple_of(jnp.minimum(first, results - width), 16)
-    tiles = [pl.ds(first + half * results, width) for half in range(1 + fused.gated)]
+    tiles, overlap = _tiles(width, weight_ref, fused.gated), -results % width
     residual_ref: Ref = fused.residual
     if residual is not None:
         plgpu.copy_gmem_to_smem(residual_ref.at[:, tiles[0]], residual.at[pl.ds(0, rows)], landed)
@@ -109,13 +131,14 @@ def _kernel(
         def through(staging: Ref) -> None:
             staging[...] = y[:, skipped:].astype(staging.dtype)
             plgpu.commit_smem()
-            target = out_ref.at[:, pl.ds(first + skipped, width - skipped) if skipped else tiles[0]]
+            target = out_ref.at[:, pl.ds(tiles[0].start + skipped, width - skipped)]
             plgpu.copy_smem_to_gmem(staging.at[pl.ds(0, rows)], target)
             plgpu.wait_smem_to_gmem(0)
 
         pl.run_scoped(through, plgpu.SMEM((ROWS, width - skipped), out_ref.dtype))
 
     if overlap:
+        is_last = (lax.axis_index("tile") + 1) * width > results
         lax.cond(is_last, lambda: store(overlap), lambda: store(0))
     else:
         store(0)

@@ -28,7 +28,7 @@ from jaxtyping import Array, Float, Float32
 from pallas_kernels.gemm.fused import Fused
 from pallas_kernels.gemm.mosaic.dequantize import dequantize, in_unpacked_order
 from pallas_kernels.gemm.weight import CODES_PER_WORD, QuantizedWeight
-from pallas_kernels.mosaic.launch import launch_options, split_count
+from pallas_kernels.mosaic.launch import make_kernel, split_count
 from pallas_kernels.mosaic.pages import TILE_ROWS, Ref, Scalar, copied_rows, div, operand, rem
 from pallas_kernels.mosaic.softmax import ROWS
 
@@ -85,7 +85,7 @@ def _sums(
     groups = pl.cdiv(block, size) if size else 0  # in a stage
     padded = groups + groups % 2  # so that each stage starts at a multiple of 128 bytes
     words = block // CODES_PER_WORD if weight.is_int4 else block
-    sums, factors = plgpu.kernel(
+    sums, factors = make_kernel(
         functools.partial(_kernel, blocks // splits, groups, epsilon, interpret),
         out_type=[
             jax.ShapeDtypeStruct(shape, jnp.float32)
@@ -99,7 +99,9 @@ def _sums(
         ],
         grid=(*tiles, splits),
         grid_names=AXES,
-        **launch_options("quantized_matmul", interpret, reduces_across_warps=plain is not None),
+        name="quantized_matmul",
+        interpret=interpret,
+        reduces_across_warps=plain is not None,
     )(x, weight.values, by_group, plain)
     # As plain additions, they join the kernel that XLA makes of the steps after them.
     total = functools.reduce(jnp.add, jnp.unstack(sums))

@@ -21,7 +21,7 @@ from pallas_kernels.gemm.fused import Fused, Norm
 from pallas_kernels.gemm.mosaic.matmul import Scales, matmul
 from pallas_kernels.gemm.support import unsupported_rows_or_fused
 from pallas_kernels.gemm.weight import FP8, QuantizedWeight
-from pallas_kernels.mosaic.launch import launch_options
+from pallas_kernels.mosaic.launch import make_kernel
 from pallas_kernels.mosaic.pages import Ref
 from pallas_kernels.mosaic.softmax import ROWS
 
@@ -53,7 +53,7 @@ def _round_rows(
     x: Float[Array, "rows inputs"], norm: Norm | None, interpret: bool
 ) -> tuple[Float[Array, "rows inputs"], Float32[Array, " padded_rows"]]:
     """The scales have room for a whole number of a wgmma's rows."""
-    return plgpu.kernel(
+    return make_kernel(
         _kernel,
         out_type=(
             jax.ShapeDtypeStruct(x.shape, FP8),
@@ -61,7 +61,9 @@ def _round_rows(
         ),
         grid=(len(x),),
         grid_names=("row",),
-        **launch_options("round_for_matmul", interpret, reduces_across_warps=True),
+        name="round_for_matmul",
+        interpret=interpret,
+        reduces_across_warps=True,
     )(x, norm)
 
 

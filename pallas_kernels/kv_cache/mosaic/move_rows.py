@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int, Shaped
 
 from pallas_kernels.kv_cache.support import rewind_heads
-from pallas_kernels.mosaic.launch import indivisible, launch_options
+from pallas_kernels.mosaic.launch import indivisible, make_kernel
 from pallas_kernels.mosaic.pages import Ref, Scalar, div, rem
 
 POOLS = 16  # each takes a copy descriptor among the launch's parameters
@@ -44,13 +44,14 @@ def _launch(
     heads = rewind_heads(kv_heads, d, dtype, moves)
     row = d * dtype.itemsize
     held = (moves, math.lcm(heads * row, 128) // row, 1, d)  # a copy starts at a multiple of 128
-    kernel = plgpu.kernel(
+    kernel = make_kernel(
         functools.partial(_kernel, heads),
         out_type=(),
         scratch_types=[plgpu.SMEM(held, dtype), plgpu.Barrier()],
         grid=(batch, len(pools), kv_heads // heads),
         grid_names=("sequence", "pool", "heads"),
-        **launch_options("move_rows", interpret),
+        name="move_rows",
+        interpret=interpret,
     )
 
     @indivisible

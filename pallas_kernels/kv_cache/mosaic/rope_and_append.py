@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels.gemm import Norm
-from pallas_kernels.mosaic.launch import indivisible, launch_options
+from pallas_kernels.mosaic.launch import indivisible, make_kernel
 from pallas_kernels.mosaic.pages import Ref, div, rem
 from pallas_kernels.mosaic.softmax import scale_rows
 from pallas_kernels.slots import Pool
@@ -40,12 +40,13 @@ def rope_and_append(
 ) -> tuple[Float[Array, "tokens q_heads d"], Pool, Pool]:
     """A token's slot is `page * page_size + row`. One outside the pools writes nothing."""
     tokens, kv_heads, rows, d = fused.shape
-    kernel = plgpu.kernel(
+    kernel = make_kernel(
         _kernel,
         out_type=jax.ShapeDtypeStruct((tokens, kv_heads, rows - 2, d), fused.dtype),
         grid=(tokens * kv_heads // math.gcd(kv_heads, WARPS),),
         grid_names=("block",),
-        **launch_options("rope_and_append", interpret),
+        name="rope_and_append",
+        interpret=interpret,
     )
 
     @indivisible

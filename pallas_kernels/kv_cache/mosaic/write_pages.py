@@ -10,10 +10,9 @@ import math
 import jax
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int, Shaped
 
-from pallas_kernels.mosaic.launch import indivisible, launch_options
+from pallas_kernels.mosaic.launch import indivisible, make_kernel
 from pallas_kernels.mosaic.pages import Ref
 
 PART = 8192  # values, at most
@@ -29,12 +28,13 @@ def write_pages(
 ) -> list[Shaped[Array, "pages ..."]]:
     shape, size = pools[0].shape, math.prod(pools[0].shape[1:])
     parts = size // math.gcd(size, PART)
-    kernel = plgpu.kernel(
+    kernel = make_kernel(
         _kernel,
         out_type=(),
         grid=(len(pools), parts, len(pages)),
         grid_names=("pool", "part", "page"),
-        **launch_options("write_pages", interpret),
+        name="write_pages",
+        interpret=interpret,
     )
 
     @indivisible

@@ -22,7 +22,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels.attention.operands import as_operand
-from pallas_kernels.mosaic.launch import launch_options, split_count
+from pallas_kernels.mosaic.launch import RESIDENT, make_kernel, split_count
 from pallas_kernels.mosaic.pages import (
     TILE_ROWS,
     Blocks,
@@ -62,14 +62,19 @@ def score_summaries(
         return jnp.concatenate([jnp.pad(x, padding)] * halves, axis=2)
 
     weights, count = columns(as_operand(weights, summary_pages)), pl.cdiv(summaries, blocks.size)
-    grid = (batch, split_count(batch * kv_heads, count), kv_heads)
+    block_bytes = blocks.size * channels * summary_pages.dtype.itemsize
+    stages = min(max(RING_BYTES // block_bytes, 2), 3)
+    resident = RESIDENT if stages * block_bytes <= RING_BYTES else 1
+    grid = (batch, split_count(batch * kv_heads, count, resident), kv_heads)
     shapes = [(*axes, ROWS, weights.shape[2]) for axes in ((batch, kv_heads, count), grid)]
-    logits, logs = plgpu.kernel(
-        functools.partial(_kernel, blocks),
+    logits, logs = make_kernel(
+        functools.partial(_kernel, blocks, stages),
         out_type=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
         grid=grid,
         grid_names=("sequence", "split", "head"),
-        **launch_options("score_summaries", interpret, reduces_across_warps=True),
+        name="score_summaries",
+        interpret=interpret,
+        reduces_across_warps=True,
     )(weights, columns(scales), summary_pages, page_table.astype(jnp.int32), counts)
 
     logs = logs[:, :, :, 0].reshape(*grid, halves, -1).swapaxes(1, 2)
@@ -86,6 +91,7 @@ def score_summaries(
 
 def _kernel(
     blocks: Blocks,
+    stages: int,
     weights_ref: Ref,
     scales_ref: Ref,
     pool_ref: Ref,
@@ -99,8 +105,6 @@ def _kernel(
     first_block, steps = split_range(
         blocks.count(jnp.int32(0), count), split, log_total_ref.shape[1]
     )
-    block_bytes = blocks.size * pool_ref.shape[3] * pool_ref.dtype.itemsize
-    stages = min(max(RING_BYTES // block_bytes, 2), 3)
 
     def each_row(x: Float32[Array, " heads"]) -> Float32[Array, "rows heads"]:
         return lax.broadcast_in_dim(x, shape, [1])

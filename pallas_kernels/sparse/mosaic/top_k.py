@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Int
 
-from pallas_kernels.mosaic.launch import launch_options
+from pallas_kernels.mosaic.launch import make_kernel
 from pallas_kernels.mosaic.pages import Ref, Scalar, div
 from pallas_kernels.mosaic.softmax import ROWS, iota
 
@@ -45,13 +45,15 @@ def top_k(
     span = min(pl.cdiv(n, CHUNK) * CHUNK, SPAN)
     ranks = jnp.pad(ranks, ((0, 0), (0, 0), (0, -n % span)), constant_values=LEAST)
     grid = (batch, heads, pl.cdiv(k, ROWS))
-    out = plgpu.kernel(
+    out = make_kernel(
         functools.partial(_kernel, k),
         out_type=jax.ShapeDtypeStruct((*grid, ROWS), jnp.int32),
         scratch_types=[plgpu.SMEM((ROWS,), jnp.int32)],
         grid=grid,
         grid_names=("sequence", "head", "tile"),
-        **launch_options("top_k", interpret, reduces_across_warps=True),
+        name="top_k",
+        interpret=interpret,
+        reduces_across_warps=True,
     )(ranks.reshape(batch, heads, -1, span), ranks.reshape(batch, heads, -1, ROWS, BITS), counts)
     return out.reshape(batch, heads, -1)[:, :, :k]
 
