@@ -1,4 +1,4 @@
-"""The experts' MLPs, as two grouped matmuls over tokens that are sorted by expert."""
+"""The experts' MLPs, as two grouped matmuls over tokens that are grouped by expert."""
 
 import functools
 from typing import get_args

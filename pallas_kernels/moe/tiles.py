@@ -1,4 +1,4 @@
-"""Sorts the tokens by expert, into tiles of equal height that each belong to one expert."""
+"""Groups the tokens by expert, into tiles of equal height that each belong to one expert."""
 
 import functools
 from typing import NamedTuple
