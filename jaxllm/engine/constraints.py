@@ -1,6 +1,7 @@
 """Constrained output: llguidance says, on the host, which tokens may come next."""
 
 import functools
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,12 @@ from jaxllm.tokenizer import Tokenizer
 # With free whitespace, a model can fill its whole output with it.
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 EXACT: Any = {"lenient": False, "coerce_one_of": False}  # a schema must not turn these on
+
+# A matcher is slow to build and quick to copy. But its copies share a lock, so their masks are made
+# one at a time, and they share a limit on the lexer's states. So prompts take turns at several
+# matchers of a grammar, and each is replaced after a while.
+MATCHERS, PROMPTS_PER_MATCHER = 32, 32
+_turns = itertools.count()
 
 # One thread, so that masks which Ctrl-C has abandoned are done before the next ones begin.
 _masking = ThreadPoolExecutor(1, "jaxllm-masks")
@@ -49,20 +56,20 @@ class Constraint:
 
 
 def compiled(params: Params, sampling: Sampling) -> Constraint | None:
-    """Raises if the constraint cannot be enforced.
-
-    Each prompt gets a matcher of its own. Copies of one would share its lock, so that their masks
-    came one at a time, and its limit on the lexer's states.
-    """
+    """Raises if the constraint cannot be enforced. Its matcher is shared: advance only a copy."""
     if (kind := sampling.constraint) is None:
         return None
+    turn = next(_turns)
+    which = turn % MATCHERS, turn // (MATCHERS * PROMPTS_PER_MATCHER)
     try:
-        return Constraint(_matcher(vocabulary(params), kind, getattr(sampling, kind)))
+        return Constraint(_matcher(vocabulary(params), kind, getattr(sampling, kind), which))
     except ValueError as error:
         raise ValueError(f"{kind} cannot be enforced: {str(error).strip()[:500]}") from None
 
 
-def _matcher(tokens: Any, kind: str, text: Any) -> Any:
+@functools.lru_cache(4 * MATCHERS)
+def _matcher(tokens: Any, kind: str, text: Any, which: tuple[int, int]) -> Any:
+    """`which` only tells the cache's matchers of one grammar apart."""
     import llguidance
 
     if kind == "json_schema":

@@ -169,10 +169,13 @@ class Runner:
         if shape.half == "sampler":  # it needs the pools only to rewind or to evict
             params = dataclasses.replace(params, weights={})
             pools = pools if self._drafter or self.limits.evict_every else ()
-        pools, changed, output = self._jitted(shape)(
+        new_pools, new_state, output = self._jitted(shape)(
             params, self._drafter, pools, self._state, inputs, shape, self._config
         )
-        self._caches, self._state = pools or self._caches, changed or self._state
+        if pools:
+            self._caches = new_pools
+        if shape.half != "model":  # which only reads the state
+            self._state = new_state
         return output
 
     def _jitted(self, shape: StepShape) -> Any:

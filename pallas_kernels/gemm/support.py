@@ -31,15 +31,21 @@ def gated_width(rows: int, results: int) -> int:
 
     def time(width: int) -> int:
         """The waves of tiles, times what a tile takes. Starting one costs about 8 columns."""
-        return -(-rows // GATED_ROWS * results // (width * multiprocessors())) * (width + 8)
+        return math.ceil(_waves(rows, results, width)) * (width + 8)
 
     return min((width for width in (128, 112, 96) if results % width == 0), key=time, default=0)
+
+
+def _waves(rows: int, results: int, width: int) -> float:
+    tiles = (rows // GATED_ROWS) * (results // width)
+    return tiles / multiprocessors()
 
 
 def is_large_and_gated(x: Float[Array, "rows inputs"], weight: Array, fused: Fused) -> bool:
     """Whether `gated_matmul` serves the call."""
     tiled = len(x) % GATED_ROWS == 0 and gated_width(len(x), len(weight) // 2) > 0
-    return tiled and fused.gated and fused.bias is None
+    one_type = all(y.dtype == x.dtype for y in jax.tree.leaves(fused))
+    return tiled and one_type and fused.gated and fused.bias is None
 
 
 def kernel_is_faster(x: Float[Array, "rows inputs"], weight: Weight, fused: Fused) -> bool:
@@ -49,7 +55,7 @@ def kernel_is_faster(x: Float[Array, "rows inputs"], weight: Weight, fused: Fuse
         return weight.round_activations or len(x) <= QUANTIZED_ROWS
     if is_large_and_gated(x, weight, fused):
         results = len(weight) // 2
-        waves = len(x) // GATED_ROWS * results / gated_width(len(x), results) / multiprocessors()
+        waves = _waves(len(x), results, gated_width(len(x), results))
         return waves >= 0.85 * math.ceil(waves)
     count, _ = matmul_tiles(len(weight), fused.gated)
     return 0.7 <= count / multiprocessors() <= 1

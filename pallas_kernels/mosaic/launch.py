@@ -1,4 +1,4 @@
-"""What a launch needs to know of the machine, real or interpreted."""
+"""How a kernel is launched, on a GPU or in the interpreter."""
 
 from collections.abc import Callable
 from typing import Any
@@ -43,13 +43,13 @@ def make_kernel(
 ) -> Callable[..., Any]:
     """`plgpu.kernel`, with a programmatic dependent launch.
 
-    The blocks start while the kernel before them still runs, and wait until it has ended and its
-    writes can be seen. Every kernel waits so, and then none ends before those ahead of it.
+    Its blocks may start while the kernel before still runs. They then wait until that one has ended
+    and its writes can be seen. Since every kernel waits, all earlier ones have ended too.
 
     Args:
         prefetch: Is called before that wait, with the arguments of `body`. It may only bring data
-            into L2, which stays right even if the kernel before changes them.
-        reduces_across_warps: A reduction along a row stays within a warp, and needs no scratch.
+            into L2, which is coherent, so no stale value can be read from there later.
+        reduces_across_warps: Sets scratch aside for that. A reduction along a row needs none.
     """
 
     def started_early(*refs: Any, **named: Any) -> None:

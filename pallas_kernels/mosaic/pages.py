@@ -95,11 +95,11 @@ class Blocks:
     page_size: int
     pages: int
     layout: str = "HND"
-    longest_run: int = 0  # if not the block's size
+    longest_run: int | None = None  # by default, the block's size
 
     @property
     def run(self) -> int:
-        return math.gcd(self.size, self.page_size, self.longest_run)
+        return math.gcd(self.longest_run or self.size, self.page_size)
 
     @property
     def tiled(self) -> bool:

@@ -112,6 +112,13 @@ def test_drafts_change_no_token(params, engine, name):
     assert tokens_of(found) == tokens_of(engine.generate(texts, sampling=asked, max_new_tokens=40))
 
 
+def test_prompts_take_turns_at_a_few_matchers(params):
+    asked, few = jaxllm.Sampling(regex=PATTERN), constraints.MATCHERS
+    found = [constraints.compiled(params, asked).matcher for _ in range(8 * few)]
+    assert len(set(map(id, found[:few]))) == few
+    assert len(set(map(id, found))) <= 2 * few  # they may have been replaced once
+
+
 def test_a_grammar_that_fails_later_costs_only_its_request(engine, monkeypatch):
     def derail(self, output, newest):
         self.matcher.consume_tokens([ord("!")])

@@ -8,6 +8,7 @@ import pytest
 import pallas_kernels
 from pallas_kernels.attention import mosaic
 from pallas_kernels.attention.mosaic import splits
+from pallas_kernels.attention.mosaic.widen import with_widened_pages
 from pallas_kernels.attention.operands import AttentionConfig, PagedKV
 from tests.kernels.conftest import MOSAIC
 from tests.kernels.problems import Problem, tree_mask
@@ -62,12 +63,29 @@ def test_fp8_pools(any_backend, dtype, pool_dtype, d, page_size):
     ],
     ids=["widened first", "too long to widen first", "widened first, with options"],
 )
-@pytest.mark.interpreted(2)
 def test_fp8_pools_under_many_queries(backend, longest, options):
     """The padding counts as queries. A sequence without queries needs no room."""
     options = {"page_size": 64, "pool_dtype": "float8_e4m3fn", **options}
-    problem = Problem([17, 5000, longest, 64], [17, 0, 100, 3], (1, 1), **options)
+    heads = (2, 2) if "layout" in options else (1, 1)
+    problem = Problem([17, 5000, longest, 64], [17, 0, 100, 3], heads, **options)
     problem.check(problem.prefill(backend, before=5, after=2000))
+
+
+def test_unpaged_fp8_keys_under_many_queries(backend):
+    problem = Problem([17, 200], [17, 100], (1, 1), pool_dtype="float8_e4m3fn")
+    problem.check(problem.ragged(backend, after=2000))
+
+
+@pytest.mark.parametrize(
+    ("queries", "lens", "widens"),
+    [(2048, [4032, 64, 9999], True), (2048, [4033, 64, 0], False), (2047, [9, 9, 0], False)],
+)
+def test_pages_are_widened_first_if_those_of_sequences_with_queries_fit(queries, lens, widens):
+    pool = jnp.zeros((2, 1, 64, 8), "float8_e4m3fn")
+    keys = PagedKV(pool, pool, jnp.zeros((3, 256), int), jnp.array(lens))
+    q, starts = jnp.zeros((queries, 1, 8), "bfloat16"), jnp.array([0, 5, 9, 9])
+    found = with_widened_pages(lambda keys: keys.k.dtype == jnp.float16, q, keys, starts)
+    assert found == widens
 
 
 @pytest.mark.parametrize("heads", HEADS, ids=str)

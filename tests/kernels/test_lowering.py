@@ -21,6 +21,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import pallas_kernels
 from pallas_kernels import backends
+from pallas_kernels.kv_cache import rope_and_append
+from pallas_kernels.mosaic.launch import make_kernel
 from tests.models import exhaustive, slow
 
 
@@ -86,6 +88,28 @@ def test_fp8_pools_under_many_queries():
 def test_window():
     lower_paged(pallas_kernels.paged_decode, (4, 1, 32, 128), window_left=99)
     lower_paged(pallas_kernels.paged_prefill, (5, 32, 128), window_left=99)
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "d"), [(8, 64), slow(1, 128), slow(2, 256), exhaustive(3, 64)]
+)
+def test_rope_and_append(kv_heads, d):
+    def run():
+        zeros, angles = functools.partial(jnp.zeros, dtype="bfloat16"), jnp.zeros((2, 5, d // 2))
+        pools, norms = zeros((2, 9, kv_heads, 64, d)), (pallas_kernels.Norm(zeros(d), 1e-6),) * 2
+        args = zeros((5, kv_heads, 4, d)), *angles, *pools, jnp.arange(5)
+        return rope_and_append(*args, dtype=pools.dtype, norms=norms, backend="mosaic")
+
+    assert_lowers(jax.jit(run).trace())
+
+
+def test_a_kernel_waits_before_it_reads_or_writes():
+    def copy(x_ref, out_ref):
+        out_ref[...] = x_ref[...]
+
+    x = jnp.zeros(128)
+    text = str(jax.make_jaxpr(make_kernel(copy, name="copy", interpret=False, out_type=x))(x))
+    assert 0 < text.index("griddepcontrol_wait") < text.index("<-")
 
 
 def lower(op, *shapes, **options):

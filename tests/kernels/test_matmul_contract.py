@@ -130,11 +130,25 @@ def test_steps(backend, steps, format):
     [
         (256, 224, ("norm", "gated", "gemma"), "bfloat16"),
         (128, 96, ("gated", "residual"), "float16"),
-        (128, 128, ("gated",), "bfloat16"),
+        (17 * 128, 128, ("gated",), "bfloat16"),
     ],
 )
+@pytest.mark.interpreted(2)
 def test_a_gate_on_many_rows(backend, rows, results, steps, dtype):
     check(backend, *problem(rows, 2 * results, 320, steps, dtype))
+
+
+def test_a_gate_on_many_rows_has_xlas_gradients():
+    x, weight, _, options = problem(128, 256, 64, ("norm", "gated"))
+
+    def gradients(backend):
+        def total(x, weight):
+            return matmul(x, weight, backend=backend, **options).astype("float32").sum()
+
+        return jax.jit(jax.grad(total, (0, 1)))(x, weight)
+
+    for found, expected in zip(gradients("mosaic"), gradients("xla"), strict=True):
+        np.testing.assert_array_equal(found, expected)
 
 
 @pytest.mark.gpu
@@ -322,6 +336,7 @@ def test_an_h100_pcie_uses_the_kernel_too(monkeypatch):
 def test_other_matmuls_are_left_to_xla():
     assert not any(uses_a_kernel(rows, 4096, 4096) for rows in (20, 128))
     assert not uses_a_kernel(64, 1024, 1024) and not uses_a_kernel(512, 4096, 4096, format="fp8")
+    assert not uses_a_kernel(256, 28672, 4096, ("bias", "gated"))
     assert not uses_a_kernel(192, *LLAMA[2]) and not uses_a_kernel(128, 4096, 4096, ("gated",))
     assert not uses_a_kernel(64, 4096, 4096, dtype="float32")
     assert not uses_a_kernel(64, 4096, 4096, backend="triton")

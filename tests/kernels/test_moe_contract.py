@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import QuantizedWeight, fused_experts, route
+from pallas_kernels.moe.tiles import plan_tiles
 from tests.kernels.oracle import E2M1
 from tests.kernels.test_lowering import assert_lowers
 from tests.kernels.test_matmul_contract import TOLERANCE, weights
@@ -203,3 +204,12 @@ def test_bad_arguments():
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_each_of_many_choices_has_a_row_of_its_own_in_a_tile_of_its_expert():
+    chosen = np.random.default_rng(0).integers(-1, 7, (700, 3), np.int32)
+    tiles, (tokens, _) = jax.device_get(plan_tiles(chosen, 7)), np.nonzero(chosen >= 0)
+    rows = tiles.rows[chosen >= 0]
+    assert len(set(rows)) == len(rows)
+    np.testing.assert_array_equal(tiles.tokens.ravel()[rows], tokens)
+    np.testing.assert_array_equal(tiles.experts[rows // tiles.tokens.shape[1]], chosen[chosen >= 0])

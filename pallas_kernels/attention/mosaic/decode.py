@@ -1,9 +1,8 @@
 """Split-KV paged decode, with one warpgroup for each thread block of the grid in `splits.py`.
 
-The warpgroup keeps two blocks in flight, or one if only then two thread blocks fit in a
-multiprocessor. Keys and values have their own stages and barriers. The warpgroup waits on a barrier
-before reading its stage, and refills the stage only after the wgmma that read it has finished, so
-no barrier is needed in the other direction.
+The warpgroup keeps one or two blocks in flight. Keys and values have their own stages and barriers.
+The warpgroup waits on a barrier before reading its stage, and refills the stage only after the
+wgmma that read it has finished, so no barrier is needed in the other direction.
 
 A block of fp8, or of pages too short for the layout that wgmma reads, is first unpacked into a
 buffer of its own. That happens while the other matmul runs: a block's values during its scores, and
@@ -61,8 +60,12 @@ def paged_decode(
             interpret=interpret,
         )(work)
 
-    unpacks = Blocks(BLOCK, keys.page_size, keys.pages).needs_unpacking(keys.k)
-    stages, resident = (2, RESIDENT) if q.shape[3] <= 128 else (2, 1) if unpacks else (1, RESIDENT)
+    if q.shape[3] <= 128:
+        stages, resident = 2, RESIDENT
+    elif Blocks(BLOCK, keys.page_size, keys.pages).needs_unpacking(keys.k):
+        stages, resident = 2, 1  # the buffers to unpack into leave no room for another thread block
+    else:
+        stages, resident = 1, RESIDENT  # a second thread block hides more than a second stage
     return decode_in_splits(launch, q, keys, tree, config, resident, splits, interpret)
 
 

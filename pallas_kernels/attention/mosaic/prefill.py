@@ -76,7 +76,8 @@ class _PrefillBuffers(NamedTuple):
     k: Ring
     v: Ring
     turn: Ref
-    # Two views of each consumer's buffer: plain rows, which can leave singly, and faster tiles.
+    # Each consumer's output. The same memory serves as plain rows, which can leave one by one, and
+    # as tiles, which are faster to write.
     out: list[Ref]
     landing: tuple[list[Ref], Ref] | None  # where fp8 keys and values arrive, and their barriers
 
@@ -119,8 +120,8 @@ def _launch(
     steps = jnp.maximum(blocks.count(first_key, stop if config.causal else tiles.kv_len), 1)
     real = jnp.arange(len(steps)) < count
     places = _places(jnp.where(real, steps, 0))
-    plan = jnp.stack([first_key, steps, *tiles], axis=1)
-    plan = plan[(places == jnp.arange(len(places))[:, None]).argmax(axis=1)]
+    order = (places == jnp.arange(len(places))[:, None]).argmax(axis=1)  # the tile in each place
+    plan = jnp.stack([first_key, steps, *tiles], axis=1)[order]
 
     out_type = [jax.ShapeDtypeStruct((len(q), q_heads, _stored_size(keys)), config.out_dtype)]
     if config.return_lse:
@@ -160,7 +161,7 @@ def _stored_size(keys: PagedKV) -> int:
 
 
 def _shared(blocks: Blocks, q: Array, keys: PagedKV, config: AttentionConfig) -> _PrefillBuffers:
-    """Heads of 256 and fp8 each leave less room."""
+    """Heads above 128 and fp8 each leave room for fewer stages."""
     d, value_d, fp8 = q.shape[2], keys.value_size, is_fp8(keys.k)
 
     def ring(stages: int, rows: int, width: int, copied: bool) -> Ring:

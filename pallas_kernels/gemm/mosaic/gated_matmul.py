@@ -19,7 +19,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.backends import multiprocessors
-from pallas_kernels.gemm.fused import Activation, sigmoid_input
+from pallas_kernels.gemm import xla
+from pallas_kernels.gemm.fused import Activation, Fused, sigmoid_input
 from pallas_kernels.gemm.support import GATED_ROWS, gated_width
 from pallas_kernels.mosaic.launch import make_kernel
 from pallas_kernels.mosaic.pages import Ref, Scalar, div, operand, rem
@@ -32,6 +33,7 @@ STAGES = 4
 BAND = 16  # tiles of rows, at most
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 def gated_matmul(
     x: Float[Array, "rows inputs"],
     weight: Float[Array, "2*results inputs"],
@@ -59,6 +61,15 @@ def gated_matmul(
         name="gated_matmul",
         interpret=interpret,
     )(x, weight)
+
+
+@gated_matmul.defjvp
+def _in_xla(
+    activation: Activation, interpret: bool, primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    """Calls of this size are the ones that training makes, and a derivative needs the sums."""
+    fused = Fused(gated=True, activation=activation)
+    return jax.jvp(lambda x, weight: xla.matmul(x, weight, fused, x.dtype), primals, tangents)
 
 
 def _kernel(

@@ -12,7 +12,7 @@ after a fence behind any reads into registers.
 The norm's scale multiplies x on its way to the wgmma, and the root mean square divides the sums.
 If x and the weights are in fp8, their scales multiply the sums.
 
-With more rows, a call is a gated one, and goes to `gated_matmul.py`.
+Above 64 rows only gated calls are served, and `gated_matmul.py` does those.
 """
 
 import dataclasses
@@ -38,6 +38,9 @@ from pallas_kernels.mosaic.softmax import ROWS
 
 STAGES = 4
 SHARED_BYTES = 224 * 1024  # for the stages and the residual
+# What a block prefetches, as measured: small matrices lose by more, and large ones by less.
+SMALL_SIDE, SMALL_PREFETCH_BYTES, PREFETCH_BYTES = 2048, 32 * 1024, 128 * 1024
+WIDEST_COPY = 256  # values
 
 
 class Scales(NamedTuple):
@@ -86,10 +89,11 @@ def _tiles(width: int, weight_ref: Ref, gated: bool) -> list[pl.Slice]:
 
 
 def _prefetch(width: int, x_ref: Ref, weight_ref: Ref, fused: Fused, *_: Ref) -> None:
-    """Brings the block's first weights into L2. The amounts are those that gained the most."""
+    """Brings the block's first weights into L2."""
     tiles, inputs = _tiles(width, weight_ref, fused.gated), weight_ref.shape[1]
-    block, size = math.gcd(inputs, 256), 1024 * (128 if min(weight_ref.shape) > 2048 else 32)
-    count = size // (len(tiles) * width * block * weight_ref.dtype.itemsize)
+    budget = PREFETCH_BYTES if min(weight_ref.shape) > SMALL_SIDE else SMALL_PREFETCH_BYTES
+    block = math.gcd(inputs, WIDEST_COPY)
+    count = budget // (len(tiles) * width * block * weight_ref.dtype.itemsize)
     for first in range(0, min(count * block, inputs), block):
         for tile in tiles:
             plgpu.async_prefetch(weight_ref.at[tile, pl.ds(first, block)])
