@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -35,11 +36,13 @@ SCHEMA = {"type": "array", "items": ITEM, "minItems": 200}
 
 
 def rate(engine: jaxllm.Engine, batches: list[list[list[int]]], **asked: Any) -> float:
-    """Of the last batch. The first one compiles."""
+    """The median over the batches after the first, which compiles."""
+    rates = []
     for prompts in batches:
         start = time.perf_counter()
         found = engine.generate(prompts, temperature=0, **asked)
-    return sum(len(done.token_ids) for done in found) / (time.perf_counter() - start)
+        rates.append(sum(len(done.token_ids) for done in found) / (time.perf_counter() - start))
+    return statistics.median(rates[1:])
 
 
 async def stream(http: httpx2.AsyncClient, prompt: list[int], tokens: int) -> list[float]:
@@ -125,18 +128,15 @@ def main() -> None:
         )
     print(f"{args.shape} on {jax.devices()[0].device_kind}, JAX {jax.__version__}", flush=True)
 
-    def batches(size: int) -> list[list[list[int]]]:
-        return rng.integers(lender.config.vocab_size, size=(2, size, args.tokens)).tolist()
+    def batches(count: int, size: int) -> list[list[list[int]]]:
+        return rng.integers(lender.config.vocab_size, size=(count, size, args.tokens)).tolist()
 
     sizes = {"max_batch_size": args.streams, "max_seq_len": 2 * args.tokens}
-    engine, requests, some = (
-        jaxllm.Engine(params, **sizes),
-        batches(args.streams),
-        min(args.streams, 64),
-    )
+    engine = jaxllm.Engine(params, **sizes)
+    requests, some = batches(2, args.streams), min(args.streams, 64)
     offline = rate(engine, requests, max_new_tokens=args.tokens, ignore_eos=True)
-    free = rate(engine, batches(some), max_new_tokens=args.tokens, ignore_eos=True)
-    bound = rate(engine, batches(some), max_new_tokens=args.tokens, json_schema=SCHEMA)
+    free = rate(engine, batches(4, some), max_new_tokens=args.tokens, ignore_eos=True)
+    bound = rate(engine, batches(4, some), max_new_tokens=args.tokens, json_schema=SCHEMA)
     print(f"batch {some}: {free:,.0f} tokens/s, with a schema {bound:,.0f} ({bound / free:.1%})")
     engine.sleep()
 

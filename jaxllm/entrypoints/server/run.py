@@ -1,6 +1,7 @@
 """Starts the server, and stops it."""
 
 import dataclasses
+import gc
 import signal
 import socket
 from collections.abc import Callable
@@ -43,14 +44,21 @@ def run(
     params = dataclasses.replace(params, generation_config=GenerationConfig.from_dict(defaults))
     engine = AsyncEngine(Engine(params, **options), max_queued)
 
+    def ready() -> None:
+        # Compiling leaves so many objects that a full collection would stall every stream.
+        gc.collect()
+        gc.freeze()
+        on_ready()
+
     def stop() -> None:
         server.should_exit = True
 
-    app = create_app(engine, name, api_key, tool_format, lambda _: engine.running(on_ready, stop))
+    app = create_app(engine, name, api_key, tool_format, lambda _: engine.running(ready, stop))
     server = uvicorn.Server(
         uvicorn.Config(
             app,
             log_level="warning",
+            loop="asyncio",  # uvloop holds the GIL while it sends, and so holds up the engine
             ws="none",
             lifespan="on",
             timeout_graceful_shutdown=DRAIN_SECONDS,
