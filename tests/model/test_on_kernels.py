@@ -32,6 +32,7 @@ KEY = jax.random.key(0)
 DEEPSEEK = {"latent": jaxllm.LatentConfig()}
 DEEPSEEK["moe"] = jaxllm.MoEConfig(num_experts=3, experts_per_token=3, intermediate_size=64)
 GEMMA = {"attn_logit_softcapping": 3.0, "activation": "gelu_tanh", "rms_norm_offset": 1.0}
+GEMMA["qk_norm"] = True
 GEMMA["layers"] = [jaxllm.LayerSpec(windowed=True, norms="both"), jaxllm.LayerSpec(norms="both")]
 
 
