@@ -33,13 +33,13 @@ def check_target(folder: Source, overwrite: bool, adapter: bool = False) -> Path
     if target.is_dir() and (target.is_mount() or target == Path.cwd()):
         raise OSError(f"{folder} cannot be replaced as a whole; give a new folder inside it")
     if target.exists() and any(target.iterdir()):
+        if not ((target / ADAPTER).exists() if adapter else _holds_checkpoint(target)):
+            kind = "adapter" if adapter else "checkpoint"
+            raise FileExistsError(f"{folder} is not empty and holds no {kind}; give a new folder")
         if not overwrite:
             raise FileExistsError(
                 f"{folder} exists and is not empty; to replace it pass overwrite=True (--overwrite)"
             )
-        if not ((target / ADAPTER).exists() if adapter else _holds_checkpoint(target)):
-            kind = "adapter" if adapter else "checkpoint"
-            raise FileExistsError(f"{folder} holds no {kind}, so it is not overwritten")
     return target
 
 

@@ -124,8 +124,9 @@ def test_overwriting(params, tmp_path, monkeypatch, exchange):
     (folder / "README.md").write_text("mine")
     with pytest.raises(FileExistsError, match="overwrite=True"):
         jaxllm.save(other, folder)
-    with pytest.raises(FileExistsError, match="holds no checkpoint"):
-        jaxllm.save(other, tmp_path, overwrite=True)
+    for overwrite in (False, True):
+        with pytest.raises(FileExistsError, match="holds no checkpoint"):
+            jaxllm.save(other, tmp_path, overwrite=overwrite)
     jaxllm.save(other, folder, overwrite=True)
     convert(folder, folder, overwrite=True)
     assert_equal(jaxllm.load(folder, dtype="float32"), other)

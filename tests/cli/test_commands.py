@@ -1,4 +1,5 @@
 import gzip
+import importlib.metadata
 import os
 import re
 import subprocess
@@ -52,6 +53,16 @@ def test_chat_keeps_its_history_and_reuses_its_pages(cli, folder, params):
     assert "The message was not sent" in run.err
 
 
+def test_help_in_a_chat_is_not_sent_to_the_model(cli, folder):
+    run = cli("chat", folder, "-q", "--num-pages", 8, stdin="/help\n")
+    assert run.out == "" and "/reset forgets" in run.err
+
+
+def test_version(cli):
+    run = cli("--version")
+    assert run.status == 0 and run.out.split()[-1] == importlib.metadata.version("jaxllm")
+
+
 def test_escape_codes_are_spelled_out():
     text = "[bold]é\x1b[2J\r\x9b\u202e\n\t"
     assert printable(text) == "[bold]é\\x1b[2J\\r\\x9b\\u202e\n\t"
@@ -65,6 +76,11 @@ def test_bench_checks_before_it_times(cli, folder, monkeypatch, quick_ceilings):
     monkeypatch.setattr(speed, "forward", lambda *args: -jaxllm.forward(*args))
     run = cli("bench", folder, *flags)
     assert run.status == 2 and "nothing was timed" in run.err and "tokens/s" not in run.out
+
+
+def test_bench_takes_a_shape_in_any_case(cli, monkeypatch):
+    monkeypatch.setattr(devices, "memory_bytes", lambda: 2**30)
+    assert "8.0 billion weights take" in cli("bench", "Llama-3.1-8B").err
 
 
 @pytest.mark.exhaustive
@@ -111,9 +127,12 @@ def test_a_draft_model_keeps_the_text_and_bench_reports_its_acceptance(cli, fold
         (["generate", "MODEL", "hi", "--tensor-parallel-size", "64"], "but JAX sees"),
         (["generate", "MODEL", "hi", "--colour"], "No such option"),
         (["convert", "MODEL", "MODEL"], "--overwrite"),
+        (["bench", "MODEL", "--prompt-len", "200"], "--prompt-len 200 and 128 new tokens exceed"),
+        (["bench", "MODEL", "--profile", __file__], "it is a file"),
     ],
 )
-def test_mistakes_get_a_message(cli, folder, args, message):
+def test_mistakes_get_a_message(cli, folder, monkeypatch, args, message):
+    monkeypatch.setenv("XLA_FLAGS", os.environ.get("XLA_FLAGS", ""))  # which --profile changes
     run = cli(*(folder if arg == "MODEL" else arg for arg in args))
     assert run.status == 2 and message in run.err and run.out == ""
 

@@ -20,6 +20,7 @@ app = click.Group(
     help="Llama inference in JAX.",
     context_settings={"show_default": True, "max_content_width": 100},
 )
+click.version_option(package_name="jaxllm")(app)
 
 
 def main() -> None:

@@ -27,7 +27,10 @@ POSITIVE = click.IntRange(min=1)
 @click.command(epilog=f"MODEL is a checkpoint, or random weights: {', '.join(SHAPES)}.")
 @click.argument("model")
 @click.option(
-    "--batch-size", type=POSITIVE, multiple=True, help="Sequences at a time. May be repeated."
+    "--batch-size",
+    type=POSITIVE,
+    multiple=True,
+    help="Sequences at a time, 1 by default. May be repeated.",
 )
 @click.option("--prompt-len", type=POSITIVE, default=1024, help="Random tokens in each prompt.")
 @click.option("--repeats", type=POSITIVE, default=3, help="Timed runs; the median counts.")
@@ -35,7 +38,7 @@ POSITIVE = click.IntRange(min=1)
     "--profile",
     type=Path,
     metavar="DIR",
-    help="Trace one more run of each batch size into this folder, and add it up by kind of op.",
+    help="Trace one more run of each batch size into this folder. On a GPU, add it up by op.",
 )
 def bench(
     model: str,
@@ -46,7 +49,10 @@ def bench(
     quiet: bool,
     **given: Any,
 ) -> None:
-    """Time generation end to end, beside the ceilings of the device. It generates 128 tokens."""
+    """Time generation end to end, beside the ceilings of the device.
+
+    It generates 128 tokens, unless --max-new-tokens says otherwise.
+    """
     if profile:  # kernels in a graph lose their names in a trace; XLA reads this as JAX first runs
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {NO_GRAPHS}".strip()
     loading, sampling = flags.loading(given), flags.sampling(given)
@@ -54,11 +60,16 @@ def bench(
     new_tokens = sampling.pop("max_new_tokens", 128)
     if profile:
         _check_writable(profile)
-    if model in SHAPES and not Path(model).is_dir():
+    if model.lower() in SHAPES and not Path(model).is_dir():
         how = {name: loading.get(name) for name in ("dtype", "mesh", "quantize")}
-        params = init(Config.named(model), jax.random.key(0), **how)
+        params = init(Config.named(model.lower()), jax.random.key(0), **how)
     else:
         params = load(model, **loading, progress=not quiet)
+    context = engine.get("max_seq_len", params.config.context_length)
+    if prompt_len + new_tokens > context:
+        raise ValueError(
+            f"--prompt-len {prompt_len} and {new_tokens} new tokens exceed the context of {context}"
+        )
     slot_bytes = EngineOptions(**engine).pool_format(params).bytes_per_slot
     with progress.task("Measuring the ceilings", None, not quiet):
         bandwidth, flops = ceilings.read_bytes_per_second(), ceilings.flops_per_second(params.dtype)
@@ -99,6 +110,8 @@ def bench(
 
 
 def _check_writable(folder: Path) -> None:
+    if folder.is_file():
+        raise NotADirectoryError(f"--profile cannot write to {folder}: it is a file, not a folder")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -108,7 +121,7 @@ def _check_writable(folder: Path) -> None:
 
 def _rate(name: str, rate: float | None, ceiling: float) -> None:
     if rate is None:
-        print(f"  {name:9} not timed: the sequences never all decoded together")
+        print(f"  {name:9} not timed: too few steps served the whole batch; raise --max-new-tokens")
     else:
         print(
             f"  {name:9} {rate:10,.1f} tokens/s, "

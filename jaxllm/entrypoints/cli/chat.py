@@ -14,13 +14,14 @@ from jaxllm.engine.outputs import Update
 from jaxllm.entrypoints.cli import flags
 from jaxllm.entrypoints.cli.terminal import printable, tell
 
+KEYS = "/reset forgets the history, Ctrl-C cuts a reply, Ctrl-D or /exit leaves."
+
 
 @flags.add(flags.LOADING, flags.SAMPLING, flags.ENGINE)
-@click.command(epilog=flags.MODEL_HELP)
+@click.command(help=f"Talk to a model. {KEYS}", epilog=flags.MODEL_HELP)
 @click.argument("model")
 @click.option("--system", help="A system message.")
 def chat(model: str, system: str | None, quiet: bool, **given: Any) -> None:
-    """Talk to a model. /reset forgets the history, Ctrl-C cuts a reply, Ctrl-D or /exit leaves."""
     loading, sampling = flags.loading(given), flags.sampling(given)
     engine = flags.engine(given, quiet)
     params = load(model, **loading, progress=not quiet)
@@ -49,6 +50,8 @@ def chat(model: str, system: str | None, quiet: bool, **given: Any) -> None:
             return
         if line == "/reset":
             history = opening
+        elif line == "/help":
+            tell(KEYS)
         elif line:
             asked = [*history, {"role": "user", "content": line}]
             try:
