@@ -196,13 +196,14 @@ def _selected_as_pages(
     own, entries = (kv_lens - 1) // size, jnp.arange(selected.shape[2] + 1)
     listed = jnp.pad(selected, ((0, 0), (0, 0), (0, 1)), constant_values=-1)
     valid = (listed >= 0) & (listed < own)
-    num_valid = jnp.where(valid, len(entries), entries).min(axis=2, keepdims=True)
     # Small pages are numbered by the real page, then the head, then the place in the page.
     index, place = jnp.divmod(jnp.where(valid, listed, own), page_size // size)
     page = jnp.take_along_axis(page_table[:, None], index, axis=2, mode="clip")
     heads = jnp.clip(page, 0, pages - 1) * kv_heads + jnp.arange(kv_heads)[:, None]
     table = heads * (page_size // size) + place
     # The selected summaries are full, and the query's own has `kv_lens - own * size` slots.
-    lens = jnp.where(kv_lens > 0, (num_valid - own) * size + kv_lens, 0)
+    # The minimum comes last, since XLA would give whatever follows it another kernel.
+    ending_at = jnp.where(kv_lens > 0, (entries - own) * size + kv_lens, 0)
+    lens = jnp.where(valid, len(entries) * size, ending_at).min(axis=2)
     k, v = (pool.reshape(-1, 1, size, d) for pool in (k_pages, v_pages))
     return PagedKV(k, v, table.reshape(lens.size, -1), lens.ravel())
