@@ -10,15 +10,11 @@ from jaxtyping import Array, Float, Float32, Int
 from jaxllm.models.config import Config
 from jaxllm.models.layer_spec import LayerSpec
 from jaxllm.models.rope_scaling import RopeScaling
-from pallas_kernels.kv_cache import apply_rope
 
 
 class Rotation(NamedTuple):
     cos: Float32[Array, "*tokens pairs"]
     sin: Float32[Array, "*tokens pairs"]
-
-    def __call__(self, x: Float[Array, "*tokens heads d"]) -> Float[Array, "*tokens heads d"]:
-        return apply_rope(x, self.cos, self.sin)
 
 
 def rotations(

@@ -12,6 +12,7 @@ from jaxllm.kv_cache import write
 from jaxllm.kv_cache.format import PoolFormat
 from jaxllm.models.fused_qkv import FusedQKV
 from jaxllm.models.rope import rotation
+from pallas_kernels import apply_rope
 from tests import models
 
 TOKENS = np.array(models.prompts(20, 20))
@@ -108,7 +109,8 @@ def test_angles_stay_float32_in_a_bfloat16_model(params):
 
 def test_partial_rotation_leaves_the_other_channels(params):
     config = dataclasses.replace(params.config, partial_rotary_factor=0.5)
-    rotated = rotation(config, jnp.array([3]), jnp.int32(0))(jnp.ones((1, 1, 8)))[0, 0]
+    rotate = rotation(config, jnp.array([3]), jnp.int32(0))
+    rotated = apply_rope(jnp.ones((1, 1, 8)), *rotate)[0, 0]
     angles = 3 * np.array([1, 0.01])
     expected = [*(np.cos(angles) - np.sin(angles)), *(np.cos(angles) + np.sin(angles)), 1, 1, 1, 1]
     np.testing.assert_allclose(rotated, expected, atol=1e-6)

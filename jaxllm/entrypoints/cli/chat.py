@@ -14,11 +14,11 @@ from jaxllm.engine.outputs import Update
 from jaxllm.entrypoints.cli import flags
 from jaxllm.entrypoints.cli.terminal import printable, tell
 
-KEYS = "/reset forgets the history, Ctrl-C cuts a reply, Ctrl-D or /exit leaves."
+CONTROLS = "/reset forgets the history, Ctrl-C cuts a reply, Ctrl-D or /exit leaves."
 
 
 @flags.add(flags.LOADING, flags.SAMPLING, flags.ENGINE)
-@click.command(help=f"Talk to a model. {KEYS}", epilog=flags.MODEL_HELP)
+@click.command(help=f"Talk to a model. {CONTROLS}", epilog=flags.MODEL_HELP)
 @click.argument("model")
 @click.option("--system", help="A system message.")
 def chat(model: str, system: str | None, quiet: bool, **given: Any) -> None:
@@ -51,7 +51,7 @@ def chat(model: str, system: str | None, quiet: bool, **given: Any) -> None:
         if line == "/reset":
             history = opening
         elif line == "/help":
-            tell(KEYS)
+            tell(CONTROLS)
         elif line:
             asked = [*history, {"role": "user", "content": line}]
             try:
