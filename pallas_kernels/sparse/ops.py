@@ -119,18 +119,7 @@ def top_k(
         return jnp.full((*scores.shape[:2], k), -1, jnp.int32)
     with jax.named_scope("top_k"):
         counts = jnp.clip(counts.astype(jnp.int32), 0, scores.shape[2])
-        return run(_ranks(scores, counts), counts, k=k)
-
-
-def _ranks(
-    scores: Float[Array, "batch heads n"], counts: Int[Array, " batch"]
-) -> Int[Array, "batch heads n"]:
-    """Integers that order like the scores, with the least int32 past `counts` and nowhere else."""
-    bits = lax.bitcast_convert_type(scores.astype(jnp.float32), jnp.int32)
-    limits, infinity = jnp.iinfo(jnp.int32), 0x7F800000
-    sizes = bits & limits.max
-    ranks = jnp.where(sizes > infinity, -infinity, jnp.where(bits < 0, -sizes, sizes))
-    return jnp.where(jnp.arange(scores.shape[2]) < counts[:, None, None], ranks, limits.min)
+        return run(scores.astype(jnp.float32), counts, k=k)
 
 
 @standard_promotion()

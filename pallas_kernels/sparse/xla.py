@@ -6,6 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels.slots import gather_pages
+from pallas_kernels.sparse.ranks import ranks_of
 
 
 @jax.jit
@@ -26,9 +27,10 @@ def score_summaries(
 
 @jax.jit(static_argnames="k")
 def top_k(
-    ranks: Int[Array, "batch heads n"], counts: Int[Array, " batch"], *, k: int
+    scores: Float32[Array, "batch heads n"], counts: Int[Array, " batch"], *, k: int
 ) -> Int[Array, "batch heads k"]:
     """`lax.top_k` prefers the lower index, and whatever lies past `counts` sorts last."""
+    ranks = ranks_of(scores, jnp.arange(scores.shape[2]) < counts[:, None, None])
     best = jnp.sort(lax.top_k(ranks, min(k, ranks.shape[2]))[1])
     best = jnp.where(best < counts[:, None, None], best, -1)
     return jnp.pad(best, ((0, 0), (0, 0), (0, k - best.shape[2])), constant_values=-1)

@@ -3,7 +3,7 @@
 Grid: (sequence, split, KV head), one warpgroup each. A split takes an equal part of the
 sequence's real blocks. The summaries are the rows of a wgmma whose few columns are the query
 heads, so fp8 widens in registers and little work is spent on padding. A split writes its logits
-and their softmax denominators. XLA merges those, normalises, and sums over the heads.
+and their softmax denominators. `normalise.py` makes the scores from those.
 
 A wgmma has at least eight columns. Four heads or fewer fill them twice, and a block is then two
 halves of 64 summaries, whose logits lie side by side.
@@ -33,7 +33,9 @@ from pallas_kernels.mosaic.pages import (
     split_range,
 )
 from pallas_kernels.mosaic.softmax import LOWEST_MAX, ROWS, iota, zeros
+from pallas_kernels.sparse.mosaic.normalise import MOST_SPLITS, normalise
 
+STAGES = 3
 RING_BYTES = 96 * 1024  # so that two blocks fit in a multiprocessor
 
 type _Sums = tuple[Float32[Array, "rows heads"], Float32[Array, "rows heads"]]
@@ -63,12 +65,11 @@ def score_summaries(
 
     weights, count = columns(as_operand(weights, summary_pages)), pl.cdiv(summaries, blocks.size)
     block_bytes = blocks.size * channels * summary_pages.dtype.itemsize
-    stages = min(max(RING_BYTES // block_bytes, 2), 3)
-    resident = RESIDENT if stages * block_bytes <= RING_BYTES else 1
-    grid = (batch, split_count(batch * kv_heads, count, resident), kv_heads)
+    resident = RESIDENT if STAGES * block_bytes <= RING_BYTES else 1
+    grid = (batch, split_count(batch * kv_heads, min(count, MOST_SPLITS), resident), kv_heads)
     shapes = [(*axes, ROWS, weights.shape[2]) for axes in ((batch, kv_heads, count), grid)]
-    logits, logs = make_kernel(
-        functools.partial(_kernel, blocks, stages),
+    logits, log_totals = make_kernel(
+        functools.partial(_kernel, blocks, STAGES),
         out_type=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
         grid=grid,
         grid_names=("sequence", "split", "head"),
@@ -76,17 +77,7 @@ def score_summaries(
         interpret=interpret,
         reduces_across_warps=True,
     )(weights, columns(scales), summary_pages, page_table.astype(jnp.int32), counts)
-
-    logs = logs[:, :, :, 0].reshape(*grid, halves, -1).swapaxes(1, 2)
-    totals = jax.nn.logsumexp(logs.reshape(batch, kv_heads, grid[1] * halves, -1), axis=2)
-    logits = logits.reshape(batch, kv_heads, count, ROWS, halves, -1).swapaxes(3, 4)
-    stride, logits = logits.shape[5], logits.reshape(batch, kv_heads, -1)
-    # Head by head, since XLA would give a reduction a kernel of its own.
-    scores = sum(
-        jnp.exp(logits[..., h : summaries * stride : stride] - totals[..., h, None])
-        for h in range(group)
-    )
-    return jnp.where(jnp.arange(summaries) < counts[:, None, None], scores, 0)
+    return normalise(logits, log_totals, counts, halves, group, interpret)[:, :, :summaries]
 
 
 def _kernel(

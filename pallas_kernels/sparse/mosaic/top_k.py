@@ -1,10 +1,10 @@
 """Exact top-k without a sort.
 
-Grid: (sequence, head, tile of 64 results), one warpgroup each, which reads its ranks a chunk at
-a time. It bisects for a threshold that exactly k ranks reach, by counting those that reach each
+Grid: (sequence, head, tile of 64 results), one warpgroup each, which reads its scores as integer
+ranks. It bisects for a threshold that exactly k ranks reach, by counting those that reach each
 trial; if a tie stands in the way, it then bisects for the last index that the tie may supply.
 
-Mosaic has no indexed vector stores, so the winners are then collected without one. Each 32
+Mosaic has no indexed vector stores, so the winners are then collected without one. Up to 32
 ranks become a word of bits, and result j finds the word that holds winner j by comparing j with
 the running counts. Shared memory only turns columns into rows, and Mosaic puts a barrier around
 each of those stores.
@@ -18,17 +18,16 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float32, Int
 
 from pallas_kernels.mosaic.launch import make_kernel
 from pallas_kernels.mosaic.pages import Ref, Scalar, div
 from pallas_kernels.mosaic.softmax import ROWS, iota
+from pallas_kernels.sparse.ranks import LEAST, MOST, ranks_of
 
-BITS = 32
-CHUNK = ROWS * BITS  # ranks that are collected at a time
-SPAN = 4 * CHUNK  # the most that are counted at a time
+SPAN = 8192  # the most ranks that are counted at a time
+FEWEST_BITS, MOST_BITS = 8, 32  # of a word; a chunk of 64 words is collected at a time
 SQUARE = (ROWS, ROWS)
-LEAST, MOST = -(2**31), 2**31 - 1
 
 type _Column = Int[Array, " rows"]
 type _Bracket = tuple[Scalar, Scalar, Scalar]
@@ -38,12 +37,18 @@ _sum = functools.partial(jnp.sum, dtype=jnp.int32)  # also in 64-bit mode
 
 @jax.jit(static_argnames=("k", "interpret"))
 def top_k(
-    ranks: Int[Array, "batch heads n"], counts: Int[Array, " batch"], *, k: int, interpret: bool
+    scores: Float32[Array, "batch heads n"],
+    counts: Int[Array, " batch"],
+    *,
+    k: int,
+    interpret: bool,
 ) -> Int[Array, "batch heads k"]:
-    """The ranks past `counts` must be the least int32, and no others."""
-    batch, heads, n = ranks.shape
-    span = min(pl.cdiv(n, CHUNK) * CHUNK, SPAN)
-    ranks = jnp.pad(ranks, ((0, 0), (0, 0), (0, -n % span)), constant_values=LEAST)
+    batch, heads, n = scores.shape
+    # Padding costs an XLA kernel, so the sizes suit the engine's, which are powers of two.
+    span = min(max(pl.next_power_of_2(n), ROWS * FEWEST_BITS), SPAN)
+    bits = min(span // ROWS, MOST_BITS)
+    scores = jnp.pad(scores, ((0, 0), (0, 0), (0, -n % span)))
+    spans, chunks = (scores.reshape(batch, heads, -1, *size) for size in ((span,), (ROWS, bits)))
     grid = (batch, heads, pl.cdiv(k, ROWS))
     out = make_kernel(
         functools.partial(_kernel, k),
@@ -54,27 +59,32 @@ def top_k(
         name="top_k",
         interpret=interpret,
         reduces_across_warps=True,
-    )(ranks.reshape(batch, heads, -1, span), ranks.reshape(batch, heads, -1, ROWS, BITS), counts)
+    )(spans, chunks, counts)
     return out.reshape(batch, heads, -1)[:, :, :k]
 
 
 def _kernel(
     k: int, spans_ref: Ref, chunks_ref: Ref, counts_ref: Ref, out_ref: Ref, scratch: Ref
 ) -> None:
-    """The same ranks come in two shapes: one that is quick to count, and one to collect."""
+    """The same scores come in two shapes: one that is quick to count, and one to collect."""
     sequence, head, tile = map(lax.axis_index, ("sequence", "head", "tile"))
-    count, span = counts_ref[sequence], spans_ref.shape[3]
+    count, span, bits = counts_ref[sequence], spans_ref.shape[3], chunks_ref.shape[4]
     wanted, flat = jnp.minimum(count, k), plgpu.Layout.WG_STRIDED((span,), vec_size=4)
 
+    def read(index: Scalar | int) -> tuple[Int[Array, " span"], Int[Array, " span"]]:
+        """A span's ranks, and their distances from the end."""
+        scores = plgpu.load(spans_ref.at[sequence, head, index], layout=flat, optimized=False)
+        from_end = count - index * span - plgpu.broadcasted_iota(jnp.int32, (span,), 0, layout=flat)
+        return ranks_of(scores, from_end > 0), from_end
+
+    first_span = read(0)  # it stays in registers
+
     def fold[T](combine: Callable[[T, Array, Array], T], start: T) -> T:
-        """Over the spans in use, with their ranks and their distances from the end."""
-
-        def visit(index: Scalar, state: T) -> T:
-            ranks = plgpu.load(spans_ref.at[sequence, head, index], layout=flat, optimized=False)
-            offsets = plgpu.broadcasted_iota(jnp.int32, (span,), 0, layout=flat)
-            return combine(state, ranks, count - index * span - offsets)
-
-        return lax.fori_loop(0, div(count + (span - 1), span), visit, start)
+        """Over the spans in use."""
+        state, spans = combine(start, *first_span), div(count + (span - 1), span)
+        if spans_ref.shape[2] == 1:
+            return state
+        return lax.fori_loop(1, spans, lambda index, state: combine(state, *read(index)), state)
 
     def widen(bounds: tuple[Scalar, Scalar], ranks: Array, _: Array) -> tuple[Scalar, Scalar]:
         least = jnp.where(ranks == LEAST, MOST, ranks).min()
@@ -91,13 +101,13 @@ def _kernel(
     late, *_ = _bisect(winning, wanted, (jnp.int32(0), count + 1, winners))
 
     def wins(chunk: Scalar) -> Int[Array, "rows bits"]:
-        source, shape = chunks_ref.at[sequence, head, chunk], (ROWS, BITS)
-        ranks = plgpu.load(source, layout=plgpu.Layout.WGMMA, optimized=False)
-        offsets = iota(shape, 0) * BITS + iota(shape, 1)
-        return _wins(threshold, late, ranks, count - chunk * CHUNK - offsets)
+        source, shape = chunks_ref.at[sequence, head, chunk], (ROWS, bits)
+        scores = plgpu.load(source, layout=plgpu.Layout.WGMMA, optimized=False)
+        from_end = count - (chunk * ROWS + iota(shape, 0)) * bits - iota(shape, 1)
+        return _wins(threshold, late, ranks_of(scores, from_end > 0), from_end)
 
-    chunks = div(count + (CHUNK - 1), CHUNK)
-    out_ref[sequence, head, tile] = _collect(wins, chunks, tile * ROWS, scratch)
+    chunks = div(count + (ROWS * bits - 1), ROWS * bits)
+    out_ref[sequence, head, tile] = _collect(wins, bits, chunks, tile * ROWS, scratch)
 
 
 def _wins(
@@ -127,7 +137,11 @@ def _bisect(winners_at: Callable[[Scalar], Scalar], wanted: Scalar, start: _Brac
 
 
 def _collect(
-    wins: Callable[[Scalar], Int[Array, "rows bits"]], chunks: Scalar, first: Scalar, scratch: Ref
+    wins: Callable[[Scalar], Int[Array, "rows bits"]],
+    bits: int,
+    chunks: Scalar,
+    first: Scalar,
+    scratch: Ref,
 ) -> _Column:
     """The indices of 64 winners from number `first` on, and -1 where they run out."""
 
@@ -140,7 +154,7 @@ def _collect(
         """Each result's word, its first index, and how many winners precede the result's own."""
         word, start, skip = state
         ones, result, source = wins(chunk), iota(SQUARE, 0), iota(SQUARE, 1)
-        words = as_rows(_sum(ones << iota((ROWS, BITS), 1), axis=1))
+        words = as_rows(_sum(ones << iota((ROWS, bits), 1), axis=1))
         sizes = as_rows(_sum(ones, axis=1))
         before = as_rows(_sum(jnp.where(source < result, sizes, 0), axis=1))
         place = lax.broadcast_in_dim(skip, SQUARE, [0]) - before
@@ -148,13 +162,13 @@ def _collect(
         passed = _sum(jnp.where(place >= sizes, sizes, 0), axis=1)
         return (
             word + _sum(jnp.where(mine, words, 0), axis=1),
-            start + _sum(jnp.where(mine, chunk * CHUNK + source * BITS, 0), axis=1),
+            start + _sum(jnp.where(mine, (chunk * ROWS + source) * bits, 0), axis=1),
             skip - jnp.where(word == 0, passed, 0),
         )
 
-    skip = first + iota((ROWS, BITS), 0).max(axis=1)
+    skip = first + iota((ROWS, bits), 0).max(axis=1)
     none = plgpu.layout_cast(jnp.zeros(ROWS, jnp.int32), plgpu.Layout.WGMMA.reduce(1))
     word, start, skip = lax.fori_loop(0, chunks, visit, (none, none, skip))
-    for dropped in range(BITS - 1):
+    for dropped in range(bits - 1):
         word = jnp.where(skip > dropped, word & (word - 1), word)
-    return jnp.where(word == 0, -1, start + (BITS - 1) - lax.clz(word & -word))
+    return jnp.where(word == 0, -1, start + (MOST_BITS - 1) - lax.clz(word & -word))
