@@ -18,7 +18,7 @@ from jaxtyping import Array, Float
 
 import pallas_kernels
 
-SHAPES = [(16, 32768), (16, 2048), (1, 32768), (1, 8192)]
+SHAPES = [(16, 32768), (16, 2048), (1, 32768), (1, 12288), (1, 8192)]
 SIZE, TOPK, PAGE_SIZE = 4, 64, 64
 LAYERS = 32  # calls in a row, each on the output before it, so that the gaps between kernels count
 

@@ -1,7 +1,7 @@
 """The search for thresholds, with all its passes in one kernel.
 
 Grid: a thread block of `WORKERS` warpgroups for each row. In a pass, each sums its part of the row
-above three trials and leaves the sums in shared memory. Worker 0 adds them up and leaves the
+above seven trials and leaves the sums in shared memory. Worker 0 adds them up and leaves the
 answer so far there. All workers meet at a barrier after each of those two writes, so neither is
 repeated before it has been read.
 """
@@ -22,7 +22,8 @@ WORKERS = 8
 VECTOR = 512  # values that a warpgroup reads with one instruction
 VECTORS = 4  # that it has in flight
 LAP = WORKERS * VECTORS * VECTOR
-TRIALS = (1, 2, 3)
+BITS = 3  # of the answer's 30 that a pass finds; with more, the sums would not fit in registers
+TRIALS = range(1, 2**BITS)
 
 type _Sums = list[Float32[Array, " vector"]]
 
@@ -79,7 +80,7 @@ def _kernel(
         plgpu.barrier_wait(meetings.at[index])
 
     def try_bits(step: Scalar, found: Scalar) -> Scalar:
-        unit = jnp.int32(1 << 28) >> 2 * step
+        unit = jnp.int32(1 << (30 - BITS)) >> BITS * step
 
         def add(part: Ref, lap: Scalar, sums: _Sums) -> _Sums:
             first = lap * LAP + worker * (VECTORS * VECTOR)
@@ -112,7 +113,7 @@ def _kernel(
         meet(1)
         return answer[0]
 
-    passes = jnp.where(target < jnp.float32(jnp.inf), jnp.int32(15), jnp.int32(0))
+    passes = jnp.where(target < jnp.float32(jnp.inf), jnp.int32(30 // BITS), jnp.int32(0))
     found = lax.fori_loop(jnp.int32(0), passes, try_bits, jnp.int32(0))
 
     @pl.when(worker == 0)

@@ -17,7 +17,7 @@ def thresholds(
     """Each row's greatest value such that those from it up reach `target`, in number or in sum.
 
     It is 0 if none do. The values lie from 0 to 1, and so order like their low 30 bits. The
-    answer is found two bits at a time: more would take longer to compare than a row takes to read.
+    answer is found a few bits at a time, with one pass over the row for each few.
     """
     run = implementation("sampling.thresholds", backend, Unsupported(), values)
     return run(values, jnp.maximum(target, jnp.finfo(jnp.float32).tiny), jnp.asarray(by_count))

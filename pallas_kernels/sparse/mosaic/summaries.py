@@ -69,7 +69,7 @@ def score_summaries(
     grid = (batch, split_count(batch * kv_heads, min(count, MOST_SPLITS), resident), kv_heads)
     shapes = [(*axes, ROWS, weights.shape[2]) for axes in ((batch, kv_heads, count), grid)]
     logits, log_totals = make_kernel(
-        functools.partial(_kernel, blocks, STAGES),
+        functools.partial(_kernel, blocks),
         out_type=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
         grid=grid,
         grid_names=("sequence", "split", "head"),
@@ -82,7 +82,6 @@ def score_summaries(
 
 def _kernel(
     blocks: Blocks,
-    stages: int,
     weights_ref: Ref,
     scales_ref: Ref,
     pool_ref: Ref,
@@ -108,7 +107,7 @@ def _kernel(
             blocks.fetch(pool_ref, head, runs, ring.at[stage], ready.at[stage])
 
         plgpu.copy_gmem_to_smem(weights_ref.at[sequence, head], weights, weights_ready)
-        for stage, runs in enumerate([locate(step) for step in range(stages)]):
+        for stage, runs in enumerate([locate(step) for step in range(STAGES)]):
             pl.when(stage < steps)(functools.partial(fetch, runs, stage))
         row = plgpu.Layout.WGMMA.reduce(0)
         scales = each_row(plgpu.load(scales_ref.at[sequence, head], layout=row, optimized=False))
@@ -116,7 +115,7 @@ def _kernel(
 
         def fold(step: Scalar, sums: _Sums) -> _Sums:
             """Every entry keeps its own peak and total, so that no warp waits for another's."""
-            stage, upcoming = rem(step, stages), locate(step + stages)
+            stage, upcoming = rem(step, STAGES), locate(step + STAGES)
             plgpu.barrier_wait(ready.at[stage])
 
             def matmul(acc: Ref) -> Float32[Array, "block heads"]:
@@ -129,7 +128,7 @@ def _kernel(
                 return acc[...]
 
             matmuls = pl.run_scoped(matmul, plgpu.ACC((blocks.size, shape[1]), jnp.float32))
-            pl.when(step + stages < steps)(functools.partial(fetch, upcoming, stage))
+            pl.when(step + STAGES < steps)(functools.partial(fetch, upcoming, stage))
             offsets = iota(shape, 0)
             if blocks.size > ROWS:
                 first_half = iota(shape, 1) < shape[1] // 2
@@ -150,8 +149,8 @@ def _kernel(
 
     pl.run_scoped(
         multiply,
-        blocks.ring(stages, pool_ref),
-        blocks.barriers(stages),
+        blocks.ring(STAGES, pool_ref),
+        blocks.barriers(STAGES),
         operand(weights_ref.shape[2:], weights_ref.dtype),
         plgpu.Barrier(),
     )
