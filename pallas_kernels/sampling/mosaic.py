@@ -22,7 +22,9 @@ WORKERS = 8
 VECTOR = 512  # values that a warpgroup reads with one instruction
 VECTORS = 4  # that it has in flight
 LAP = WORKERS * VECTORS * VECTOR
-BITS = 3  # of the answer's 30 that a pass finds; with more, the sums would not fit in registers
+# A pass finds this many of the answer's 30 bits, so it must divide 30. With more, the sums would
+# not fit in registers.
+BITS = 3
 TRIALS = range(1, 2**BITS)
 
 type _Sums = list[Float32[Array, " vector"]]

@@ -119,7 +119,7 @@ def top_k(
         return jnp.full((*scores.shape[:2], k), -1, jnp.int32)
     with jax.named_scope("top_k"):
         counts = jnp.clip(counts.astype(jnp.int32), 0, scores.shape[2])
-        return run(scores.astype(jnp.float32), counts, k=k)
+        return run(lax.stop_gradient(scores).astype(jnp.float32), counts, k=k)
 
 
 @standard_promotion()

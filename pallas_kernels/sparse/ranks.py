@@ -13,7 +13,7 @@ def ranks_of(
 ) -> Int[Array, "*shape"]:
     """Integers that order like the scores, with NaN as minus infinity.
 
-    Exactly those that are no candidates get `LEAST`.
+    An entry that is not a candidate gets `LEAST`, which is below every score's rank.
     """
     bits = lax.bitcast_convert_type(scores, jnp.int32)
     sizes = bits & MOST

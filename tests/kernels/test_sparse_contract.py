@@ -1,5 +1,6 @@
 """What every backend must compute in sparse decode."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -32,6 +33,7 @@ def paged_summaries(rng, counts, kv_heads, rows, d, dtype, draw):
         ("bfloat16", "float8_e4m3fn", (4, 1), 128, 16, 128),
         ("float16", "float16", (9, 3), 64, 4, 16),
         ("bfloat16", "bfloat16", (2, 1), 256, 16, 128),
+        ("bfloat16", "bfloat16", (64, 1), 256, 16, None),
         ("bfloat16", "bfloat16", (2, 2), 96, 16, 32),
         ("float16", "bfloat16", (1, 1), 64, 96, 1),
         ("bfloat16", "float8_e5m2", (70, 1), 64, 2, 500),
@@ -94,6 +96,14 @@ def test_top_k(backend, kind, k):
         row = scores[b, h, : counts[b]]
         expected = rocketkv.best(np.where(np.isnan(row), -np.inf, row), k)
         assert found[b, h].tolist() == expected + [-1] * (k - len(expected))
+
+
+def test_top_k_picks_the_scores_that_a_gradient_reaches(backend):
+    def best_two(scores):
+        best = pallas_kernels.top_k(scores, np.array([4]), 2, backend=backend)
+        return jnp.take_along_axis(scores, best, axis=2).sum()
+
+    assert jax.grad(best_two)(np.float32([[[1, 4, 2, 3]]])).tolist() == [[[0, 1, 0, 1]]]
 
 
 def test_top_k_of_none_and_of_more_than_there_are(backend):

@@ -92,7 +92,8 @@ def decode_in_splits(
     blocks, spans, places = Blocks(BLOCK, keys.page_size, keys.pages, keys.layout, run), None, None
     if splits is None:
         slots = keys.table.shape[1] * keys.page_size
-        fewest = FEWEST_BLOCKS if blocks.tiled else 1  # issuing a block of tiny pages takes long
+        # Tiny pages need many copies for each block, so even one block is worth a split.
+        fewest = FEWEST_BLOCKS if blocks.tiled else 1
         splits = split_count(batch * kv_heads * tiles, slots // (fewest * BLOCK), resident)
         at_once = split_count(kv_heads * tiles, batch * uneven_splits.MOST, resident)
         may_be_long = slots > LONG and not 0 <= config.window_left < LONG

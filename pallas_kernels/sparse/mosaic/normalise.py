@@ -17,7 +17,7 @@ from pallas_kernels.mosaic.launch import make_kernel
 from pallas_kernels.mosaic.pages import Ref
 from pallas_kernels.mosaic.softmax import ROWS, iota
 
-MOST_SPLITS = 32  # a thread holds the denominators of each
+MOST_SPLITS = 32  # each thread keeps every split's denominators in registers
 
 
 def normalise(
@@ -31,8 +31,10 @@ def normalise(
     """Each query head's softmax, summed over the `group` heads of a KV head.
 
     Args:
-        logits: Each half of a block has an equal share of the columns, with the heads first.
+        logits: Those from `counts` on may never have been written, and score 0.
         log_totals: The log of each column's softmax denominator, repeated in every row.
+        halves: 1 or 2, the sets of 64 summaries that lie side by side in a block. Each has an equal
+            share of the columns, which holds `group` heads and then padding.
     """
     grid = logits.shape[:3]
     scores = make_kernel(
@@ -53,14 +55,17 @@ def _kernel(
     shape, halves, splits = logits_ref.shape[3:], out_ref.shape[3], log_totals_ref.shape[1]
     share, layout = shape[1] // halves, plgpu.Layout.WGMMA
 
-    def log_totals(split: int, half: int) -> Float32[Array, " columns"]:
-        """The rows are equal, so reading on into the next one swaps the halves."""
-        row = log_totals_ref.at[sequence, split, head, pl.ds(half * share, shape[1])]
+    def log_totals(split: int, swapped: int) -> Float32[Array, " columns"]:
+        """With the halves swapped, each column gets its head's value from the other half.
+
+        All rows are equal, so a read that starts half a row in does that swap.
+        """
+        row = log_totals_ref.at[sequence, split, head, pl.ds(swapped * share, shape[1])]
         return plgpu.load(row, layout=layout.reduce(0), optimized=False)
 
     logits = plgpu.load(logits_ref.at[sequence, head, block], layout=layout, optimized=False)
     left = counts_ref[sequence] - block * halves * ROWS
-    parts = [[log_totals(split, half) for half in range(halves)] for split in range(splits)]
+    parts = [[log_totals(split, swap) for swap in range(halves)] for split in range(splits)]
     peak = functools.reduce(jnp.maximum, jax.tree.leaves(parts))
     # A split's halves are added first, so both get the same total and equal summaries tie.
     total = sum(sum(jnp.exp(part - peak) for part in both) for both in parts)

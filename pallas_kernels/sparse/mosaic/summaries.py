@@ -35,7 +35,6 @@ from pallas_kernels.mosaic.pages import (
 from pallas_kernels.mosaic.softmax import LOWEST_MAX, ROWS, iota, zeros
 from pallas_kernels.sparse.mosaic.normalise import MOST_SPLITS, normalise
 
-STAGES = 3
 RING_BYTES = 96 * 1024  # so that two blocks fit in a multiprocessor
 
 type _Sums = tuple[Float32[Array, "rows heads"], Float32[Array, "rows heads"]]
@@ -65,11 +64,12 @@ def score_summaries(
 
     weights, count = columns(as_operand(weights, summary_pages)), pl.cdiv(summaries, blocks.size)
     block_bytes = blocks.size * channels * summary_pages.dtype.itemsize
-    resident = RESIDENT if STAGES * block_bytes <= RING_BYTES else 1
+    stages = 3 if channels <= 256 else 2  # a third would leave too little room for the weights
+    resident = RESIDENT if stages * block_bytes <= RING_BYTES else 1
     grid = (batch, split_count(batch * kv_heads, min(count, MOST_SPLITS), resident), kv_heads)
     shapes = [(*axes, ROWS, weights.shape[2]) for axes in ((batch, kv_heads, count), grid)]
     logits, log_totals = make_kernel(
-        functools.partial(_kernel, blocks),
+        functools.partial(_kernel, blocks, stages),
         out_type=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
         grid=grid,
         grid_names=("sequence", "split", "head"),
@@ -82,6 +82,7 @@ def score_summaries(
 
 def _kernel(
     blocks: Blocks,
+    stages: int,
     weights_ref: Ref,
     scales_ref: Ref,
     pool_ref: Ref,
@@ -107,7 +108,7 @@ def _kernel(
             blocks.fetch(pool_ref, head, runs, ring.at[stage], ready.at[stage])
 
         plgpu.copy_gmem_to_smem(weights_ref.at[sequence, head], weights, weights_ready)
-        for stage, runs in enumerate([locate(step) for step in range(STAGES)]):
+        for stage, runs in enumerate([locate(step) for step in range(stages)]):
             pl.when(stage < steps)(functools.partial(fetch, runs, stage))
         row = plgpu.Layout.WGMMA.reduce(0)
         scales = each_row(plgpu.load(scales_ref.at[sequence, head], layout=row, optimized=False))
@@ -115,7 +116,7 @@ def _kernel(
 
         def fold(step: Scalar, sums: _Sums) -> _Sums:
             """Every entry keeps its own peak and total, so that no warp waits for another's."""
-            stage, upcoming = rem(step, STAGES), locate(step + STAGES)
+            stage, upcoming = rem(step, stages), locate(step + stages)
             plgpu.barrier_wait(ready.at[stage])
 
             def matmul(acc: Ref) -> Float32[Array, "block heads"]:
@@ -128,7 +129,7 @@ def _kernel(
                 return acc[...]
 
             matmuls = pl.run_scoped(matmul, plgpu.ACC((blocks.size, shape[1]), jnp.float32))
-            pl.when(step + STAGES < steps)(functools.partial(fetch, upcoming, stage))
+            pl.when(step + stages < steps)(functools.partial(fetch, upcoming, stage))
             offsets = iota(shape, 0)
             if blocks.size > ROWS:
                 first_half = iota(shape, 1) < shape[1] // 2
@@ -149,8 +150,8 @@ def _kernel(
 
     pl.run_scoped(
         multiply,
-        blocks.ring(STAGES, pool_ref),
-        blocks.barriers(STAGES),
+        blocks.ring(stages, pool_ref),
+        blocks.barriers(stages),
         operand(weights_ref.shape[2:], weights_ref.dtype),
         plgpu.Barrier(),
     )

@@ -26,7 +26,8 @@ from pallas_kernels.mosaic.softmax import ROWS, iota
 from pallas_kernels.sparse.ranks import LEAST, MOST, ranks_of
 
 SPAN = 8192  # the most ranks that are counted at a time
-FEWEST_BITS, MOST_BITS = 8, 32  # of a word; a chunk of 64 words is collected at a time
+# Winners are packed into words of this many bits. A chunk is 64 words.
+FEWEST_BITS, MOST_BITS = 8, 32
 SQUARE = (ROWS, ROWS)
 
 type _Column = Int[Array, " rows"]
@@ -44,7 +45,7 @@ def top_k(
     interpret: bool,
 ) -> Int[Array, "batch heads k"]:
     batch, heads, n = scores.shape
-    # Padding costs an XLA kernel, so the sizes suit the engine's, which are powers of two.
+    # Padding costs an XLA kernel. A power of two from 512 up, as the engine uses, needs none.
     span = min(max(pl.next_power_of_2(n), ROWS * FEWEST_BITS), SPAN)
     bits = min(span // ROWS, MOST_BITS)
     scores = jnp.pad(scores, ((0, 0), (0, 0), (0, -n % span)))
@@ -171,4 +172,4 @@ def _collect(
     word, start, skip = lax.fori_loop(0, chunks, visit, (none, none, skip))
     for dropped in range(bits - 1):
         word = jnp.where(skip > dropped, word & (word - 1), word)
-    return jnp.where(word == 0, -1, start + (MOST_BITS - 1) - lax.clz(word & -word))
+    return jnp.where(word == 0, -1, start + 31 - lax.clz(word & -word))  # words are int32
