@@ -18,7 +18,8 @@ import jaxllm
 from jaxllm.engine.options import EngineOptions
 
 LONG, BATCH = 32768, 8
-WORKLOADS = [(48, 16384, 1024), (24, LONG, 4096)]  # requests, and the tokens in and out of each
+# Requests, and the tokens in and out of each. Twelve long ones fill 80 GB under dense attention.
+WORKLOADS = [(48, 16384, 1024), (12, LONG, 4096)]
 OPTIONS: dict[str, Any] = {
     "max_batch_size": 48,
     "max_seq_len": LONG + 4096,
