@@ -139,6 +139,11 @@ def test_sparse_decode(stored, d, size):
     lower(pallas_kernels.sparse_decode, q, pool, pool, table, lens, selected, summary_size=size)
 
 
+def test_scoring_many_wide_heads_fits_in_shared_memory():
+    q, summaries = ((4, 64, 256), "bfloat16"), ((512, 1, 16, 512), "bfloat16")
+    lower(pallas_kernels.score_summaries, q, summaries, ((4, 64), "int32"), ((4,), "int32"))
+
+
 @pytest.mark.parametrize(("n", "k"), [(5, 1), (8192, 63), (40000, 200)])
 def test_top_k(n, k):
     lower(pallas_kernels.top_k, ((4, 8, n), "float32"), ((4,), "int32"), k=k)
