@@ -86,12 +86,16 @@ def cut(tokenizer: Tokenizer, text: str, length: int, most: int, name: str) -> W
     return np.array([start + ids[n * step : (n + 1) * step] for n in range(count)], np.int32)
 
 
+def prompt_length(window_length: int) -> int:
+    return window_length * 3 // 4
+
+
 def measure(
     params: Params, windows: Windows, policy: str, sparse: Policy | None
 ) -> Iterator[Window]:
     """One window at a time, so that the memory and the shapes do not depend on their number."""
     length = windows.shape[1]
-    prompt = length * 3 // 4
+    prompt = prompt_length(length)
     lengths, prompt_lengths = np.array([length]), np.array([prompt])
     for index, tokens in enumerate(windows):
         logprobs = score(

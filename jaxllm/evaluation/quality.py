@@ -96,6 +96,7 @@ class Examination:
             self._longest[question.task] = max(
                 self._longest.get(question.task, 0), len(item.tokens)
             )
+        self.longest_prompt = max(self._longest.values())
         self._options |= chosen.pinned(limits)
         stored = chosen.pool_format(params)
         stored.execution(chosen.backend, limits.page_size)

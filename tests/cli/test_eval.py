@@ -121,6 +121,17 @@ def test_generated_tasks(cli, folder):
     flags = ["--task", "needle", "--length", 240, "--depths", 2, "--max-new-tokens", 6]
     result = cli("eval", folder, "--policy", SNAP, *flags, "-q")
     assert re.search(rf"needle \| 240 +\| {SNAP} \| 0/2", result.out)
+    assert "evicts nothing" not in result.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("budget", "warns"), [(149, False), (150, True)])
+def test_a_budget_that_holds_every_prompt(cli, folder, tmp_path, budget, warns):
+    rows = [{"token_ids": prompt, "outputs": "a"} for prompt in models.prompts(20, 150)]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = ["--policy", f"streamingllm:prompt_budget={budget}", "--max-new-tokens", 1, "-q"]
+    result = cli("eval", folder, "--input", tmp_path / "in.jsonl", *flags)
+    assert result.status == 0 and ("since the longest has 150 tokens" in result.err) == warns
 
 
 @pytest.mark.parametrize(

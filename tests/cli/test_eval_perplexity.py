@@ -55,6 +55,12 @@ def test_sparse_perplexity_is_that_of_decoding(run, params, tmp_path):
     assert summary["perplexity"] == pytest.approx(perplexity_of(np.stack(steps, 1)), rel=1e-4)
 
 
+@pytest.mark.slow
+def test_a_budget_that_holds_every_prompt(run):
+    result = run("--policy", "streamingllm:prompt_budget=96", "--length", 128)
+    assert result.status == 0 and "the longest has 96 tokens and it keeps 96" in result.err
+
+
 def test_windows_are_whole_and_begin_like_prompts(params):
     for most in (1, 2, 3):
         found = perplexity.cut(params.tokenizer, TEXT, 128, most, "the text")

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -115,6 +116,7 @@ def evaluate(
         text: quality.Examination(params, questions, sampling, engine | {"sparse": sparse})
         for text, sparse in chosen.items()
     }
+    _warn_of_unused_budgets(params, chosen, max(run.longest_prompt for run in runs.values()))
 
     answers = []
     try:
@@ -154,6 +156,8 @@ def _perplexity(
         cuts.append(perplexity.cut(params.tokenizer, text, length, most, str(source)))
     for sparse in chosen.values():
         PoolFormat.checked(params, None, None, sparse)  # a bad policy fails before any runs
+    longest = perplexity.prompt_length(max(windows.shape[1] for windows in cuts))
+    _warn_of_unused_budgets(params, chosen, longest)
 
     scored, total = [], len(chosen) * sum(map(len, cuts))
     try:
@@ -166,6 +170,21 @@ def _perplexity(
         if summaries := perplexity.summarise(scored):
             write = _json(model, params, len(scored) == total, summaries=summaries, windows=scored)
             _publish({out: write}, report.perplexity_table(summaries))
+
+
+def _warn_of_unused_budgets(
+    params: Params, chosen: Mapping[str, Policy | None], longest_prompt: int
+) -> None:
+    """Such a policy would score as well as dense attention, and seem to lose nothing."""
+    full_layers = params.config.num_hidden_layers - len(params.config.windowed_layers)
+    for name, policy in chosen.items():
+        if policy and (budgets := policy.budgets(full_layers)) and min(budgets) >= longest_prompt:
+            warnings.warn(
+                f"{name} evicts nothing from these prompts, since the longest has "
+                f"{longest_prompt} tokens and it keeps {min(budgets)}. Lower its prompt_budget, or "
+                "use longer prompts.",
+                stacklevel=1,
+            )
 
 
 def _json(model: str, params: Params, complete: bool, **records: Sequence[Any]) -> Writer:
