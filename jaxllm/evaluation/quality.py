@@ -98,9 +98,9 @@ class Examination:
             )
         self.longest_prompt = max(self._longest.values())
         self._options |= chosen.pinned(limits)
-        stored = chosen.pool_format(params)
-        stored.execution(chosen.backend, limits.page_size)
-        self._page_bytes = limits.page_size * stored.bytes_per_slot
+        self.pool_format = chosen.pool_format(params)
+        self.pool_format.execution(chosen.backend, limits.page_size)
+        self._page_bytes = limits.page_size * self.pool_format.bytes_per_slot
 
     def answers(self, policy: str) -> Iterator[Answer]:
         """One question at a time, so that each has its own memory and time."""

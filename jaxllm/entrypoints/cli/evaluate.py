@@ -116,7 +116,8 @@ def evaluate(
         text: quality.Examination(params, questions, sampling, engine | {"sparse": sparse})
         for text, sparse in chosen.items()
     }
-    _warn_of_unused_budgets(params, chosen, max(run.longest_prompt for run in runs.values()))
+    for text, run in runs.items():
+        _warn_if_nothing_is_evicted(text, run.pool_format, run.longest_prompt)
 
     answers = []
     try:
@@ -154,10 +155,10 @@ def _perplexity(
     for length in dict.fromkeys(lengths or [min(LENGTH, context)]):
         arguments.integer("--length", length, perplexity.SHORTEST, context)
         cuts.append(perplexity.cut(params.tokenizer, text, length, most, str(source)))
-    for sparse in chosen.values():
-        PoolFormat.checked(params, None, None, sparse)  # a bad policy fails before any runs
     longest = perplexity.prompt_length(max(windows.shape[1] for windows in cuts))
-    _warn_of_unused_budgets(params, chosen, longest)
+    for name, sparse in chosen.items():
+        stored = PoolFormat.checked(params, None, None, sparse)  # a bad one fails before any runs
+        _warn_if_nothing_is_evicted(name, stored, longest)
 
     scored, total = [], len(chosen) * sum(map(len, cuts))
     try:
@@ -172,19 +173,15 @@ def _perplexity(
             _publish({out: write}, report.perplexity_table(summaries))
 
 
-def _warn_of_unused_budgets(
-    params: Params, chosen: Mapping[str, Policy | None], longest_prompt: int
-) -> None:
+def _warn_if_nothing_is_evicted(policy: str, stored: PoolFormat, longest_prompt: int) -> None:
     """Such a policy would score as well as dense attention, and seem to lose nothing."""
-    full_layers = params.config.num_hidden_layers - len(params.config.windowed_layers)
-    for name, policy in chosen.items():
-        if policy and (budgets := policy.budgets(full_layers)) and min(budgets) >= longest_prompt:
-            warnings.warn(
-                f"{name} evicts nothing from these prompts, since the longest has "
-                f"{longest_prompt} tokens and it keeps {min(budgets)}. Lower its prompt_budget, or "
-                "use longer prompts.",
-                stacklevel=1,
-            )
+    budgets = [group.budget for group in stored.groups if group.budget]
+    if budgets and min(budgets) >= longest_prompt:
+        warnings.warn(
+            f"{policy} evicts nothing from these prompts, since the longest has {longest_prompt} "
+            f"tokens and it keeps {min(budgets)}. Lower its prompt_budget, or use longer prompts.",
+            stacklevel=1,
+        )
 
 
 def _json(model: str, params: Params, complete: bool, **records: Sequence[Any]) -> Writer:
