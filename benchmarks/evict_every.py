@@ -47,10 +47,8 @@ def run(params: jaxllm.Params, prompt_len: int, new_tokens: int, **options: Any)
 if __name__ == "__main__":
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
     weights = jaxllm.init(jaxllm.Config.named("llama-3.1-8b"), jax.random.key(0))
-    # The length of the output does not change an evicting step, so eight evictions are enough.
-    evicting = run(weights, BUDGET, 8 * EVERY, sparse=POLICY)
+    evicting = run(weights, BUDGET, NEW_TOKENS, sparse=POLICY)
     # Dense steps over the lengths between two evictions read as many keys.
     same_keys = run(weights, BUDGET, EVERY)
     print(f"Evicting adds {evicting / same_keys - 1:.1%} to the mean step.")
-    run(weights, BUDGET, NEW_TOKENS, sparse=POLICY)
     run(weights, BUDGET, NEW_TOKENS)
