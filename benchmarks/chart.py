@@ -100,17 +100,20 @@ def kernels_chart(shown: dict[str, Bars]) -> Figure:
 
 
 def vllm_chart(shown: Bars) -> Figure:
-    chart, sizes = Figure((11, 3.6), layout="constrained"), [len(own) for own in shown.values()]
+    sizes = [len(own) for own in shown.values()]
+    chart = Figure((9, 0.8 + 0.28 * sum(sizes)), layout="constrained")
     chart.suptitle("jaxllm's rate over vLLM's on an H100")
-    panels = chart.subplots(1, len(shown), sharey=True, squeeze=False, width_ratios=sizes)
+    panels = chart.subplots(len(shown), sharex=True, squeeze=False, height_ratios=sizes)
     for axes, (model, own) in zip(panels.flat, shown.items(), strict=True):
-        heights = list(map(float, own.values()))
-        drawn = axes.bar(list(own), heights, color=[COLOURS[height < 1] for height in heights])
+        widths = list(map(float, own.values()))
+        drawn = axes.barh(list(own), widths, color=[COLOURS[width < 1] for width in widths])
         axes.bar_label(drawn, list(own.values()), padding=2, size=9)
-        axes.axhline(1, color="black", linewidth=0.8)
-        axes.set_title(model, size=10)
-        axes.tick_params("x", labelsize=9, labelrotation=30)
-        axes.spines[["top", "right"]].set_visible(False)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_ylabel(model, rotation=0, ha="right", va="center", weight="bold")
+        axes.set_ylim(len(own) - 0.5, -0.5)
+        axes.tick_params(labelsize=9, length=0)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    chart.align_ylabels()
     return chart
 
 
