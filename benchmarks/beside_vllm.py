@@ -95,7 +95,7 @@ type Generate = Callable[[list[list[int]], Workload], list[int]]
 
 
 def load_jaxllm(model: Model) -> jaxllm.Params:
-    if model.config.moe:  # its weights alone take more than JAX's usual 75% of the memory
+    if model.config.moe:  # its weights alone take more than the 75% that JAX 0.11 may use
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.92")
     import jax
 

@@ -62,7 +62,7 @@ def memory_bytes() -> int:
     device = default_device()
     if limit := (device.memory_stats() or {}).get("bytes_limit"):
         return limit
-    if device.platform == "gpu":  # its allocator keeps no statistics, so take JAX's usual share
+    if device.platform == "gpu":  # its allocator keeps no statistics, so take what JAX preallocates
         return int(0.75 * device.device_memory_bytes_limit)
     limits = [path.read_text().strip() for path in map(Path, MEMORY_LIMITS) if path.exists()]
     return min([psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits))])
@@ -133,7 +133,7 @@ def check_weights_fit(
     )
     remedy = next(fitting, f"At most {memory / 2e9:.1f} billion weights fit, in a 16-bit type")
     if not on_cpu():
-        remedy += "; JAX uses 75% of a GPU unless XLA_CLIENT_MEM_FRACTION says otherwise"
+        remedy += "; XLA_CLIENT_MEM_FRACTION sets the share of a GPU that JAX may use"
         remedy += ", and mesh= (--tensor-parallel-size) spreads a model over several"
     owner = "Each device's" if sharded else "The model's"
     raise ValueError(

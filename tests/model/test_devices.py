@@ -24,7 +24,7 @@ def card(**fields):
 def test_an_allocator_without_statistics_gets_a_share_of_the_device(monkeypatch):
     monkeypatch.setattr(devices, "default_device", lambda: card(device_memory_bytes_limit=8 * GIB))
     assert devices.memory_bytes() == 6 * GIB
-    with pytest.raises(ValueError, match=r"has 6\.0 GiB.* unless XLA_CLIENT_MEM_FRACTION says"):
+    with pytest.raises(ValueError, match=r"has 6\.0 GiB.* XLA_CLIENT_MEM_FRACTION sets the share"):
         devices.check_weights_fit(8 * GIB, 8 * GIB, "float16", {}, sharded=False)
 
 
