@@ -49,6 +49,7 @@ MODELS = {
     ),
     "llama-3.1-8b-w8a8": Model(LLAMA_8B, "w8a8", ("batch-1", "batch-64", "8k-prompt", "offline")),
     "llama-3.1-8b-int4": Model(LLAMA_8B, "int4", ("batch-1", "batch-8", "8k-prompt")),
+    "llama-3.1-8b-fp8": Model(LLAMA_8B, "fp8", ("batch-1", "8k-prompt")),
     "llama-3.2-1b": Model(
         jaxllm.Config.named("llama-3.2-1b"), None, ("batch-1", "batch-64", "offline")
     ),
@@ -215,7 +216,11 @@ def main() -> None:
         if args.model and (others := set(args.work or ()) - set(MODELS[model].workloads)):
             print(f"{model} has no workload {', '.join(others)}", file=sys.stderr)
         names = [name for name in MODELS[model].workloads if name in (args.work or WORKLOADS)]
-        found = {e: in_new_process(e, model, names) for e in args.engine or ENGINES if names}
+        engines = args.engine or list(ENGINES)
+        if MODELS[model].quantize == "fp8" and "vllm" in engines:
+            print(f"{model} is not timed in vLLM, whose fp8 is w8a8", file=sys.stderr)
+            engines = [engine for engine in engines if engine != "vllm"]
+        found = {engine: in_new_process(engine, model, names) for engine in engines if names}
         for name in names if len(found) == len(ENGINES) else ():
             theirs, ours = found["vllm"][name], found["jaxllm"][name]
             table.append(
