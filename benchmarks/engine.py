@@ -8,7 +8,6 @@ import time
 
 import jax
 import numpy as np
-from sparse import compile_seconds
 
 import jaxllm
 
@@ -63,13 +62,10 @@ def prefix(params: jaxllm.Params, questions: int = 64, document_len: int = 16384
             raise AssertionError("a request was cut short")
         return seconds, engine.stats.prefix_hit_tokens
 
-    run(prefix_cache=True)
-    with compile_seconds() as compiling:
-        fast, hits = run(prefix_cache=True)
-        if compiling:
-            raise AssertionError("the second call compiled something")
-        # This one is too slow to run twice. Taking its compilations off can only flatter it.
-        slow = run(prefix_cache=False)[0] - sum(compiling)
+    run(prefix_cache=True)  # it compiles
+    fast, hits = run(prefix_cache=True)
+    run(prefix_cache=False)
+    slow, _ = run(prefix_cache=False)
     print(
         f"prefix: {fast:.2f} s with the cache ({hits} tokens reused), {slow:.1f} s without, "
         f"{slow / fast:.1f} times as fast"

@@ -3,12 +3,10 @@
 XLA_CLIENT_MEM_FRACTION=0.95 python benchmarks/sparse.py
 """
 
-import contextlib
 import gc
 import itertools
 import statistics
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -31,19 +29,6 @@ rng = np.random.default_rng(0)
 
 def prompts(engine: jaxllm.Engine, count: int, length: int) -> list[list[int]]:
     return rng.integers(engine.params.config.vocab_size, size=(count, length)).tolist()
-
-
-@contextlib.contextmanager
-def compile_seconds() -> Iterator[list[float]]:
-    spent: list[float] = []
-
-    def listen(event: str, duration_secs: float, **_: Any) -> None:
-        if "/compile/" in event:
-            spent.append(duration_secs)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield spent
-    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def second_token(engine: jaxllm.Engine) -> float:
@@ -73,12 +58,11 @@ def decode_step(
 
 
 def throughput(engine: jaxllm.Engine, requests: int, length: int, output: int) -> float:
-    """Output tokens/s. The work is too long to run twice, so compiling is taken off its time."""
+    """Output tokens/s."""
     work = prompts(engine, requests, length)
-    with compile_seconds() as spent:
-        start = time.perf_counter()
-        results = engine.generate(work, max_new_tokens=output)
-        seconds = time.perf_counter() - start - sum(spent)
+    start = time.perf_counter()
+    results = engine.generate(work, max_new_tokens=output)
+    seconds = time.perf_counter() - start
     if any(len(result.token_ids) != output for result in results) or engine.stats.pages_in_use:
         raise AssertionError(f"a request was cut short, or a page leaked: {engine.stats}")
     return requests * output / seconds
@@ -99,6 +83,7 @@ def measure(params: jaxllm.Params, sparse: jaxllm.RocketKV | None) -> dict[str, 
     print(sparse or "dense", found, flush=True)
     for work in WORKLOADS:
         name = "output tokens/s, {} requests of {} in and {} out".format(*work)
+        throughput(engine, *work)  # it compiles
         found[name] = throughput(engine, *work)
         print(f"{name}: {found[name]:.0f}", engine.stats, flush=True)
     return found

@@ -13,7 +13,8 @@ from pallas_kernels.gemm.weight import QuantizedWeight, Weight
 FEWEST_WEIGHTS = 2**22  # in a smaller matmul, starting a kernel takes longer than the reading
 QUANTIZED_ROWS = 256  # beyond them, it pays to widen the whole matrix once
 GROUP_SIZES = (32, 64, 128)
-GATED_ROWS = 128  # of a tile of `gated_matmul`
+FEW_ROWS = 64  # the most that `matmul`'s own kernel takes
+GATED_ROWS, GATED_WIDTHS = 128, (128, 112, 96)  # of a tile of `gated_matmul`
 
 
 def matmul_tiles(outputs: int, gated: bool) -> tuple[int, int]:
@@ -33,7 +34,7 @@ def gated_width(rows: int, results: int) -> int:
         """The waves of tiles, times what a tile takes. Starting one costs about 8 columns."""
         return math.ceil(_waves(rows, results, width)) * (width + 8)
 
-    return min((width for width in (128, 112, 96) if results % width == 0), key=time, default=0)
+    return min((width for width in GATED_WIDTHS if results % width == 0), key=time, default=0)
 
 
 def _waves(rows: int, results: int, width: int) -> float:
@@ -41,19 +42,18 @@ def _waves(rows: int, results: int, width: int) -> float:
     return tiles / multiprocessors()
 
 
-def is_large_and_gated(x: Float[Array, "rows inputs"], weight: Array, fused: Fused) -> bool:
-    """Whether `gated_matmul` serves the call."""
-    tiled = len(x) % GATED_ROWS == 0 and gated_width(len(x), len(weight) // 2) > 0
-    one_type = all(y.dtype == x.dtype for y in jax.tree.leaves(fused))
-    return tiled and one_type and fused.gated and fused.bias is None
+def is_large_and_gated(x: Float[Array, "rows inputs"], fused: Fused) -> bool:
+    """Whether the call is one for `gated_matmul`."""
+    return fused.gated and len(x) > FEW_ROWS
 
 
 def kernel_is_faster(x: Float[Array, "rows inputs"], weight: Weight, fused: Fused) -> bool:
+    """For a call that a kernel supports."""
     if math.prod(weight.shape) < FEWEST_WEIGHTS:
         return False
     if isinstance(weight, QuantizedWeight):
         return weight.round_activations or len(x) <= QUANTIZED_ROWS
-    if is_large_and_gated(x, weight, fused):
+    if is_large_and_gated(x, fused):
         results = len(weight) // 2
         waves = _waves(len(x), results, gated_width(len(x), results))
         return waves >= 0.85 * math.ceil(waves)
@@ -74,8 +74,9 @@ def unsupported_reason(
         )
     if {weight.dtype, out_dtype} != {x.dtype}:
         return f"everything must have the type of x, {x.dtype}"
+    many = is_large_and_gated(x, fused)
     return (
-        (None if is_large_and_gated(x, weight, fused) else unsupported_rows_or_fused(x, fused))
+        (_unsupported_gate(x, weight, fused) if many else unsupported_rows_or_fused(x, fused))
         or unsupported_type(x.dtype)
         or _unsupported_sizes(weight, 32 if fused.gated else 16, 64)
     )
@@ -85,8 +86,21 @@ def unsupported_rows_or_fused(x: Float[Array, "rows inputs"], fused: Fused) -> s
     """For the kernel of `mosaic/matmul.py`, whatever its weights are."""
     if any(y.dtype != x.dtype for y in jax.tree.leaves(fused)):
         return f"everything must have the type of x, {x.dtype}"
-    if len(x) > 64 or (len(x) > 8 and len(x) % 8):
+    if len(x) > FEW_ROWS or (len(x) > 8 and len(x) % 8):
         return f"the rows must be fewer than 8, or a multiple of 8 up to 64, not {len(x)}"
+    return None
+
+
+def _unsupported_gate(x: Float[Array, "rows inputs"], weight: Array, fused: Fused) -> str | None:
+    call, results = f"a gated call of more than {FEW_ROWS} rows", len(weight) // 2
+    if any(y.dtype != x.dtype for y in jax.tree.leaves(fused)):
+        return f"everything must have the type of x, {x.dtype}"
+    if fused.bias is not None:
+        return f"{call} cannot have a bias"
+    if len(x) % GATED_ROWS:
+        return f"{call} needs a multiple of {GATED_ROWS} rows, not {len(x)}"
+    if not gated_width(len(x), results):
+        return f"{call} needs results that are a multiple of one of {GATED_WIDTHS}, not {results}"
     return None
 
 

@@ -17,9 +17,10 @@ def split_count(blocks: int, most: int, resident: int = RESIDENT) -> int:
 
 
 def indivisible(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps a function that makes references in one piece.
+    """Keeps a function that makes mutable arrays (`jax.new_ref`) in one piece.
 
-    Under `grad`, `scan` and `checkpoint` would part a reference's making from its use, and fail.
+    Under `grad`, `scan` and `checkpoint` would part such an array's making from its use, and fail.
+    They treat a `custom_vmap` as one operation, so the function is wrapped in one.
     """
     whole = jax.custom_batching.custom_vmap(function)
 

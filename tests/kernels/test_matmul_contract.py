@@ -351,6 +351,19 @@ def test_a_kernel_that_is_named_refuses_what_it_cannot_do(sizes, message):
         run("mosaic", *problem(*sizes))
 
 
+@pytest.mark.parametrize(
+    ("rows", "results", "steps", "message"),
+    [
+        (256, 128, ("bias", "gated"), "cannot have a bias"),
+        (192, 128, ("gated",), "a multiple of 128 rows, not 192"),
+        (256, 160, ("gated",), "needs results that are .* not 160"),
+    ],
+)
+def test_a_gate_on_many_rows_is_refused_for_its_own_reason(rows, results, steps, message):
+    with pytest.raises(ValueError, match=message):
+        run("mosaic", *problem(rows, 2 * results, 128, steps))
+
+
 def test_bad_arguments():
     x, weight, *_ = problem(2, 8, 128, format="int4")
     replace = functools.partial(dataclasses.replace, weight)

@@ -3,8 +3,8 @@
 Grid: one persistent thread block per multiprocessor, which takes tiles of 128 rows in turn. The
 tiles go through the outputs for a band of rows at a time, so that those rows stay in L2.
 
-A thread block has three warpgroups. The producer fetches blocks of x, of the gate's weights and of
-those that it gates into a ring, and runs ahead into the next tile. Two consumers take 64 rows each.
+A thread block has three warpgroups. The producer fetches slices of x, of the gate's weights and of
+the up projection's into a ring, and runs ahead into the next tile. Two consumers take 64 rows each.
 A stage has a `ready` barrier, completed by its copies, and a `free` barrier, on which each consumer
 arrives once its wgmma has read the stage. Each consumer stores through a buffer of its own.
 """
@@ -28,7 +28,7 @@ from pallas_kernels.mosaic.ring import Ring
 from pallas_kernels.mosaic.softmax import ROWS
 
 CONSUMERS = GATED_ROWS // ROWS
-BLOCK = 64  # a stage's inputs
+STAGE_INPUTS = 64
 STAGES = 4
 BAND = 16  # tiles of rows, at most
 
@@ -50,8 +50,8 @@ def gated_matmul(
         functools.partial(_kernel, grid, activation),
         out_type=jax.ShapeDtypeStruct((rows, results), x.dtype),
         scratch_types=[
-            Ring(operand((STAGES, GATED_ROWS, BLOCK), x.dtype), ready, free),
-            operand((STAGES, 2 * width, BLOCK), x.dtype),
+            Ring(operand((STAGES, GATED_ROWS, STAGE_INPUTS), x.dtype), ready, free),
+            operand((STAGES, 2 * width, STAGE_INPUTS), x.dtype),
             operand((CONSUMERS, ROWS, width), x.dtype),
         ],
         grid=(grid,),
@@ -84,7 +84,7 @@ def _kernel(
 ) -> None:
     """A stage of `weights` goes with the same stage of `xs`, and shares its barriers."""
     block, warpgroup = lax.axis_index("block"), lax.axis_index("warpgroup")
-    (rows, results), width, steps = out_ref.shape, staging.shape[2], x_ref.shape[1] // BLOCK
+    (rows, results), width, steps = out_ref.shape, staging.shape[2], x_ref.shape[1] // STAGE_INPUTS
     down, across = rows // GATED_ROWS, results // width
     band = max(count for count in range(1, BAND + 1) if down % count == 0)
     laps = div(down * across - block + grid - 1, grid)
@@ -100,7 +100,7 @@ def _kernel(
 
         @pl.loop(jnp.int32(0), jnp.int32(steps))
         def _(step: Scalar) -> None:
-            fill, span = lap * steps + step, pl.ds(step * BLOCK, BLOCK)
+            fill, span = lap * steps + step, pl.ds(step * STAGE_INPUTS, STAGE_INPUTS)
             buffer, ready = xs.claim(fill)
             plgpu.copy_gmem_to_smem(x_ref.at[pl.ds(row, GATED_ROWS), span], buffer, ready)
             for half in range(2):

@@ -87,7 +87,7 @@ def _kernel(
             return state
         return lax.fori_loop(1, spans, lambda index, state: combine(state, *read(index)), state)
 
-    def widen(bounds: tuple[Scalar, Scalar], ranks: Array, _: Array) -> tuple[Scalar, Scalar]:
+    def extend(bounds: tuple[Scalar, Scalar], ranks: Array, _: Array) -> tuple[Scalar, Scalar]:
         least = jnp.where(ranks == LEAST, MOST, ranks).min()
         return jnp.minimum(bounds[0], least), jnp.maximum(bounds[1], ranks.max())
 
@@ -97,7 +97,7 @@ def _kernel(
     def winning(late: Scalar) -> Scalar:
         return fold(lambda n, *found: n + _sum(_wins(threshold, late, *found)), jnp.int32(0))
 
-    least, greatest = fold(widen, (jnp.int32(MOST), jnp.int32(LEAST)))
+    least, greatest = fold(extend, (jnp.int32(MOST), jnp.int32(LEAST)))
     threshold, _, winners = _bisect(reaching, wanted, (least, greatest + 1, count))
     late, *_ = _bisect(winning, wanted, (jnp.int32(0), count + 1, winners))
 
@@ -114,7 +114,7 @@ def _kernel(
 def _wins(
     threshold: Scalar, late: Scalar, ranks: Int[Array, "*shape"], from_end: Int[Array, "*shape"]
 ) -> Int[Array, "*shape"]:
-    """Ones for the ranks that reach the threshold. The last `late` of a row must pass it."""
+    """Ones for the ranks above the threshold, and for those equal to it but in the last `late`."""
     return (ranks >= threshold + (from_end <= late).astype(jnp.int32)).astype(jnp.int32)
 
 
