@@ -4,7 +4,10 @@ python benchmarks/engine.py [--shape llama-3.1-8b] [--only starved|prefix]
 """
 
 import argparse
+import contextlib
 import time
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -43,6 +46,20 @@ def starved(params: jaxllm.Params, requests: int = 2000) -> None:
     print(f"starved: {requests} requests finished in {seconds:.0f} s, compiling included; {stats}")
 
 
+@contextlib.contextmanager
+def nothing_compiles() -> Iterator[None]:
+    events: list[str] = []
+
+    def listen(event: str, duration_secs: float, **_: Any) -> None:
+        events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield
+    jax.monitoring.unregister_event_duration_listener(listen)
+    if any("/compile/" in event for event in events):
+        raise AssertionError("a timed call compiled something")
+
+
 def prefix(params: jaxllm.Params, questions: int = 64, document_len: int = 16384) -> None:
     """Each timed call meets a cold cache: a new engine, and a new document."""
 
@@ -62,10 +79,11 @@ def prefix(params: jaxllm.Params, questions: int = 64, document_len: int = 16384
             raise AssertionError("a request was cut short")
         return seconds, engine.stats.prefix_hit_tokens
 
-    run(prefix_cache=True)  # it compiles
-    fast, hits = run(prefix_cache=True)
-    run(prefix_cache=False)
-    slow, _ = run(prefix_cache=False)
+    for prefix_cache in (True, False):  # these compile
+        run(prefix_cache=prefix_cache)
+    with nothing_compiles():
+        fast, hits = run(prefix_cache=True)
+        slow, _ = run(prefix_cache=False)
     print(
         f"prefix: {fast:.2f} s with the cache ({hits} tokens reused), {slow:.1f} s without, "
         f"{slow / fast:.1f} times as fast"

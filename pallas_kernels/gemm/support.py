@@ -13,7 +13,7 @@ from pallas_kernels.gemm.weight import QuantizedWeight, Weight
 FEWEST_WEIGHTS = 2**22  # in a smaller matmul, starting a kernel takes longer than the reading
 QUANTIZED_ROWS = 256  # beyond them, it pays to widen the whole matrix once
 GROUP_SIZES = (32, 64, 128)
-FEW_ROWS = 64  # the most that `matmul`'s own kernel takes
+PLAIN_ROWS = 64  # the most that `matmul`'s own kernel takes
 GATED_ROWS, GATED_WIDTHS = 128, (128, 112, 96)  # of a tile of `gated_matmul`
 
 
@@ -44,7 +44,7 @@ def _waves(rows: int, results: int, width: int) -> float:
 
 def is_large_and_gated(x: Float[Array, "rows inputs"], fused: Fused) -> bool:
     """Whether the call is one for `gated_matmul`."""
-    return fused.gated and len(x) > FEW_ROWS
+    return fused.gated and len(x) > PLAIN_ROWS
 
 
 def kernel_is_faster(x: Float[Array, "rows inputs"], weight: Weight, fused: Fused) -> bool:
@@ -72,7 +72,7 @@ def unsupported_reason(
             or unsupported_format(weight)
             or _unsupported_sizes(weight, 64, 128)
         )
-    if {weight.dtype, out_dtype} != {x.dtype}:
+    if {weight.dtype, out_dtype, *(y.dtype for y in jax.tree.leaves(fused))} != {x.dtype}:
         return f"everything must have the type of x, {x.dtype}"
     many = is_large_and_gated(x, fused)
     return (
@@ -86,15 +86,13 @@ def unsupported_rows_or_fused(x: Float[Array, "rows inputs"], fused: Fused) -> s
     """For the kernel of `mosaic/matmul.py`, whatever its weights are."""
     if any(y.dtype != x.dtype for y in jax.tree.leaves(fused)):
         return f"everything must have the type of x, {x.dtype}"
-    if len(x) > FEW_ROWS or (len(x) > 8 and len(x) % 8):
-        return f"the rows must be fewer than 8, or a multiple of 8 up to 64, not {len(x)}"
+    if len(x) > PLAIN_ROWS or (len(x) > 8 and len(x) % 8):
+        return f"the rows must be fewer than 8, or a multiple of 8 up to {PLAIN_ROWS}, not {len(x)}"
     return None
 
 
 def _unsupported_gate(x: Float[Array, "rows inputs"], weight: Array, fused: Fused) -> str | None:
-    call, results = f"a gated call of more than {FEW_ROWS} rows", len(weight) // 2
-    if any(y.dtype != x.dtype for y in jax.tree.leaves(fused)):
-        return f"everything must have the type of x, {x.dtype}"
+    call, results = f"a gated call of more than {PLAIN_ROWS} rows", len(weight) // 2
     if fused.bias is not None:
         return f"{call} cannot have a bias"
     if len(x) % GATED_ROWS:
