@@ -49,8 +49,7 @@ class Batch:
     next_positions: Int[Array, " batch"]  # the position that follows this step
     prompt_lens: Int[Array, " batch"]  # for the kinds of RoPE that follow a length
     page_table: Int[Array, "batch width"]
-    # Whether every sequence has the same few rows, which are padding if it has no keys.
-    decode_only: bool = flax.struct.field(pytree_node=False)
+    decode_only: bool = flax.struct.field(pytree_node=False)  # each has the same few rows
     sparse: SparseStep | None = None
     tree: Bool[Array, "nodes nodes"] | None = None  # what those rows see, if they are no chain
     given_positions: Int[Array, " tokens"] | None = None  # by the caller
@@ -103,9 +102,12 @@ class Batch:
 
     @property
     def _real(self) -> Bool[Array, " tokens"]:
+        """Which rows are written anywhere. The others are padding: those past the last sequence,
+        and those of a sequence without keys, such as one that ended after it was scheduled."""
+        has_keys = self.kv_lens > 0
         if self.decode_only:
-            return (self.kv_lens > 0).repeat(self.nodes)
-        return self._rows < self.q_starts[-1]
+            return has_keys.repeat(self.nodes)
+        return has_keys[self.sequences] & (self._rows < self.q_starts[-1])
 
     def _counting_back_from(self, ends: Int[Array, " batch"]) -> Int[Array, " tokens"]:
         if self.decode_only:

@@ -100,6 +100,16 @@ def test_a_request_ends_within_a_launch_where_it_does_step_by_step(params, alone
     assert several.stats.steps == len(done.token_ids) + 1
 
 
+def test_a_request_that_has_ended_writes_nothing_in_a_step_that_reads_a_prompt(params):
+    """It is still in the launch that ran ahead, where its slot would be the last of page 0."""
+    victim, ender, long = models.prompts(9, 2, 60)
+    options = {**SMALL_POOL, "max_num_tokens": 16, "max_new_tokens": 8}
+    (first,) = jaxllm.generate(params, [ender], **options)
+    sampling = [None, jaxllm.Sampling(stop_token_ids=first.token_ids[:1]), None]
+    together = jaxllm.generate(params, [victim, ender, long], sampling=sampling, **options)
+    models.assert_greedy(params, together)
+
+
 def test_step_runs_several_steps_only_if_it_may(params, alone):
     options = {"max_batch_size": 8, "page_size": 8, "num_pages": 128}
     engine = jaxllm.Engine(params, steps_per_launch=8, **options)
