@@ -13,7 +13,7 @@ from jaxllm.engine.limits import MAX_END_TOKENS, Limits
 from jaxllm.engine.page_pool import hash_tokens
 from jaxllm.engine.request import Request
 from jaxllm.models.params import Params
-from jaxllm.sampling.options import FIELDS, MAX_NEW_TOKENS, Sampling
+from jaxllm.sampling.options import CONSTRAINTS, FIELDS, MAX_NEW_TOKENS, Sampling
 from jaxllm.tokenizer import MISSING, Tokenizer
 
 type Prompt = str | Sequence[int] | Sequence[Message]
@@ -45,10 +45,10 @@ class Submission:
         arguments.known("sampling option", options, FIELDS)
         asked = Sampling(**options).given() | (sampling.given() if sampling else {})
         self.params, self.name = params, name
-        self.sampling = _over_defaults(params, asked)
         self.exact = "max_new_tokens" in asked  # a default gives way to the limits
         try:
-            self.tokens = _encode(params, prompt, self.sampling, longest)
+            self.tokens = _encode(params, prompt, asked, longest)
+            self.sampling = _over_defaults(params, asked, len(self.tokens))
             _check_settings(params, self.sampling)
             self.constraint = constraints.compiled(params, self.sampling)
         except TooLong as error:
@@ -83,7 +83,7 @@ class Submission:
             sampling,
             seed=self._seed(),
             end_tokens=frozenset(ends),
-            cache_salt=params.config.rope.rotation(len(self.tokens)).to_bytes(8),
+            cache_salt=self._salt(),
             name=self.name,
             detokenize=decode,
             prompt_scores=[],
@@ -99,6 +99,11 @@ class Submission:
         if self.params.tokenizer is None:
             raise ValueError("a stream of text needs a tokenizer; use generate, or add and step")
         return self.requests(limits)[0]
+
+    def _salt(self) -> bytes:
+        """Prompts that RoPE rotates differently share no pages either."""
+        rotation = self.params.config.rope.rotation(len(self.tokens))
+        return hash_tokens(ascii(self.sampling.cache_salt).encode(), [rotation])
 
     def _seed(self) -> int:
         """The prompt is mixed in, or prompts with one seed would all draw the same noise."""
@@ -161,8 +166,11 @@ def requests_of(work: Iterable[Submission], limits: Limits) -> list[Request]:
     return [request for item in work for request in item.requests(limits)]
 
 
-def _over_defaults(params: Params, asked: Mapping[str, Any]) -> Sampling:
-    defaults = {"max_new_tokens": MAX_NEW_TOKENS, **params.generation_config.sampling_defaults()}
+def _over_defaults(params: Params, asked: Mapping[str, Any], prompt_len: int) -> Sampling:
+    suggested = params.generation_config.sampling_defaults(prompt_len)
+    defaults = {"max_new_tokens": MAX_NEW_TOKENS, **suggested}
+    if asked.keys() & CONSTRAINTS:  # it decides where the text ends
+        defaults.pop("min_new_tokens", None)
     if "max_new_tokens" not in asked:  # a default gives way to what the caller asks for
         if isinstance(most := defaults["max_new_tokens"], int):
             defaults["max_new_tokens"] = max(most, asked.get("min_new_tokens", most))
@@ -174,7 +182,7 @@ def _over_defaults(params: Params, asked: Mapping[str, Any]) -> Sampling:
         raise ValueError(f"in the model's generation_config.json, {error}; pass your own") from None
 
 
-def _encode(params: Params, prompt: Any, sampling: Sampling, longest: int) -> list[int]:
+def _encode(params: Params, prompt: Any, asked: Mapping[str, Any], longest: int) -> list[int]:
     if hasattr(prompt, "tolist"):
         prompt = prompt.tolist()
     if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
@@ -185,9 +193,9 @@ def _encode(params: Params, prompt: Any, sampling: Sampling, longest: int) -> li
     if not prompt:
         raise ValueError("it is empty; a prompt needs at least one token")
     is_chat = isinstance(prompt[0], Mapping)
-    variables = dict(sampling.chat_template_kwargs or {})
-    if sampling.tools:
-        variables["tools"] = list(sampling.tools)
+    variables = dict(asked.get("chat_template_kwargs", {}))
+    if tools := asked.get("tools"):
+        variables["tools"] = list(tools)
     if is_chat:
         check_messages(prompt)
     elif variables:

@@ -125,7 +125,7 @@ def changes(batch: SchedulerOutput, limits: Limits) -> Iterator[Change]:
 
 
 def _fields(request: Request, limits: Limits) -> dict[str, Sequence[Any]]:
-    asked, biases = request.sampling, request.sampling.logit_bias or {}
+    asked, biases = request.sampling, request.sampling.biases()
     return {
         "tokens": request.prompt + request.output,
         "length": [request.length],
@@ -142,7 +142,8 @@ def _fields(request: Request, limits: Limits) -> dict[str, Sequence[Any]]:
         "frequency_penalty": [asked.frequency_penalty or 0],
         "min_new_tokens": [asked.min_new_tokens or 0],
         "num_biases": [len(biases)],
-        **({"bias_ids": list(biases), "bias_values": list(biases.values())} if biases else {}),
+        "num_begin_biases": [len(asked.begin_suppress_tokens or ())],
+        **dict(zip(("bias_ids", "bias_values"), zip(*biases, strict=True), strict=False)),
         "seed": divmod(request.seed, 2**32),
         "sample": [request.sample],
     }

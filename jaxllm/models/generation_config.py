@@ -11,11 +11,11 @@ from jaxllm import arguments
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 COPIED: tuple[str, ...] = ("max_new_tokens", "top_k", "top_p", "min_p", "repetition_penalty")
 COPIED += ("min_new_tokens", "presence_penalty", "frequency_penalty")
-APPLIED = (*COPIED, "do_sample", "temperature", "stop_strings")
+COPIED += ("suppress_tokens", "begin_suppress_tokens")
+APPLIED = (*COPIED, "do_sample", "temperature", "stop_strings", "min_length")
 # Settings of transformers and vLLM that jaxllm does not apply, each with its neutral value.
 NOT_APPLIED: dict[str, Any] = {
-    "bad_words_ids": [],
-    "begin_suppress_tokens": [],
+    "bad_words_ids": [],  # except for words of one token
     "constraints": [],
     "dola_layers": None,
     "encoder_no_repeat_ngram_size": 0,
@@ -29,14 +29,12 @@ NOT_APPLIED: dict[str, Any] = {
     "guidance_scale": 1,
     "max_length": None,
     "max_time": None,
-    "min_length": 0,
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
     "num_return_sequences": 1,
     "penalty_alpha": 0,
     "remove_invalid_values": False,
     "sequence_bias": [],
-    "suppress_tokens": [],
     "token_healing": False,
     "top_h": None,
     "typical_p": 1,
@@ -67,12 +65,18 @@ class GenerationConfig:
     def eos_token_ids(self) -> tuple[int, ...]:
         return end_tokens(self.as_dict())
 
-    def sampling_defaults(self) -> dict[str, Any]:
+    def sampling_defaults(self, prompt_len: int = 0) -> dict[str, Any]:
         """The settings in jaxllm's terms: without `do_sample`, the temperature is 0."""
         values = self.as_dict()
         found = {name: values.get(name) for name in COPIED} | {"stop": values.get("stop_strings")}
         if found["top_k"] == -1:  # as vLLM spells "off"
             found["top_k"] = 0
+        if found["min_new_tokens"] is None and (least := values.get("min_length")):
+            found["min_new_tokens"] = max(arguments.integer("min_length", least) - prompt_len, 0)
+        # As in transformers, an end token is no bad word.
+        words = [word[0] for word in _bad_words(values) if len(word) == 1]
+        if banned := [token for token in words if token not in self.eos_token_ids]:
+            found["suppress_tokens"] = [*(found["suppress_tokens"] or ()), *banned]
         if values.get("do_sample"):
             temperature = values.get("temperature")
             found["temperature"] = 1.0 if temperature is None else temperature
@@ -90,6 +94,8 @@ class GenerationConfig:
         limit = values.get("max_length")
         if values.get("max_new_tokens") or (isinstance(limit, int) and limit >= context_length):
             values.pop("max_length", None)  # transformers would not reach it either
+        if all(len(word) == 1 for word in _bad_words(values)):
+            values.pop("bad_words_ids", None)
         return [
             name
             for name, value in values.items()
@@ -100,7 +106,14 @@ class GenerationConfig:
 
 def does_nothing(name: str, value: Any) -> bool:
     ones = ("temperature", "top_p", "repetition_penalty")
-    return value in (None, NOT_APPLIED.get(name, int(name in ones)))
+    return value in (None, [], NOT_APPLIED.get(name, int(name in ones)))
+
+
+def _bad_words(values: Mapping[str, Any]) -> list[list[int]]:
+    words = values.get("bad_words_ids") or []
+    if not (isinstance(words, list) and all(isinstance(word, list) for word in words)):
+        raise ValueError(f"bad_words_ids must hold lists of ids, not {arguments.brief(words)}")
+    return words
 
 
 def settings_in(config: Mapping[str, Any]) -> dict[str, Any]:

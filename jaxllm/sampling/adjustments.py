@@ -49,7 +49,8 @@ def adjusted(logits: Logits, sampling: SamplingMetadata, texts: Texts) -> Logits
     rows, vocab = jnp.arange(len(logits))[:, None], logits.shape[1]
 
     def biased(logits: Logits) -> Logits:
-        listed = jnp.arange(sampling.bias_ids.shape[1]) < sampling.num_biases[:, None]
+        count = sampling.num_biases - (texts.step.num_generated > 0) * sampling.num_begin_biases
+        listed = jnp.arange(sampling.bias_ids.shape[1]) < count[:, None]
         early = (texts.step.num_generated < sampling.min_new_tokens)[:, None]
         ends = jnp.where(early & (sampling.end_tokens >= 0), sampling.end_tokens, vocab)
         ids = jnp.where(listed, sampling.bias_ids, vocab)

@@ -22,6 +22,7 @@ NEUTRAL = {
     "frequency_penalty": 0.0,
     "min_new_tokens": 0,
     "num_biases": 0,
+    "num_begin_biases": 0,
 }
 FILTERS = ("top_k", "top_p", "min_p")  # these never change which token is the likeliest
 ADJUSTMENTS = tuple(name for name in NEUTRAL if name not in ("temperature", *FILTERS))
@@ -36,7 +37,8 @@ class SamplingMetadata(NamedTuple):
     presence_penalty: Float32[Array, " rows"]
     frequency_penalty: Float32[Array, " rows"]
     min_new_tokens: Int[Array, " rows"]
-    num_biases: Int[Array, " rows"]  # how many of the next two's entries count
+    num_biases: Int[Array, " rows"]  # how many entries of `bias_ids` and `bias_values` count
+    num_begin_biases: Int[Array, " rows"]  # the last of those, which hold for the first token only
     bias_ids: Int[Array, "rows biases"]
     bias_values: Float32[Array, "rows biases"]
     end_tokens: Int[Array, "rows ends"]  # padded with -1

@@ -46,6 +46,8 @@ class Sampling:
             (1 by default) on. Only the tokens before that can come from the prefix cache.
         json_schema: The text is JSON that fits this schema. Or it matches `regex`, is one of
             `choices`, or follows `grammar`, in Lark or GBNF.
+        suppress_tokens: Are never drawn. `begin_suppress_tokens` are not drawn first.
+        cache_salt: Only requests with the same salt share pages of the prefix cache.
     """
 
     max_new_tokens: int | None = None
@@ -74,17 +76,29 @@ class Sampling:
     regex: str | None = None
     choices: Sequence[str] | None = None
     grammar: str | None = None
+    suppress_tokens: Sequence[int] | None = None
+    begin_suppress_tokens: Sequence[int] | None = None
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():
             object.__setattr__(self, name, check_option(name, value))
         if len(both := [name for name in CONSTRAINTS if name in self.given()]) > 1:
             raise ValueError(f"{' and '.join(both)} each constrain the text; give one of them")
+        if (count := len(self.biases())) > MAX_BIASES:
+            raise ValueError(
+                f"logit_bias and the suppressed tokens are {count} ids, and {MAX_BIASES} fit"
+            )
 
     @property
     def constraint(self) -> str | None:
         """The name of the option that constrains the text."""
         return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
+
+    def biases(self) -> list[tuple[int, float]]:
+        """What is added to the logits. Those that hold only for the first token come last."""
+        banned = (*(self.suppress_tokens or ()), *(self.begin_suppress_tokens or ()))
+        return [*(self.logit_bias or {}).items(), *((token, -math.inf) for token in banned)]
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
@@ -127,7 +141,7 @@ def check_option(name: str, value: Any) -> Any:
                 return json.dumps(value, allow_nan=False)
             except (TypeError, ValueError) as error:
                 raise ValueError(f"json_schema is not JSON: {error}") from None
-        case "json_schema" | "regex" | "grammar":
+        case "json_schema" | "regex" | "grammar" | "cache_salt":
             if not isinstance(value, str):
                 kind = "a dict or a string" if name == "json_schema" else "a string"
                 raise arguments.WrongType(f"{name} must be {kind}, not {arguments.brief(value)}")
@@ -137,8 +151,8 @@ def check_option(name: str, value: Any) -> Any:
             if not strings or not all(isinstance(string, str) for string in strings):
                 raise ValueError(f"choices must be a list of strings, not {arguments.brief(value)}")
             return strings
-        case "stop_token_ids":
-            return tuple(arguments.integer("a stop token", i, least=0) for i in _items(name, value))
+        case "stop_token_ids" | "suppress_tokens" | "begin_suppress_tokens":
+            return tuple(arguments.integer(f"each of {name}", i, 0) for i in _items(name, value))
         case "tools":
             tools = _items(name, value)
             if not all(isinstance(tool, Mapping) or callable(tool) for tool in tools):

@@ -148,10 +148,11 @@ def test_generation_settings_in_the_config(written):
 
 def test_every_generation_setting_is_applied_or_named(written):
     harmless = {"use_cache": True, "num_beams": 1, "transformers_version": "5", "max_length": 10**6}
+    harmless |= {"suppress_tokens": [3], "bad_words_ids": [[4]], "min_length": 9}  # applied
     with warnings.catch_warnings(action="error"):
         jaxllm.load(written({"generation_config.json": harmless}))
-    changing = {"max_length": 20, "typical_p": 0.5, "suppress_tokens": [3]}
-    with pytest.warns(UserWarning, match="sets max_length, suppress_tokens, typical_p,"):
+    changing = {"max_length": 20, "typical_p": 0.5, "bad_words_ids": [[3], [4, 5]]}
+    with pytest.warns(UserWarning, match="sets bad_words_ids, max_length, typical_p,"):
         jaxllm.load(written({"generation_config.json": changing | {"top_k": 4}}))
 
 

@@ -174,3 +174,23 @@ def test_top_k_holds_at_any_temperature(params):
 def test_top_k_ranks_logits_far_below_the_greatest():
     logits = jnp.array([[-300.0, 0, -500, -200]])
     assert kept_tokens(logits, settings(1, 1e3, top_k=2)).tolist() == [[False, True, False, True]]
+
+
+def test_the_checkpoints_banned_tokens_never_come(params):
+    (prompt,), most = models.prompts(9), {"max_new_tokens": 12}
+    free = jaxllm.generate(params, [prompt], **most)[0].token_ids
+    for setting in ({"suppress_tokens": [*free, 10**6]}, {"bad_words_ids": [[t] for t in free]}):
+        strict = models.with_defaults(params, **setting)
+        banned = jaxllm.generate(params, [prompt], logit_bias=dict.fromkeys(free, -1e9), **most)
+        assert jaxllm.generate(strict, [prompt], **most) == banned
+        assert jaxllm.generate(strict, [prompt], suppress_tokens=[], **most)[0].token_ids == free
+
+    strict = models.with_defaults(params, begin_suppress_tokens=[7])
+    (done,) = jaxllm.generate(strict, [prompt], logit_bias={7: 100}, max_new_tokens=3)
+    assert done.token_ids[0] != 7 and done.token_ids[1:] == [7, 7]
+
+
+def test_the_checkpoints_min_length_counts_the_prompt(params):
+    strict = models.with_defaults(params, min_length=12, eos_token_id=7, bad_words_ids=[[7]])
+    done = jaxllm.generate(strict, models.prompts(9, 20), logit_bias={7: 100})
+    assert [len(each.token_ids) for each in done] == [4, 1]
