@@ -33,6 +33,7 @@ class EngineLoop:
         self._requests: dict[Request, None] = {}  # those that have not ended, oldest first
         self._lock = threading.RLock()
         self._inside = self._broken = False
+        self._tokens_at_restart: int | None = None  # generated in all, by the last restart
 
     def _step(self, max_steps: int, stream_interval: int = 1) -> None:
         batch = self.scheduler.schedule(max_steps)
@@ -41,7 +42,14 @@ class EngineLoop:
             self._report(request, stream_interval)
 
     def step(self, max_steps: int = MAX_STEPS, stream_interval: int = 1) -> None:
-        self.exclusively(lambda: self._step(max_steps, stream_interval))
+        """Runs a launch. After a restart it runs as many as the next token takes, or a caller who
+        restarts between any two steps would only ever compute the lost keys and values again."""
+        while True:
+            self.exclusively(lambda: self._step(max_steps, stream_interval))
+            if not self._requests:
+                self._tokens_at_restart = None
+            if self._tokens_at_restart != self.scheduler.stats.generated_tokens:
+                return
 
     def add(self, requests: Sequence[Request]) -> None:
         self._inbox.extend(requests)
@@ -170,6 +178,7 @@ class EngineLoop:
     def _restart(self) -> None:
         self.runner.reset()
         self.scheduler = Scheduler(self.runner.limits, self.scheduler.stats)
+        self._tokens_at_restart = self.scheduler.stats.generated_tokens if self._requests else None
         for request in list(self._requests):
             request.restart()
             self._receive(request)

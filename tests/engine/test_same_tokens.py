@@ -110,6 +110,27 @@ def test_a_request_that_has_ended_writes_nothing_in_a_step_that_reads_a_prompt(p
     models.assert_greedy(params, together)
 
 
+@pytest.mark.parametrize("restart", ["sleep", "update_params"])
+def test_a_restart_after_every_step_leaves_room_for_progress(params, restart):
+    engine = jaxllm.Engine(params, **SMALL_POOL, max_num_tokens=16)
+    engine.add(SHARED, max_new_tokens=6)  # the prompt takes three steps
+    rounds = []
+    for _ in range(7):
+        rounds.append(engine.step())
+        getattr(engine, restart)(*[params] * (restart == "update_params"))
+    assert [len(updates) for updates in rounds] == [0, 1, 1, 1, 1, 1, 1] and not engine.busy
+    models.assert_greedy(params, [rounds[-1][0].completion])
+
+
+def test_only_requests_with_one_salt_share_pages(params):
+    engine = jaxllm.Engine(params, **SMALL_POOL)
+    done = [
+        engine.generate([SHARED], max_new_tokens=1, cache_salt=salt)[0]
+        for salt in (None, "a", "a", "None")
+    ]
+    assert [each.cached_tokens for each in done] == [0, 0, 32, 0]
+
+
 def test_step_runs_several_steps_only_if_it_may(params, alone):
     options = {"max_batch_size": 8, "page_size": 8, "num_pages": 128}
     engine = jaxllm.Engine(params, steps_per_launch=8, **options)
