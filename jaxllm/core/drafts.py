@@ -135,7 +135,8 @@ def _rewind(
         table._replace(kv_lens=jnp.where(cache.overflowed, 0, table.kv_lens))
         for table in tables_of(cache)
     ]
-    pools, dropped = keep_accepted(cache.pools, tables, num_drafts, accepted, counts, execution)
+    pools = keep_accepted(cache.pools, tables, num_drafts, accepted, counts, execution)
+    dropped = (tables[0].kv_lens.clip(0, num_drafts) - counts.clip(0, accepted.shape[1])).clip(0)
     return eviction.evict_when_full(advanced(cache, -dropped, pools=pools))
 
 

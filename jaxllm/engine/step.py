@@ -271,7 +271,7 @@ def _rewind(
     """Moves the accepted path's keys and values into place. A chain's are there already."""
     moves = _next_slots(requests).extended(tree.size), tree.size, accepted.path, accepted.counts
     pairs = zip(caches, config.executions, strict=True)
-    return tuple(keep_accepted(pools, *moves, execution)[0] for pools, execution in pairs)
+    return tuple(keep_accepted(pools, *moves, execution) for pools, execution in pairs)
 
 
 def _steps_until_eviction(requests: RequestState, config: StepConfig) -> Int[Array, " rows"]:

@@ -23,8 +23,8 @@ def keep_accepted(
     accepted: Int[Array, "batch most"],
     counts: Int[Array, " batch"],
     execution: ExecutionConfig,
-) -> tuple[tuple[Pools, ...], Int[Array, " batch"]]:
-    """Rewinds every layer, and returns how many slots each sequence has lost.
+) -> tuple[Pools, ...]:
+    """Rewinds every layer. A sequence without keys is left alone.
 
     Summaries need nothing: they come with chains only, whose rows do not move, and one that held
     a rejected draft is incomplete again.
@@ -53,5 +53,4 @@ def keep_accepted(
     def of_group(_: CacheGroup, layers: tuple[Pools, ...], table: GroupTable) -> Any:
         return over_heads(execution.parallel, rewind, layers, (*table, offsets, indices))
 
-    kv_lens, pools = map_groups(of_group, execution.cache_groups, pools, tables)
-    return pools, tables[0].kv_lens - kv_lens[0]
+    return map_groups(of_group, execution.cache_groups, pools, tables)[1]
