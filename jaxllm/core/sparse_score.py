@@ -56,4 +56,21 @@ def sparse_score(
         scores = tuple(jnp.zeros((batch, length - 1), t) for t in ("float32", "float32", "bool"))
         return lax.fori_loop(0, (lengths - starts).max(), step, (outputs, cache, scores))[2]
 
-    return over_rows(run, lax.stop_gradient(params), rows, lax.stop_gradient(temperature))
+    found = over_rows(run, lax.stop_gradient(params), rows, lax.stop_gradient(temperature))
+    return *_without_gradient(found[:2], (params, temperature)), found[2]
+
+
+@jax.custom_vjp
+def _without_gradient[T](results: T, inputs: Any) -> T:
+    """A gradient that would flow from the results to the inputs is an error, rather than zeros."""
+    return results
+
+
+def _refuse(*_: Any) -> Any:
+    raise TypeError(
+        "score has no gradient under a sparse policy; leave out sparse=, or put "
+        "jax.lax.stop_gradient around the result"
+    )
+
+
+_without_gradient.defvjp(lambda results, _: (results, None), _refuse)

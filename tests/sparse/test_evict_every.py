@@ -143,6 +143,17 @@ def test_score_gives_the_logprobs_of_generation(params):
         np.testing.assert_allclose(found, expected, atol=2e-4)
 
 
+def test_the_gradient_of_a_sparse_score_is_an_error(params):
+    def loss(params, stop=lambda x: x):
+        sparse = jaxllm.score(params, TOKENS, [70, 50, 17], prompt_lengths=LENGTHS, sparse=POLICY)
+        return stop(sparse).sum() * params.weights["head"].sum()
+
+    with pytest.raises(TypeError, match="no gradient under a sparse policy"):
+        jax.eval_shape(jax.grad(loss), params)
+    gradient = jax.grad(loss)(params, jax.lax.stop_gradient)
+    assert (gradient.weights["head"] < 0).all() and not gradient.weights["embedding"].any()
+
+
 @pytest.mark.parametrize("steps", [1, 8])
 def test_the_engine_with_chunks_prefix_hits_and_preemption(params, steps):
     engine = jaxllm.Engine(params, sparse=POLICY, steps_per_launch=steps, **SIZES)
