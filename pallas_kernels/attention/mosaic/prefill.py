@@ -56,6 +56,8 @@ from pallas_kernels.mosaic.pages import (
 from pallas_kernels.mosaic.ring import Ring
 from pallas_kernels.mosaic.softmax import ROWS, Softmax
 
+RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # JAX 0.12.2 moved it
+
 CONSUMERS = 2
 TILE = CONSUMERS * ROWS
 BLOCK = 128
@@ -176,7 +178,7 @@ def _shared(blocks: Blocks, q: Array, keys: PagedKV, config: AttentionConfig) ->
         k=ring(1 if fp8 and d > 192 else STAGES, blocks.size, d, copied=not fp8),
         v=ring(STAGES, blocks.size, value_d, copied=not fp8),
         turn=plgpu.Barrier(num_barriers=CONSUMERS),
-        out=[plgpu.RefUnion(plgpu.SMEM(*strip), operand(*strip)) for _ in range(CONSUMERS)],
+        out=[RefUnion(plgpu.SMEM(*strip), operand(*strip)) for _ in range(CONSUMERS)],
         landing=(landing, blocks.barriers(2)) if fp8 else None,
     )
 
