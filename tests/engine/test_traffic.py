@@ -1,0 +1,191 @@
+"""The engine's property test: under any traffic, each sample has the logprobs that it has alone.
+
+Requests arrive while others run, share prefixes, have several samples, end at end tokens and stop
+strings that the host cannot foresee, and are cancelled, preempted and restarted.
+"""
+
+import collections
+import dataclasses
+import itertools
+import random
+
+import jax
+import numpy as np
+import pytest
+
+import jaxllm
+from tests import models
+from tests.models import exhaustive, slow
+
+SIZES = {**models.SMALL_POOL, "max_num_tokens": 16, "steps_per_launch": 4}
+LONGEST = 64  # tokens of a prompt and its output
+SNAP = jaxllm.SnapKV(window_size=4, kernel_size=3, prompt_budget=12)
+ROCKET = jaxllm.RocketKV(window_size=4, kernel_size=3, prompt_budget=12, topk=3, evict_every=9)
+
+
+def reference(name):
+    """With the byte tokenizer for stop strings, and without the checkpoint's own end token."""
+    return models.with_defaults(models.reference(name)[0]).replace(
+        tokenizer=models.byte_tokenizer()
+    )
+
+
+def for_kernels(**changes):
+    return models.tiny(dtype="float16", hidden_size=256, intermediate_size=256, **changes)
+
+
+def drafted(params, drafter, **options):
+    return params, {"draft": jaxllm.DraftModel(drafter, **options), "max_num_tokens": 32}
+
+
+def on_kernels(params, options):
+    return params, options | {"backend": "mosaic", "page_size": 16, "num_pages": 10}
+
+
+# Each gives a model, and the engine's options beyond `SIZES`.
+FORMS = {
+    "plain": lambda: (models.tiny(), {}),
+    "window": lambda: (models.tiny(sliding_window=12), {"num_pages": 10}),
+    "some windows": lambda: (reference("gemma3"), {}),
+    "latent": lambda: (reference("deepseek_v3"), {}),
+    "ngram": lambda: (models.tiny(), {"draft": jaxllm.NGram(3), "max_num_tokens": 32}),
+    "chain": lambda: drafted(models.tiny(), models.similar(models.tiny()), num_drafts=3),
+    "tree": lambda: drafted(models.tiny(), models.similar(models.tiny()), tree=(2, 1)),
+    "windowed tree": lambda: drafted(reference("gemma3"), reference("mistral"), tree=(2, 1)),
+    "eviction": lambda: (models.tiny(), {"sparse": SNAP, "page_size": 4}),
+    "selection and evict_every": lambda: (
+        models.tiny(),
+        {"sparse": ROCKET},
+    ),
+    "kernels": lambda: on_kernels(for_kernels(), {}),
+    "tree on kernels": lambda: on_kernels(
+        *drafted(for_kernels(), models.similar(for_kernels()), tree=(2, 1))
+    ),
+}
+
+
+def random_request(rng, texts, vocab):
+    prompt = rng.choice(texts)[: rng.randint(0, 36)]
+    prompt += [rng.randrange(vocab) for _ in range(rng.randint(not prompt, 6))]
+    stops = [chr(rng.randrange(1, vocab)) for _ in range(rng.choice([0, 0, 6]))]
+    sampling = jaxllm.Sampling(
+        max_new_tokens=rng.randint(1, LONGEST - 42),
+        temperature=rng.choice([0, 0.7, 1, 1.5]),
+        top_p=rng.choice([1, 0.9]),
+        seed=rng.randrange(1000),
+        n=rng.choice([1, 1, 1, 3]),
+        stop_token_ids=rng.sample(range(vocab), rng.choice([0, 4, 16, 24])),  # the device knows 16
+        stop=stops,
+        suppress_tokens=range(128, models.VOCAB) if stops else (),  # so that each token is a letter
+        logprobs=True,
+    )
+    return prompt, sampling
+
+
+def preempt_the_newest(scheduler):
+    if scheduler.running:
+        scheduler.preempt(next(reversed(scheduler.running)))
+
+
+def traffic(engine, num_samples, seed):
+    """Returns each sample's settings, index and completion."""
+    rng, vocab = random.Random(seed), min(engine.params.config.vocab_size, 128)
+    texts = [[rng.randrange(vocab) for _ in range(36)] for _ in range(3)]
+    asked, streamed, done, running = {}, collections.defaultdict(list), [], 0
+    while len(done) + running < num_samples or engine.busy:
+        while len(done) + running < num_samples and rng.random() < 2 / (running + 3):
+            prompt, sampling = random_request(rng, texts, vocab)
+            asked[engine.add(prompt, sampling=sampling)] = sampling
+            running += sampling.n
+        if asked and rng.random() < 0.05:
+            engine.cancel(max(max(asked) - rng.randrange(4), 0))
+        if rng.random() < 0.005:
+            engine.sleep()
+        if rng.random() < 0.02:  # under `evict_every`, a full pool seldom does it
+            preempt_the_newest(engine._loop.scheduler)
+        for update in engine.step(rng.choice([1, None])):
+            streamed[update.request_id, update.sample] += update.token_ids
+            if completion := update.completion:
+                assert streamed.pop((update.request_id, update.sample)) == completion.token_ids
+                done.append((asked[update.request_id], update.sample, completion))
+                running -= 1
+    assert not running and engine.stats.pages_in_use == 0
+    return done
+
+
+def assert_ends_in_time(sampling, done):
+    ends = [t in sampling.stop_token_ids or chr(t) in sampling.stop for t in done.token_ids]
+    assert not any(ends[:-1]) and any(ends) == (done.finish_reason == "stop")
+    assert (len(ends) == sampling.max_new_tokens) == (done.finish_reason == "length") or any(ends)
+
+
+def errors_beside_forward(params, samples):
+    """How far each sample's logprobs lie from `forward`'s, and a greedy one's from the top."""
+    for some in itertools.batched(samples, 64):
+        tokens = np.zeros((64, LONGEST), np.int32)
+        for row, (*_, done) in zip(tokens, some, strict=False):
+            text = done.prompt_token_ids + done.token_ids
+            row[: len(text)] = text
+        with jax.default_matmul_precision("highest"):
+            logits = np.asarray(jaxllm.forward(params, tokens, dtype="float32", backend="xla"))
+        for own, (sampling, _, done) in zip(logits, some, strict=False):
+            own = own[len(done.prompt_token_ids) - 1 :][: len(done.token_ids)]
+            own = own[:, : 128 if sampling.suppress_tokens else None] / (sampling.temperature or 1)
+            logprobs = own - np.logaddexp.reduce(own, axis=1, keepdims=True)
+            expected = [logprobs[np.arange(len(own)), done.token_ids]]
+            expected += [] if sampling.temperature else [logprobs.max(axis=1)]
+            yield np.abs(np.array(expected) - done.logprobs).max(initial=0)
+
+
+def errors_beside_running_alone(engine, samples):
+    """A salt of its own keeps each run away from the pages of all others."""
+    for salt, (sampling, index, done) in enumerate(samples):
+        alone = dataclasses.replace(sampling, n=index + 1, cache_salt=str(salt))
+        expected = engine.generate([done.prompt_token_ids], sampling=alone)[index]
+        count = len(done.token_ids)
+        assert done.token_ids == expected.token_ids[:count]
+        yield np.abs(np.subtract(done.logprobs, expected.logprobs[:count])).max(initial=0)
+
+
+def check(form, num_samples, seed=0, tolerance=1e-4):
+    params, options = FORMS[form]()
+    engine = jaxllm.Engine(params, **SIZES | options)
+    samples = traffic(engine, num_samples, seed)
+    stats, reasons = engine.stats, {done.finish_reason for *_, done in samples}
+    assert stats.preemptions and stats.prefix_hit_tokens and len(reasons) == 3
+    assert stats.accepted_tokens or "draft" not in options
+    if "sparse" in options:
+        errors = np.array(list(errors_beside_running_alone(engine, samples)))
+    else:
+        errors = np.array(list(errors_beside_forward(params, samples)))
+    wrong = np.count_nonzero(~(errors < tolerance))
+    print(f"{form}: {wrong} of {len(samples)} wrong; the greatest error is {errors.max():.2g}")
+    assert not wrong
+    for sampling, _, done in samples:
+        assert_ends_in_time(sampling, done)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "plain",
+        *map(slow, ["some windows", "latent", "chain", "windowed tree"]),
+        slow("selection and evict_every"),
+        *map(exhaustive, ["window", "ngram", "tree", "eviction"]),
+    ],
+)
+def test_each_sample_is_right(form):
+    check(form, 600 if form == "plain" else 250)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["kernels", "tree on kernels"])
+def test_each_sample_is_right_on_the_kernels(form):
+    """The model is in float16, and the oracle in float32."""
+    check(form, 2000, tolerance=0.05)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("form", [form for form in FORMS if "kernels" not in form])
+def test_the_long_form(form):
+    check(form, 2000, seed=1)
