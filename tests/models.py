@@ -108,6 +108,18 @@ def assert_greedy(params, completions):
         assert done.token_ids == expected.tolist()
 
 
+def swap_weights(engine, steps):
+    """Lets an engine's one request go on under another model after this many steps. Returns that
+    model, the tokens from before the swap, and the completion."""
+    before = [token for _ in range(steps) for update in engine.step() for token in update.token_ids]
+    engine.update_params(other := tiny(seed=1))
+    while engine.busy:
+        updates = engine.step()
+    done = updates[-1].completion
+    assert 0 < len(before) < len(done.token_ids) - 4
+    return other, before, done
+
+
 @contextlib.contextmanager
 def traced_afresh():
     """The engine's step is traced again inside, so that it sees a patch, and nowhere else."""

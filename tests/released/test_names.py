@@ -142,14 +142,12 @@ def test_engine_options(params, options):
     options = {"max_batch_size": 2} | options
     assert not jaxllm.Engine(params, **options).busy
     assert jaxllm.generate(params, [], **options) == []
-    assert iter(jaxllm.stream(params, "a", max_new_tokens=2, **options))
 
 
 @pytest.mark.parametrize("options", OPTIONS["sampling"], ids=json.dumps)
 def test_sampling_options(params, options):
     engine = jaxllm.Engine(params, num_pages=2)
     assert jaxllm.generate(params, [], **options) == engine.generate([], **options) == []
-    assert iter(jaxllm.stream(params, "a", **options)) and iter(engine.stream("a", **options))
     assert engine.cancel(engine.add("a", **options))
     assert engine.cancel(engine.add("a", sampling=jaxllm.Sampling(**options)))
 

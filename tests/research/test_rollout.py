@@ -35,8 +35,8 @@ def assert_scores_agree(params, out, temperature):
     ("n", "options"),
     [
         (3, {"repetition_penalty": 1.7}),
-        exhaustive(1, {"kv_cache_dtype": "fp8"}),
-        exhaustive(3, {"sparse": ROCKET}),
+        models.slow(1, {"kv_cache_dtype": "fp8"}),
+        models.slow(3, {"sparse": ROCKET}),
     ],
 )
 def test_greedy_tokens_are_those_of_generate(params, n, options, monkeypatch):

@@ -100,12 +100,10 @@ def test_an_fp8_cache_gives_what_it_gives_in_the_core(params):
 def test_new_weights_replay_live_requests(params):
     engine = jaxllm.Engine(params, sparse=ROCKET, **SIZES)
     engine.add(TEXT, max_new_tokens=12)
-    for _ in range(9):
-        engine.step()
-    engine.update_params(params)
-    while engine.busy:
-        updates = engine.step()
-    assert_greedy(params, ROCKET, [updates[-1].completion])
+    other, before, done = models.swap_weights(engine, steps=9)
+    assert_greedy(params, ROCKET, [dataclasses.replace(done, token_ids=before)])
+    logits, _ = oracle.run(other, TEXT + done.token_ids, len(TEXT), ROCKET)
+    assert done.token_ids[len(before) :] == logits[len(TEXT + before) - 1 : -1].argmax(1).tolist()
 
 
 def test_an_equal_policy_compiles_nothing(params, compilations):

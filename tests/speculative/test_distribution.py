@@ -81,7 +81,6 @@ def test_the_output_follows_the_target(drafter, top_k, draws):
     assert p_value(drafter(), top_k, draws) > 0.001
 
 
-@pytest.mark.exhaustive
 def test_a_rule_that_forgets_the_residual_fails(monkeypatch):
     monkeypatch.setattr(acceptance, "_residual", lambda p, q: p)
     with models.traced_afresh():

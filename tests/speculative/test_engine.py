@@ -174,12 +174,10 @@ def test_every_running_sequence_can_verify_in_one_step(params, tokens, rows):
 def test_new_weights_keep_live_requests(params):
     engine = jaxllm.Engine(params, draft=DRAFTERS["chain"](params), **SIZES)
     engine.add(TEXT[:9], max_new_tokens=30)
-    for _ in range(4):
-        engine.step()
-    engine.update_params(params)
-    while engine.busy:
-        updates = engine.step()
-    models.assert_greedy(params, [updates[-1].completion])
+    other, before, done = models.swap_weights(engine, steps=4)
+    models.assert_greedy(params, [dataclasses.replace(done, token_ids=before)])
+    after = {"prompt_token_ids": TEXT[:9] + before, "token_ids": done.token_ids[len(before) :]}
+    models.assert_greedy(other, [dataclasses.replace(done, **after)])
 
 
 @pytest.mark.parametrize(
