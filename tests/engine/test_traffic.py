@@ -83,8 +83,9 @@ def random_request(rng, texts, vocab):
 
 
 def preempt_the_newest(scheduler):
-    if scheduler.running:
-        scheduler.preempt(next(reversed(scheduler.running)))
+    """Between two launches, only a request that decodes would wait for its last tokens."""
+    if (newest := next(reversed(scheduler.running), None)) and newest.steps_in_flight:
+        scheduler.preempt(newest)
 
 
 def traffic(engine, num_samples, seed):
@@ -101,7 +102,7 @@ def traffic(engine, num_samples, seed):
             engine.cancel(max(max(asked) - rng.randrange(4), 0))
         if rng.random() < 0.005:
             engine.sleep()
-        if rng.random() < 0.02:  # under `evict_every`, a full pool seldom does it
+        if rng.random() < 0.03:  # under `evict_every`, a full pool seldom does it
             preempt_the_newest(engine._loop.scheduler)
         for update in engine.step(rng.choice([1, None])):
             streamed[update.request_id, update.sample] += update.token_ids
