@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,21 +18,28 @@ from jaxllm.models.config import Config
 
 STEM, PREFIX = "adapter_model", "base_model.model."
 TENSOR = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
-# Settings with which an adapter computes something other than `scale * b @ a`.
-VARIANTS = {
+# PEFT keeps gaining variants, so a setting that is on must be one of these two kinds.
+APPLIED = ("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora")
+WITHOUT_EFFECT = (
+    *("auto_mapping", "base_model_name_or_path", "revision", "task_type", "peft_version"),
+    # The tensors show which modules have matrices.
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    # These are for training.
+    *("inference_mode", "lora_dropout", "runtime_config", "merge_weights"),
+    # These count only along with something that is checked.
+    *("megatron_core", "qalora_group_size", "ensure_weight_tying", "loftq_config"),
+    *("eva_config", "corda_config", "astra_config", "lora_ga_config"),
+)
+# The initialisations that leave the base model's weights alone.
+INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
+VARIANTS = {  # only to word the refusal
     "use_dora": "DoRA",
-    "use_qalora": "QA-LoRA",
-    "use_bdlora": "BD-LoRA",
-    "alora_invocation_tokens": "activated LoRA",
-    "arrow_config": "Arrow",
+    "bias": "trained biases",
     "lora_bias": "a bias in lora_B",
     "modules_to_save": "whole trained modules",
     "trainable_token_indices": "trained embeddings",
-    "layer_replication": "repeated layers",
     "target_parameters": "LoRA on raw parameters",
-    "fan_in_fan_out": "transposed matrices",
 }
-CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 def read(config: Config, source: Source, revision: str | None, subfolder: str | None) -> Adapter:
@@ -91,18 +98,21 @@ def write(adapter: Adapter, folder: Source, overwrite: bool) -> None:
 
 
 def _check_settings(settings: Mapping[str, Any], label: str) -> None:
-    found = [f"{name} ({key})" for key, name in VARIANTS.items() if settings.get(key)]
-    if (kind := settings.get("peft_type")) != "LORA":
-        found.insert(0, f"the peft_type {arguments.brief(kind)}")
-    if settings.get("bias") not in (None, "none"):
-        found.append("trained biases (bias)")
-    if str(start := settings.get("init_lora_weights")).lower().startswith(CHANGES_THE_BASE):
-        found.append(f"init_lora_weights={start!r}, which changes the base model")
-    if found:
+    def refuse(what: str) -> NoReturn:
         raise ValueError(
-            f"{label} uses {found[0]}, and jaxllm applies plain LoRA only; merge the adapter into "
+            f"{label} uses {what}, and jaxllm applies plain LoRA only; merge the adapter into "
             "its model with PEFT, and load the result"
         )
+
+    rest = dict(settings)
+    if (kind := rest.pop("peft_type", None)) != "LORA":
+        refuse(f"the peft_type {arguments.brief(kind)}")
+    start = rest.pop("init_lora_weights", True)
+    if (start.lower() if isinstance(start, str) else start) not in INITIALISATIONS:
+        refuse(f"init_lora_weights={arguments.brief(start)}, which may change the base model")
+    for name, value in rest.items():
+        if name not in (*APPLIED, *WITHOUT_EFFECT) and value and value != "none":
+            refuse(f"{VARIANTS.get(name, 'a setting that is not supported')} ({name})")
 
 
 def _setting(settings: Mapping[str, Any], name: str, patterns: str, module: str) -> Any:

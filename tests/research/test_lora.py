@@ -139,13 +139,36 @@ def test_an_engine_swaps_adapters_and_hooks_without_compiling(params, compilatio
         ({"peft_type": "IA3"}, "the peft_type 'IA3'"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"bias": "all"}, "trained biases"),
-        ({"init_lora_weights": "pissa_niter_4"}, "changes the base model"),
+        *(
+            ({"init_lora_weights": name}, f"init_lora_weights='{name}'")
+            for name in ("pissa_niter_4", "OLoRA", "corda", "astra", "loftq", "lora_ga", "newer")
+        ),
+        ({"kasa_config": {"beta": 0.1}}, "kasa_config"),
+        ({"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
+        ({"use_newer_variant": True}, "use_newer_variant"),
         ({"r": 5}, "of rank 5"),
         ({"rank_pattern": {"(": 2}}, "rank_pattern"),
     ],
 )
 def test_refusals(base, tmp_path, changes, message):
+    with pytest.raises(ValueError, match=message):
+        lora.load(base, with_settings(tmp_path, changes))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"init_lora_weights": name} for name in (True, "Gaussian", "orthogonal", "mica", "nora")),
+        {"init_lora_weights": "eva", "eva_config": {"rho": 2.0}},
+        {"lora_dropout": 0.1, "task_type": "CAUSAL_LM", "layers_to_transform": [0, 1]},
+        {"use_newer_variant": False, "newer_config": None},
+    ],
+)
+def test_settings_that_change_nothing(base, tmp_path, changes):
+    assert_like_peft(base.with_adapter(lora.load(base, with_settings(tmp_path, changes))))
+
+
+def with_settings(tmp_path, changes):
     path = shutil.copytree(PEFT, tmp_path / "copy") / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-    with pytest.raises(ValueError, match=message):
-        lora.load(base, path.parent)
+    return path.parent
