@@ -59,7 +59,7 @@ class Attention(Block):
         residual: Hidden | None,
         attend: Callable[..., Float[Array, "*tokens q_heads d"]],
     ) -> Hidden:
-        """`attend(heads, sinks, norms)` applies the norms and RoPE, and uses any cache."""
+        """`attend` applies the `norms`, RoPE and the config's settings for the scores."""
         config, tokens = self.config, x.shape[:-1]
         kv_heads, d = config.num_key_value_heads, config.head_dim
         group = config.num_attention_heads // kv_heads
@@ -72,17 +72,8 @@ class Attention(Block):
             qkv = jnp.concatenate([q, k, v], axis=-2)
         elif config.qk_norm:
             norms = self.norm("q_norm", d), self.norm("k_norm", d)
-        if config.query_factor != 1 and norms:  # the norm would undo a factor that came before it
-            gain = norms[0].gain.astype(jnp.float32) * config.query_factor
-            norms = Norm(gain, config.rms_norm_eps), norms[1]
-        elif config.query_factor != 1:
-            factors = jnp.where(jnp.arange(group + 2)[:, None] < group, config.query_factor, 1)
-            qkv = (qkv.astype(jnp.float32) * factors).astype(qkv.dtype)
         out = self.linear("out", config.hidden_size, bias=config.out_bias, row_parallel=True)
-        sinks = None
-        if config.attention_sinks:
-            sinks = self.param("sinks", nn.initializers.zeros, (kv_heads * group,))
-        attended = attend(qkv, sinks, norms)
+        attended = attend(qkv, norms=norms)
         return out(attended.reshape(*tokens, kv_heads * group * d), residual=residual)
 
     def _across_heads(

@@ -46,31 +46,35 @@ class Layer(Block):
         """Returns the output of all tokens or of `rows`, and the new state."""
         config, spec = self.config, self.spec
         window_left = config.window_left if spec.windowed else -1
+        kind = spec.attention or (LatentAttention if spec.latent else Attention)
+        attention = kind(config, self.execution, name="attention")
+        mlp = (spec.mlp or (MoE if spec.moe else MLP))(config, self.execution, name="mlp")
 
         def attend_with_state(
             heads: Heads | LatentHeads,
             sinks: Array | None = None,
             norms: tuple[Norm, Norm] | None = None,
         ) -> Array:
+            """All that the config says of the scores is applied here, so no block can lose it."""
             nonlocal state
             if isinstance(heads, LatentHeads):
                 interleaved = bool(config.latent and config.latent.rope_interleave)
                 out, state = attend(heads.rotated(rotate, interleaved), state)
-            else:
-                options = window_left, config.attn_logit_softcapping, sinks
-                out, state = attend(FusedQKV(heads, rotate, norms, *options), state)
+                return out
+            if config.attention_sinks and sinks is None:
+                shape = (config.num_attention_heads,)
+                sinks = attention.param("sinks", nn.initializers.zeros, shape)
+            qkv = FusedQKV(heads, rotate, norms, window_left, config.attn_logit_softcapping, sinks)
+            out, state = attend(qkv.with_queries_times(config.query_factor), state)
             return out
 
-        attention = spec.attention or (LatentAttention if spec.latent else Attention)
-        x = self._add("attention", attention, x, attend_with_state)
-        x = x if rows is None else x[rows]
-        return self._add("mlp", spec.mlp or (MoE if spec.moe else MLP), x), state
+        x = self._add(attention, x, attend_with_state)
+        return self._add(mlp, x if rows is None else x[rows]), state
 
-    def _add(self, name: str, kind: type, x: Hidden, *inputs: Any) -> Hidden:
+    def _add(self, block: Any, x: Hidden, *inputs: Any) -> Hidden:
         """Adds a block's output to the residual stream."""
-        config, norms = self.config, self.spec.norms
+        config, norms, name = self.config, self.spec.norms, block.name
         before = None if norms == "after" else self.norm(f"{name}_norm", config.hidden_size)
-        block = kind(config, self.execution, name=name)
         if norms == "before" and config.residual_multiplier == 1:
             return block(x, before, x, *inputs)
         y = block(x, before, None, *inputs)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxllm.models.rope import Rotation
@@ -23,6 +24,18 @@ class FusedQKV(NamedTuple):
     window_left: int = -1
     logits_soft_cap: float | None = None
     sinks: Float[Array, " q_heads"] | None = None
+
+    def with_queries_times(self, factor: float) -> "FusedQKV":
+        if factor == 1:
+            return self
+        if self.norms:  # the norm would undo a factor that came before it
+            q_norm, k_norm = self.norms
+            scaled = Norm(q_norm.gain.astype(jnp.float32) * factor, q_norm.epsilon)
+            return self._replace(norms=(scaled, k_norm))
+        rows = self.fused.shape[-2]
+        factors = jnp.where(jnp.arange(rows)[:, None] < rows - 2, factor, 1)
+        fused = self.fused.astype(jnp.float32) * factors
+        return self._replace(fused=fused.astype(self.fused.dtype))
 
     def apart(self) -> tuple[Float[Array, "*tokens _ d"], ...]:
         """The queries and the keys after their norms and RoPE, and the values."""
