@@ -102,11 +102,38 @@ def unpack_zero_points(tensors, _):
     [
         ("ct_fp8_static", respell_kv_scales),
         ("ct_int4_zeros", unpack_zero_points),
+        ("fp8_block", lambda _, s: s.pop("weight_block_size")),
+        ("gptq", lambda _, s: s.update(meta={"quantizer": "gptqmodel:0.10.0"})),
         ("gptq", lambda _, s: s.update(dynamic={"+:.*mlp": {"bits": 4, "group_size": 32}})),
     ],
 )
 def test_other_spellings(altered, name, change):
     assert_equal(jaxllm.load(altered(name, change), dtype="float32"), load(name))
+
+
+def test_fp8_without_a_block_size_may_have_one_scale_a_matrix(altered):
+    def respell(tensors, settings):
+        settings.clear()
+        settings["quant_method"] = "fp8"
+        for key in [key for key in tensors if key.endswith("weight_scale")]:
+            tensors[f"{key}_inv"] = tensors.pop(key)
+
+    found = jaxllm.load(altered("ct_fp8_static", respell), dtype="float32")
+    assert_equal(found, load("ct_fp8_static"))
+
+
+def test_gptq_of_another_writer_is_read_if_no_zero_point_is_0(altered):
+    zeros = np.random.default_rng(0).integers(1, 16, (8, 128))
+
+    def rewrite(tensors, settings):
+        del settings["meta"]
+        for key in [key for key in tensors if key.endswith("qzeros")]:
+            groups, words = tensors[key].shape
+            stored = np.resize(zeros - 1, (groups, words, 8)) << np.arange(0, 32, 4)
+            tensors[key] = stored.sum(axis=2).astype(np.int32)
+
+    down = jaxllm.load(altered("gptq", rewrite)).weights["layer_0"]["mlp"]["down"]
+    np.testing.assert_array_equal(down["weight" + leaves.ZEROS], zeros)
 
 
 def test_w8a8_refuses_scales_for_blocks():
@@ -209,6 +236,11 @@ def unquantize_the_keys(tensors, _):
         ("gptq", lambda _, s: s.update(is_marlin_format=True), "format 'marlin'"),
         ("gptq", lambda _, s: s.update(rotation="hadamard"), "gptq with a rotation"),
         ("gptq", lambda _, s: s.update(dynamic={".*mlp": {"bits": 8}}), "differ between matrices"),
+        ("gptq", lambda _, s: s.pop("meta"), "has a zero point of 0"),
+        ("gptq", lambda _, s: s.update(meta={"quantizer": ["gptqmodel:0.8.1"]}), "zero point of 0"),
+        ("gptq", lambda _, s: s.update(activation={"mode": "w4afp8"}), "activation=.*w4afp8"),
+        ("gptq", lambda _, s: s.update(adapter={"name": "lora"}), "gptq with an adapter"),
+        ("fp8_block", lambda _, s: s.update(weight_scale_semantics="inverse"), "scales divide"),
         ("gptq", lambda _, s: s.update(dynamic=["mlp"]), "dynamic must be an object"),
         ("fp8_block", lambda _, s: s.update(weight_block_size=128), "a list of two sizes"),
         ("gptq", lambda _, s: s.update(group_size=64), "qzeros .* has shape"),

@@ -1,11 +1,13 @@
 """What `quantization_config` says about a checkpoint's matrices, and what is refused."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Mapping
 from typing import Any, Literal, NoReturn
 
 from jaxllm import arguments
+from jaxllm.checkpoint.shards import Tensor
 from jaxllm.quant.rounding import Quantize
 
 REMEDY = (
@@ -23,13 +25,17 @@ class Scheme:
     """How one matrix is stored.
 
     Attributes:
+        layout: `gptq` is version 1 as GPTQModel writes it from 0.9 on, and `gptq_old` as others do.
         block: The rows and the columns that share a scale. `None` means all of them.
     """
 
-    layout: Literal["fp8", "pack-quantized", "gptq", "gptq_v2", "awq"]
+    layout: Literal["fp8", "pack-quantized", "gptq_old", "gptq", "gptq_v2", "awq"]
     block: tuple[int | None, int | None]
     has_zeros: bool = False
     round_activations: bool = False
+
+
+FP8_BY_TENSOR = Scheme("fp8", (None, None), round_activations=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +60,13 @@ class Schemes:
         found = (self.by_target.get(target) for target in (module, *sorted(patterns), "Linear"))
         return next(filter(None, found), None)
 
+    def given(self, tensors: Mapping[str, Tensor]) -> "Schemes":
+        """fp8 that names no block size has one scale a matrix, or else transformers' default."""
+        scales = (x for name, x in tensors.items() if name.endswith(".weight_scale_inv"))
+        if self.of("Linear") == FP8_BY_TENSOR and any(math.prod(x.shape) > 1 for x in scales):
+            return Schemes({"Linear": Scheme("fp8", (128, 128))})
+        return self
+
 
 def from_hf(file: Mapping[str, Any]) -> Schemes | None:
     """Takes all of config.json."""
@@ -76,8 +89,10 @@ def from_hf(file: Mapping[str, Any]) -> Schemes | None:
 
 
 def _fp8(settings: Mapping[str, Any]) -> Scheme:
+    if settings.get("weight_scale_semantics"):
+        _refuse("GPTQModel's fp8, whose scales divide (weight_scale_semantics),")
     if (block := settings.get("weight_block_size")) is None:
-        return Scheme("fp8", (None, None), round_activations=True)
+        return FP8_BY_TENSOR
     return Scheme("fp8", _block("weight_block_size", block))
 
 
@@ -87,6 +102,10 @@ def _gptq_or_awq(settings: Mapping[str, Any]) -> Scheme:
         _refuse(f"{method} with bits={arguments.brief(bits)}")
     if settings.get("rotation"):
         _refuse(f"{method} with a rotation")
+    if rounding := settings.get("activation"):
+        _refuse(f"{method} with rounded activations (activation={arguments.brief(rounding)})")
+    if settings.get("adapter"):
+        _refuse(f"{method} with an adapter that corrects it")
     if settings.get("is_marlin_format"):
         _refuse(f"{method} in the format 'marlin'")
     size = settings.get("group_size", 128)
@@ -98,13 +117,19 @@ def _gptq_or_awq(settings: Mapping[str, Any]) -> Scheme:
     named = (settings.get(key) for key in ("checkpoint_format", "format", "version"))
     match method, str(next(filter(None, named), "default")).lower():
         case "gptq", "gptq" | "default":
-            return Scheme("gptq", block, has_zeros=True)
+            return Scheme("gptq" if _by_gptqmodel(settings) else "gptq_old", block, has_zeros=True)
         case "gptq", "gptq_v2":
             return Scheme("gptq_v2", block, has_zeros=True)
         case "awq", "gemm" | "default":
             return Scheme("awq", block, has_zeros=True)
         case _, other:
             _refuse(f"{method} in the format {other!r}")
+
+
+def _by_gptqmodel(settings: Mapping[str, Any]) -> bool:
+    writers = _object("meta", settings.get("meta") or {}).get("quantizer")
+    version = re.search(r"gptqmodel:(\d+)\.(\d+)", str(writers).lower())
+    return version is not None and (int(version[1]), int(version[2])) >= (0, 9)
 
 
 def _compressed_tensors(settings: Mapping[str, Any]) -> dict[str, Scheme]:

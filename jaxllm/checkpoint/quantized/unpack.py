@@ -28,7 +28,7 @@ def unpacked(
 ) -> tuple[dict[str, Tensor], bool]:
     """The tensors with `MODULE.weight` and its leaves in place of each quantised module's own, and
     whether the checkpoint rounds activations. `matrices` has the shape of each linear module."""
-    rest, rounds = dict(tensors), []
+    rest, rounds, schemes = dict(tensors), [], schemes.given(tensors)
     for module, shape in matrices.items():
         plain = rest.get(f"{module}.weight")
         stored = any(f"{module}.{key}" in rest for key in ("qweight", "weight_packed"))
@@ -131,7 +131,13 @@ class _Matrix:
             words = self._take("qweight", (inputs // 8, outputs), ["int32"])
             values = words.map(lambda x: _as_words(x.T), shape, PACKED)
         zeros = self._take("qzeros", (groups, outputs // 8), ["int32"])
-        decode = {"awq": _awq_codes, "gptq": _gptq_v1_zeros, "gptq_v2": _codes}[layout]
+        if layout == "gptq_old" and (_codes(zeros.read()) == 15).any():
+            raise ValueError(
+                f"{self.module} in {self.label} has a zero point of 0 (sym=False) in version 1 of "
+                "GPTQ's format. Its writers store that in different ways, and some overwrite the "
+                "zero points beside it; quantise the model again with GPTQModel 0.9 or later"
+            )
+        decode = {"awq": _awq_codes, "gptq_v2": _codes}.get(layout, _gptq_v1_zeros)
         return {
             VALUES: values,
             SCALES: self._take("scales", (groups, outputs), devices.FLOATS),
@@ -187,5 +193,5 @@ def _awq_codes(int32s: np.ndarray) -> np.ndarray:
 
 
 def _gptq_v1_zeros(int32s: np.ndarray) -> np.ndarray:
-    """The writer subtracts 1 from all eight at once, so a zero point of 0 borrows from the next."""
+    """GPTQModel subtracts 1 from all eight at once, so a zero point of 0 borrows from the next."""
     return _codes(int32s.view(np.uint32) + np.uint32(0x11111111))
