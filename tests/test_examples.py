@@ -19,10 +19,18 @@ PROMPT = "The capital of France is"
     ("name", "shown"), [("generate.py", str), ("decode_loop.py", lambda text: repr(text)[1:-1])]
 )
 @pytest.mark.slow
-def test_examples_print_the_greedy_text(name, shown, folder, monkeypatch, capsys):
-    (expected,) = jaxllm.generate(jaxllm.load(folder), PROMPT, max_new_tokens=4)
+def test_examples_print_the_greedy_text(name, shown, params, folder, monkeypatch, capsys):
     run(monkeypatch, name, folder)
-    assert shown(PROMPT + expected.text) in capsys.readouterr().out
+    assert shown(PROMPT + greedy_text(params, PROMPT, 24)) in capsys.readouterr().out
+
+
+def greedy_text(params, prompt, count):
+    """Without `load`, an engine or a cache, which are what the examples use."""
+    tokens = params.tokenizer.encode(prompt)
+    for _ in range(count):
+        logits = jaxllm.forward(params, [tokens + [0] * (128 - len(tokens))])
+        tokens.append(int(np.asarray(logits)[0, len(tokens) - 1].argmax()))
+    return params.tokenizer.decode(tokens[-count:])
 
 
 def run(monkeypatch, name, *args):
@@ -35,8 +43,8 @@ def test_a_family_of_ones_own_saves_loads_and_generates(monkeypatch, capsys):
     monkeypatch.setattr(layer_spec, "BLOCKS", blocks := {})
     monkeypatch.setattr(families, "BLOCKS", blocks)
     run(monkeypatch, "own_family.py", models.REFERENCE / "arcee")
-    logits = jaxllm.forward(jaxllm.load(models.REFERENCE / "arcee"), [[1, 2, 3]])
-    assert capsys.readouterr().out.startswith(f"arcee [{logits[0, -1].argmax()},")
+    by_transformers = (models.REFERENCE / "arcee/greedy.json").read_text()
+    assert capsys.readouterr().out == f"arcee {by_transformers}"
 
 
 @pytest.mark.exhaustive
@@ -53,11 +61,10 @@ def test_a_policy_of_ones_own_keeps_evicting(folder, monkeypatch, capsys):
 
 
 @pytest.mark.exhaustive
-def test_a_drafter_of_ones_own_keeps_the_text(folder, monkeypatch, capsys):
+def test_a_drafter_of_ones_own_keeps_the_text(params, folder, monkeypatch, capsys):
     prompt = "The months of the year are January, February,"
-    (expected,) = jaxllm.generate(jaxllm.load(folder), prompt, max_new_tokens=20)
     run(monkeypatch, "own_drafter.py", folder)
-    assert prompt + expected.text in capsys.readouterr().out
+    assert prompt + greedy_text(params, prompt, 20) in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -91,12 +98,11 @@ def test_grpo_with_lora_on_a_quantised_model(params, monkeypatch, capsys, tmp_pa
 
 
 @pytest.mark.exhaustive
-def test_steering_by_nothing_changes_nothing(folder, monkeypatch, capsys):
+def test_steering_by_nothing_changes_nothing(params, folder, monkeypatch, capsys):
     prompt = "I went to the new restaurant yesterday, and"
-    (expected,) = jaxllm.generate(jaxllm.load(folder), prompt, max_new_tokens=20)
     run(monkeypatch, "steering.py", folder)
     less, none, more = (line[6:] for line in capsys.readouterr().out.splitlines())
-    assert less != none == repr(expected.text) != more
+    assert less != none == repr(greedy_text(params, prompt, 20)) != more
 
 
 @pytest.mark.exhaustive

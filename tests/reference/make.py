@@ -221,6 +221,12 @@ def mxfp4():
     np.savez(folder / "expected.npz", tokens=tokens, logits=model(tokens).logits)
 
 
+def arcee():
+    """The greedy tokens after the prompt of examples/own_family.py."""
+    out = fresh(HERE / "arcee").generate(torch.tensor([[1, 2, 3]]), max_new_tokens=8)
+    (HERE / "arcee/greedy.json").write_text(f"{out[0, 3:].tolist()}\n")
+
+
 def training(name):
     """The hidden states, and the gradient of the tokens' summed logprobs, saved as a checkpoint."""
     source, folder = HERE / "models" / name, HERE / "gradients" / name
@@ -265,5 +271,7 @@ if __name__ == "__main__":
             multimodal()
         if name == "gpt_oss":
             mxfp4()
+        if name == "arcee":
+            arcee()
     if not sys.argv[1:]:
         (HERE / "smollm2.jsonl").write_text("".join(json.dumps(row) + "\n" for row in smollm()))
