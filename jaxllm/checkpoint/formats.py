@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxllm import devices
 from jaxllm import tokenizer as tokenizer_files
-from jaxllm.checkpoint import hf_config, hf_weights, shards, stacked_experts
+from jaxllm.checkpoint import fused_experts, hf_config, hf_weights, shards, stacked_experts
 from jaxllm.checkpoint.folder import ADAPTER, CONFIGS, GENERATION, HF_CONFIG, MANIFEST, Folder
 from jaxllm.checkpoint.manifest import Manifest
 from jaxllm.checkpoint.quantized import export, kv_scales, schemes, unpack
@@ -134,6 +134,7 @@ def _read_hf(folder: Folder, values: dict[str, Any], check: Check) -> Checkpoint
     tensors = hf_weights.under_usual_names(_read_tensors(folder, "model", types), label)
     if values.get("num_nextn_predict_layers"):
         tensors = hf_weights.without_later_layers(tensors, config)
+    tensors = fused_experts.unfused(tensors, config, label)
     tensors = stacked_experts.unstacked(tensors, config, label)
     tensors, cache_scales = kv_scales.split_off(tensors, config, label)
     rounds = False

@@ -4,18 +4,19 @@ import dataclasses
 from typing import Any, NoReturn
 
 from jaxllm import arguments
+from jaxllm.checkpoint import rope_settings
 from jaxllm.models.config import SIZES, Config
 from jaxllm.models.families import FAMILIES
-from jaxllm.models.families.family import FULL, SLIDING, Family, Values, read_rope
+from jaxllm.models.families.family import FULL, SLIDING, Family, Values
 
 COPIED = (*SIZES, "num_key_value_heads", "head_dim", "rms_norm_eps", "tie_word_embeddings")
-GUIDE = "docs/models.md lists the families, and shows how to add one"
-# Fields of config.json that tell what an unknown family is made of.
-NEEDS = {
-    "a mixture of experts": ("num_experts", "num_local_experts", "n_routed_experts"),
-    "latent attention": ("kv_lora_rank",),
-    "state-space layers": ("mamba_d_state", "state_size", "conv_kernel"),
-    "LayerNorm": ("layer_norm_eps", "layer_norm_epsilon"),
+GUIDE = "docs/models.md lists the families, and says which others you can add"
+# What no Family can add, with the fields of config.json, or the layer_types, that give it away.
+OUT_OF_REACH = {
+    "state-space layers": ("mamba_d_state", "state_size", "ssm_state_size", "mamba"),
+    "linear attention": ("linear_attention",),
+    "convolution layers": ("conv_L_cache", "conv"),
+    "attention in chunks": ("chunked_attention",),
     "an encoder": ("is_encoder_decoder",),
     "ALiBi": ("alibi",),
     "attention and the MLP side by side": ("use_parallel_residual", "parallel_attn"),
@@ -38,19 +39,20 @@ def from_hf(file: Values) -> Config:
         if values.get(name) not in (None, supported):
             _refuse(f"{name}={values[name]!r} is not supported")
 
+    watched = rope_settings.Watched(values, looked_up := set[str]())
     try:
-        rope, own = read_rope(values), family.read(values)
+        own = family.read(watched)
     except KeyError as error:
         raise ValueError(f"it lacks {error.args[0]}") from None
-    if rope["partial_rotary_factor"] != 1 and "partial_rotary_factor" not in own:
-        raise ValueError(
-            f"partial_rotary_factor must be 1: transformers' {family.architecture} ignores it, so "
-            "the checkpoint's meaning is unclear. Remove it, or set it on the model's jaxllm.Config"
-        )
+    rope = rope_settings.read(values, family, looked_up | own.keys())
     if own.get("layers") and not any(spec.windowed for spec in own["layers"]):
         own["sliding_window"] = None
     copied = {name: values[name] for name in COPIED if name in values}
     config = Config(**copied | rope | own, model_type=family.model_type)
+    if config.latent and rope["rope_scaling"].get("mscale_all_dim"):
+        # It scales DeepSeek's scores with any kind of scaling, and a `Config` keeps it for yarn.
+        kind = config.rope.rope_type
+        arguments.choice("the rope_type with mscale_all_dim", kind, ("yarn", "default"))
     _check_layer_types(values.get("layer_types"), config)
     return config
 
@@ -83,7 +85,7 @@ def _family(values: Values) -> Family:
         if isinstance(kind, str) and kind in kinds:
             break
     else:
-        _refuse(f"model_type {arguments.brief(kind)} is not supported. It needs {_needs(values)}")
+        _refuse_family(values)
     # A model without its head is whole if its embeddings are tied.
     known = {kinds[kind], family.architecture.replace("ForCausalLM", "Model")}
     if named and str(named).lower() not in [str([name]).lower() for name in known]:
@@ -104,14 +106,18 @@ def _text_config(values: Values) -> dict[str, Any]:
     return text
 
 
-def _needs(values: Values) -> str:
+def _refuse_family(values: Values) -> NoReturn:
+    reason = f"model_type {arguments.brief(values.get('model_type'))} is not supported"
     values = {**values, **_text_config(values)}
-    needs = [need for need, fields in NEEDS.items() if any(map(values.get, fields))]
+    signs = {name for name, value in values.items() if value}
     if isinstance(kinds := values.get("layer_types"), list):
-        needs += [f"{kind} layers" for kind in sorted(set(map(str, kinds)) - {FULL, SLIDING})]
-    if values.get("hidden_act") not in (None, "silu"):
-        needs.append(f"an MLP with {arguments.brief(values['hidden_act'])}")
-    return ", ".join(["a jaxllm.Family that maps its config fields and tensor names", *needs])
+        signs |= set(map(str, kinds))
+    if lacking := [what for what, own in OUT_OF_REACH.items() if signs.intersection(own)]:
+        raise ValueError(
+            f"{reason}: it has {' and '.join(lacking)}, which jaxllm lacks and which a family of "
+            "your own cannot add"
+        )
+    _refuse(reason)
 
 
 def _check_layer_types(kinds: object, config: Config) -> None:

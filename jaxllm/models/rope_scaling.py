@@ -29,6 +29,10 @@ KINDS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     ),
     "longrope": (("short_factor", "long_factor"), ("factor", ORIGINAL, "attention_factor")),
 }
+# Published configs also have settings of another kind than their own, and two more for yarn.
+# transformers' RoPE reads none of those.
+KNOWN = {name for needed, optional in KINDS.values() for name in (*needed, *optional)}
+KNOWN |= {"rope_type", "type", "finetuned", "attn_factor"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,11 +64,15 @@ class RopeScaling:
         values = {name: value for name, value in (given or {}).items() if value is not None}
         kind = values.get("rope_type", values.get("type", "default"))
         needed, optional = KINDS[arguments.choice("rope_type", kind, KINDS)]
-        # Settings of other kinds, and yarn's old `finetuned`, have no effect in transformers.
-        fields = [field.name for field in dataclasses.fields(RopeScaling)]
-        for name in sorted(values.keys() - {*fields, "type", "finetuned"}):
+        if unknown := sorted(values.keys() - KNOWN):
+            raise ValueError(
+                f"jaxllm does not know the RoPE settings {unknown}, and ignoring them could change "
+                "the model. Remove those that have no effect, or have a jaxllm.Family read them"
+            )
+        if "attn_factor" in values:
             warnings.warn(
-                f"The RoPE setting {name!r} is unknown. jaxllm ignores it, as transformers does.",
+                "The RoPE setting 'attn_factor' is unknown to transformers, so jaxllm ignores it "
+                "too. YaRN's gain is called attention_factor.",
                 stacklevel=2,
             )
         if missing := [name for name in needed if name not in values]:

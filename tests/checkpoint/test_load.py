@@ -1,6 +1,7 @@
 """Folders as they are found, and what is said when one cannot be used."""
 
 import json
+import re
 
 import jax
 import numpy as np
@@ -79,6 +80,40 @@ def test_names_from_a_wrapped_or_headless_model(copy, name, prefix):
     assert_loads_like(source.write(), name)
 
 
+def fuse_the_experts(tensors):
+    """As `save_pretrained(save_original_format=False)` names and stacks them."""
+    renamed = {
+        "input_linear.weight": "experts.gate_up_proj",
+        "output_linear.weight": "experts.down_proj",
+        "router.layer": "router",
+        "block_sparse_moe.gate": "mlp.gate",
+    }
+    fused, experts = {}, {}
+    for name, x in sorted(tensors.items()):  # a gate, or w1, comes before its up projection
+        if match := re.fullmatch(r"(.*)\.\w+\.experts\.(\d+)\.(\w+)\.weight", name):
+            kind = "down_proj" if match[3] in ("w2", "down_proj") else "gate_up_proj"
+            own = experts.setdefault(f"{match[1]}.mlp.experts.{kind}", {})
+            own.setdefault(int(match[2]), []).append(x)
+        else:
+            fused[re.sub("|".join(renamed), lambda found: renamed[found[0]], name)] = x
+    for name, own in experts.items():
+        fused[name] = np.stack([np.vstack(own[index]) for index in range(len(own))])
+    return fused
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3_moe", "mixtral", "granitemoe", "deepseek_v2", "deepseek_v3"]
+)
+def test_fused_experts(copy, name):
+    source = copy(name)
+    source.tensors = fuse_the_experts(source.tensors)
+    assert_loads_like(source.write(), name)
+    down = next(key for key in source.tensors if key.endswith("experts.down_proj"))
+    source.tensors[down] = source.tensors[down].mT.copy()
+    with pytest.raises(ValueError, match="has shape"):
+        jaxllm.load(source.write())
+
+
 def test_an_adapter_beside_the_weights_is_refused_by_name(copy):
     folder = copy().path
     (folder / "adapter_config.json").write_text("{}")
@@ -138,7 +173,7 @@ def test_a_generation_setting_that_is_not_applied_is_named(copy):
         jaxllm.load(folder)
 
 
-def test_an_unknown_rope_setting_is_named(copy):
+def test_a_rope_setting_that_transformers_ignores_is_named(copy):
     yarn = copy("yarn")
     yarn.config["rope_parameters"]["attn_factor"] = 0.9
     with pytest.warns(UserWarning, match="'attn_factor' is unknown"):
@@ -156,12 +191,13 @@ def test_two_loads_share_their_compilations(folder, compilations):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type 'gpt2' is not supported. It needs"),
+        ({"model_type": "gpt2"}, "model_type 'gpt2' is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architecture .* not supported"),
         ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "never runs remote code"),
         ({"quantization_config": {"quant_method": "hqq"}}, "'hqq' is not supported"),
         ({"hidden_act": "gelu"}, "hidden_act must be"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor must be 1"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor, which the family 'llama'"),
+        ({"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "not know .*llama_4_scaling_beta"),
         ({"rope_interleaved": True}, "rope_interleaved=True"),
         ({"rope_parameters": {"rope_type": "ntk"}}, "rope_type must be one of"),
         ({"rope_parameters": {"rope_type": "linear"}}, "needs factor"),

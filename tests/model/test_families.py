@@ -5,6 +5,7 @@ import json
 import runpy
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -99,10 +100,50 @@ def test_a_pattern_of_layers_repeats():
             dataclasses.replace(config, **changes)
 
 
-def test_an_unknown_family_is_told_what_it_needs():
-    values = {"model_type": "jamba", "mamba_d_state": 16, "layer_types": ["linear_attention"]}
-    with pytest.raises(ValueError, match=r"state-space layers, linear_attention .*docs/models\.md"):
+@pytest.mark.parametrize(
+    ("values", "lacking"),
+    [
+        ({"model_type": "jamba", "mamba_d_state": 16, "num_experts": 16}, "state-space layers"),
+        ({"model_type": "lfm2", "conv_L_cache": 3, "layer_types": ["conv"]}, "convolution layers"),
+        (
+            {"model_type": "qwen3_5_moe"}
+            | {"text_config": {"layer_types": ["linear_attention"], "num_experts": 256}},
+            "linear attention",
+        ),
+    ],
+)
+def test_a_family_that_cannot_be_added_is_told_why(values, lacking):
+    with pytest.raises(ValueError, match=f"it has {lacking}, which jaxllm lacks") as raised:
         hf_config.from_hf(values)
+    assert "docs/" not in str(raised.value)
+
+
+def test_experts_and_latent_attention_do_not_stop_a_new_family():
+    values = {"model_type": "glm4_moe_lite", "n_routed_experts": 64, "kv_lora_rank": 512}
+    with pytest.raises(ValueError, match=r"is not supported; docs/models\.md .* can add"):
+        hf_config.from_hf(values)
+
+
+class PlainAttention(jaxllm.Block):
+    """It knows nothing of the config's settings for the scores."""
+
+    @nn.compact
+    def __call__(self, x, norm, residual, attend):
+        config, tokens = self.config, x.shape[:-1]
+        kv_heads = config.num_key_value_heads
+        shape = kv_heads, config.num_attention_heads // kv_heads + 2, config.head_dim
+        qkv = self.linear("qkv", *shape, bias=config.qkv_bias)(x, norm)
+        out = self.linear("out", config.hidden_size, bias=config.out_bias, row_parallel=True)
+        return out(attend(qkv.reshape(*tokens, *shape)).reshape(*tokens, -1), residual=residual)
+
+
+@pytest.mark.parametrize("name", ["granite", slow("gemma2"), slow("gpt_oss")])
+def test_an_attention_block_of_ones_own_keeps_the_scale_cap_window_and_sinks(name):
+    params, expected = models.reference(name)
+    layers = [dataclasses.replace(s, attention=PlainAttention) for s in params.config.layer_specs]
+    params = params.replace(config=dataclasses.replace(params.config, layers=layers))
+    found = jaxllm.forward(params, expected["tokens"][None])[0]
+    np.testing.assert_allclose(found, expected["forward"], atol=1e-4)
 
 
 @pytest.mark.slow

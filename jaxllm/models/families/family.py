@@ -133,9 +133,10 @@ def read_rope(values: Values) -> dict[str, Any]:
 def read_sliding_layer(values: Values, theta: float, **fields: Any) -> LayerSpec:
     """A windowed layer whose RoPE is not scaled. `theta` counts where the file gives it none."""
     rope = _object(_object(values.get("rope_parameters")).get(SLIDING))
-    arguments.choice(
-        "the windowed layers' rope_type", rope.get("rope_type", "default"), ["default"]
-    )
+    plain = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
+    for name, value in rope.items():
+        if name != "rope_theta" and value not in (None, plain.get(name)):
+            raise ValueError(f"the windowed layers' RoPE cannot have {name}={value!r}")
     return LayerSpec(windowed=True, rope_theta=rope.get("rope_theta", theta), **fields)
 
 
@@ -146,6 +147,6 @@ def write_rope_by_layer_type(config: Config) -> dict[str, Any]:
 
 
 def _object(value: object) -> dict[str, Any]:
-    if not isinstance(value := value or {}, Mapping):
+    if not isinstance(value := value or {}, dict):
         raise ValueError(f"the RoPE settings must be an object, not {arguments.brief(value)}")
-    return dict(value)
+    return value
