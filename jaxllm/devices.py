@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ import numpy as np
 import psutil
 from jax.typing import DTypeLike
 
-from jaxllm import arguments
+from jaxllm import arguments, cgroups
 from pallas_kernels.backends import default_device, is_ampere_or_later
 
 FLOATS = ("bfloat16", "float16", "float32")
@@ -20,8 +19,6 @@ FEW_ROWS = 8
 # Compiler options. cuBLAS's own choice of a kernel is as fast as one that XLA finds by timing them.
 CUBLAS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 GRAPHS = "xla_gpu_enable_command_buffer"  # the option that says what CUDA graphs may hold
-# Where a container finds its limit, under version 2 and version 1 of Linux's control groups.
-MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def on_cpu() -> bool:
@@ -64,8 +61,7 @@ def memory_bytes() -> int:
         return limit
     if device.platform == "gpu":  # its allocator keeps no statistics, so take what JAX preallocates
         return int(0.75 * device.device_memory_bytes_limit)
-    limits = [path.read_text().strip() for path in map(Path, MEMORY_LIMITS) if path.exists()]
-    return min([psutil.virtual_memory().total, *map(int, filter(str.isdigit, limits))])
+    return min([psutil.virtual_memory().total, *cgroups.memory_limits()])
 
 
 def tracing() -> bool:

@@ -5,10 +5,11 @@ import types
 
 import jax
 import numpy as np
+import psutil
 import pytest
 
 import jaxllm
-from jaxllm import devices
+from jaxllm import cgroups, devices
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.sizing import choose_limits
 from jaxllm.models import uncached_attention
@@ -28,14 +29,45 @@ def test_an_allocator_without_statistics_gets_a_share_of_the_device(monkeypatch)
         devices.check_weights_fit(8 * GIB, 8 * GIB, "float16", {}, sharded=False)
 
 
-def test_a_container_has_only_its_limit(monkeypatch, tmp_path):
-    limit = tmp_path / "memory.max"
-    monkeypatch.setattr(devices, "MEMORY_LIMITS", (tmp_path / "absent", limit))
+V1, V2 = "cgroup cgroup rw,memory", "cgroup2 cgroup2 rw,nsdelegate"
+V1_LIMIT, JOB = "memory.limit_in_bytes", "slurm/job_7"
+# The process's groups, the root and type of the mount, and the files under it.
+CGROUPS = {
+    "a container": ("0::/", "/", V2, {"memory.max": GIB, "other/memory.max": 1}),
+    "a container in v1": ("4:memory:/docker/a\n0::/", "/docker/a", V1, {V1_LIMIT: GIB}),
+    "a job in a container": ("4:memory:/docker/a/job", "/docker/a", V1, {f"job/{V1_LIMIT}": GIB}),
+    "a service": ("0::/a.slice/b:c", "/", V2, {"a.slice/b:c/memory.high": GIB}),
+    "a step of a job": (
+        f"0::/{JOB}/step_0",
+        "/",
+        V2,
+        {f"{JOB}/step_0/memory.max": "max", f"{JOB}/memory.max": GIB, "slurm/memory.max": 2 * GIB},
+    ),
+    "a step of a job in v1": (
+        f"5:cpu,cpuacct:/other\n4:memory:/{JOB}/step_0\n0::/other",
+        "/",
+        V1,
+        {f"{JOB}/step_0/{V1_LIMIT}": 2**63, f"{JOB}/{V1_LIMIT}": GIB, f"other/{V1_LIMIT}": 1},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CGROUPS)
+def test_a_cgroup_limits_the_cpus_memory(monkeypatch, tmp_path, name):
+    groups, root, kind, files = CGROUPS[name]
+    monkeypatch.setattr(cgroups, "PROCESS", tmp_path)
     with jax.default_device("cpu"):
-        host = devices.memory_bytes()
-        for text, expected in {"max\n": host, f"{2**63}\n": host, f"{GIB}\n": GIB}.items():
-            limit.write_text(text)
-            assert devices.memory_bytes() == expected
+        assert devices.memory_bytes() == psutil.virtual_memory().total  # as without Linux
+        (tmp_path / "cgroup").write_text(f"{groups}\n")
+        (tmp_path / "mountinfo").write_text(
+            "1 0 8:1 / / rw - ext4 /dev/sda1 rw\n"
+            f"2 1 0:9 /elsewhere {tmp_path}/unrelated rw - {kind}\n"
+            f"3 1 0:9 {root} {tmp_path}/mount rw shared:4 - {kind}\n"
+        )
+        for file, limit in files.items():
+            (path := tmp_path / "mount" / file).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(f"{limit}\n")
+        assert devices.memory_bytes() == GIB
 
 
 def test_xla_serves_an_amd_card(monkeypatch, params):
