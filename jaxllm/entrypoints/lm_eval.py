@@ -1,11 +1,15 @@
 """jaxllm as a model of lm-evaluation-harness. Importing this registers it as `jaxllm`.
 
-It cuts long requests as lm-eval's `hf` model does, so that the two agree.
+It takes its arguments, cuts long requests and trims replies as lm-eval's `hf` model does, so that
+the two agree.
 """
 
+import bisect
+import functools
 import itertools
+import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,14 +17,16 @@ from lm_eval import utils
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
-from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.models.utils import has_bos_prefix, normalize_gen_kwargs, postprocess_generated_text
 
 from jaxllm import arguments
-from jaxllm.checkpoint.load import load
-from jaxllm.checkpoint.source import Source
+from jaxllm.checkpoint import formats
+from jaxllm.checkpoint.load import check_that_it_fits, load
+from jaxllm.checkpoint.source import Source, open_folder
 from jaxllm.core.forward import score
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.limits import power_of_two
+from jaxllm.engine.outputs import Completion
 from jaxllm.entrypoints.cli import policies
 from jaxllm.models.generation_config import NOT_APPLIED, does_nothing
 from jaxllm.models.params import Params
@@ -42,6 +48,9 @@ class JaxLLM(TemplateLM):
         pretrained: `Params`, or what `jaxllm.load` takes.
         max_length: The most tokens that the model reads; its context length by default.
         sparse: A policy, or its spelling on the command line, with `;` between its settings.
+        prefix_token_id: The context of a text that has none; by default BOS, or else the end token.
+        think_end_token: A string or a token's id. A reply is what follows the last one.
+        enable_thinking: A variable of the chat template, as are `chat_template_args`.
         **options: Those of `jaxllm.load` and of `jaxllm.Engine`.
     """
 
@@ -50,22 +59,49 @@ class JaxLLM(TemplateLM):
         pretrained: Params | Source,
         max_length: int | None = None,
         sparse: Any = None,
-        add_bos_token: bool = True,
+        add_bos_token: bool | None = None,
         seed: int | None = None,
+        *,
+        prefix_token_id: int | None = None,
+        think_end_token: str | int | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_args: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
         for name in IGNORED:
             options.pop(name, None)
+        if not isinstance(chat_template_args, Mapping | None):
+            raise ValueError(
+                f"chat_template_args must be a mapping, not {arguments.brief(chat_template_args)}; "
+                "on the command line, write all of --model_args as JSON"
+            )
+        self._template_args = dict(chat_template_args or {})
+        if enable_thinking is not None:
+            self._template_args["enable_thinking"] = arguments.flag(
+                "enable_thinking", enable_thinking
+            )
+        if enable_thinking and think_end_token is None:
+            raise ValueError("enable_thinking=True needs a think_end_token, such as </think>")
+        if isinstance(think_end_token, str) and think_end_token.isdigit():
+            think_end_token = int(think_end_token)
+        self._thinks, self._think_end = enable_thinking, think_end_token
+
         if not isinstance(pretrained, Params):
-            pretrained = load(pretrained, **{n: options.pop(n) for n in LOADING if n in options})
+            pretrained = _load(pretrained, {n: options.pop(n) for n in LOADING if n in options})
+        elif options.get("dtype") == "auto":
+            del options["dtype"]
         if pretrained.tokenizer is None:
             raise ValueError(f"lm-eval needs a tokenizer, and this model {MISSING}")
         self.params, self._tokenizer, self._seed = pretrained, pretrained.tokenizer, seed
         self.max_length = arguments.integer(
             "max_length", max_length or pretrained.config.context_length
         )
-        self._add_bos = arguments.flag("add_bos_token", add_bos_token)
+        self._add_bos = add_bos_token is None or arguments.flag("add_bos_token", add_bos_token)
+        self._prefix = self._tokenizer.bos_token_id
+        if prefix_token_id is not None:
+            last = pretrained.config.vocab_size - 1
+            self._prefix = arguments.integer("prefix_token_id", prefix_token_id, 0, last)
         sparse = (
             policies.parse_policy(sparse.replace(";", ",")) if isinstance(sparse, str) else sparse
         )
@@ -82,8 +118,7 @@ class JaxLLM(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        start = self._tokenizer.bos_token_id
-        return self.eot_token_id if start is None else start
+        return self.eot_token_id if self._prefix is None else self._prefix
 
     @property
     def tokenizer_name(self) -> str:
@@ -92,17 +127,29 @@ class JaxLLM(TemplateLM):
     def apply_chat_template(
         self, chat_history: list[Any], add_generation_prompt: bool = True
     ) -> str:
-        return self._tokenizer.render_chat(
-            chat_history, continue_final_message=not add_generation_prompt
-        )
+        variables = {"continue_final_message": not add_generation_prompt, **self._template_args}
+        try:
+            return self._tokenizer.render_chat(chat_history, **variables)
+        except ValueError:  # some templates, such as Gemma 2's, refuse a system turn
+            others = [message for message in chat_history if message["role"] != "system"]
+            text = self._tokenizer.render_chat(others, **variables)
+        warnings.warn("The chat template refuses a system turn, so it is left out.", stacklevel=1)
+        return text
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
-        add_special_tokens = self._add_bos if add_special_tokens is None else add_special_tokens
+        if add_special_tokens is None:
+            prefix = self._tokenizer.decode([self.prefix_token_id], skip_special_tokens=False)
+            add_special_tokens = self._add_bos and not has_bos_prefix(string, prefix)
         return self._tokenizer.encode(string, add_special_tokens=add_special_tokens)
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        if self._thinks:
+            raise ValueError(
+                "enable_thinking=True is for tasks that generate, and a loglikelihood task would "
+                "score its answers where the reasoning belongs"
+            )
         found = self._scored([(context, following) for _, context, following in requests])
         for (key, *_), result in zip(requests, found, strict=True):
             self.cache_hook.add_partial("loglikelihood", key, result)
@@ -122,11 +169,11 @@ class JaxLLM(TemplateLM):
         return [sum(next(scores)[0] for _ in own) for own in each]
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        prompts, settings, repeats = [], [], Counter[str]()
+        prompts, settings, stops, repeats = [], [], [], Counter[str]()
         for context, given in (request.args for request in requests):
             options = dict(normalize_gen_kwargs(given, 256))
             count, samples = options.pop("max_gen_toks"), options.pop("do_sample")
-            stop = list(filter(None, options.pop("until")))
+            stops.append(list(filter(None, options.pop("until"))))
             if count >= self.max_length:
                 raise ValueError(
                     f"max_gen_toks ({count}) must be less than max_length ({self.max_length})"
@@ -138,12 +185,30 @@ class JaxLLM(TemplateLM):
             seed = None if self._seed is None else self._seed + repeats[context]
             repeats[context] += 1  # a task may ask for several samples, as equal requests
             options = {"temperature": float(samples), "seed": seed} | options
-            options |= {"max_new_tokens": count, "stop": stop}
-            prompts.append(
-                (self.tok_encode(context) or [self.prefix_token_id])[count - self.max_length :]
-            )
+            # The engine's text may begin with a space that `_reply` lacks, which must stop nothing.
+            early = [stop for stop in stops[-1] if not stop.startswith(" ")]
+            options |= {"max_new_tokens": count, "stop": early}
+            tokens = self.tok_encode(context, self._add_bos) or [self.prefix_token_id]
+            prompts.append(tokens[count - self.max_length :])
             settings.append(Sampling(**options))
-        return [done.text for done in self.engine.generate(prompts, sampling=settings)]
+        done = self.engine.generate(prompts, sampling=settings)
+        return list(map(self._reply, done, settings, stops))
+
+    def _reply(self, done: Completion, sampling: Sampling, stop: list[str]) -> str:
+        """Decoded without the prompt, so SentencePiece drops the space before the first word."""
+        skip = sampling.skip_special_tokens is not False
+        decode = functools.partial(self._tokenizer.decode, skip_special_tokens=skip)
+
+        def has_stopped(count: int) -> bool:
+            text = decode(done.token_ids[:count])
+            return any(string in text for string in stop)
+
+        count = bisect.bisect_left(range(len(done.token_ids)), True, key=has_stopped)
+        tokens, end = done.token_ids[:count], self._think_end
+        if not isinstance(end, int):
+            return postprocess_generated_text(decode(tokens), stop, end)
+        start = max((i + 1 for i, token in enumerate(tokens) if token == end), default=0)
+        return postprocess_generated_text(decode(tokens[start:]).lstrip(), stop, None)
 
     def _scored(self, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
         """Each continuation's logprob, and whether greedy decoding would give it."""
@@ -180,3 +245,12 @@ class JaxLLM(TemplateLM):
             logprobs, greedy = map(np.asarray, score(self.params, tokens, stops, **options))  # type: ignore[arg-type]
             for row, (_, new) in enumerate(some):
                 yield float(logprobs[row].sum()), int(greedy[row].sum()) == len(new)
+
+
+def _load(source: Source, options: dict[str, Any]) -> Params:
+    """lm-eval's dtype `auto` is the type that the checkpoint is stored in."""
+    if options.get("dtype") == "auto":
+        folder = open_folder(source, options.get("revision"), options.get("subfolder"), None)
+        check = check_that_it_fits("bfloat16", options.get("mesh"), options.get("quantize"))
+        options["dtype"] = formats.read(folder, check).dtype
+    return load(source, **options)

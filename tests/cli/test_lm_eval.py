@@ -6,6 +6,7 @@ import types
 import jax
 import numpy as np
 import pytest
+import tokenizers
 
 import jaxllm
 from tests import models
@@ -50,6 +51,73 @@ def test_the_three_kinds_of_request(harness, params):
     np.testing.assert_allclose(
         model.loglikelihood_rolling(requests((CONTEXT * 2,))), [expected], atol=1e-3
     )
+
+
+def with_words(params, template=""):
+    """Token N is the word `wN`, spelt as SentencePiece does, with the space before it."""
+    vocab = {f"▁w{token}": token for token in range(models.VOCAB)}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, "▁w0"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    core.decoder = tokenizers.decoders.Metaspace()
+    settings = {"bos_token": "▁w256", "chat_template": template}
+    files = {"tokenizer.json": core.to_str(), "tokenizer_config.json": json.dumps(settings)}
+    files = {name: text.encode() for name, text in files.items()}
+    return params.replace(tokenizer=type(params.tokenizer)(files))
+
+
+def test_a_reply_has_no_leading_space_and_no_reasoning(harness, params):
+    def reply(until=(), **options):
+        model = harness.JaxLLM(with_words(params), max_length=50, **models.SMALL_POOL, **options)
+        asked = "w40 w41 w42", {"until": list(until), "max_gen_toks": 7}
+        return model.generate_until(requests(asked))[0]
+
+    tokens = [40, 41, 42]
+    for _ in range(7):
+        logits = jaxllm.forward(params, [tokens + [0] * (128 - len(tokens))])[0]
+        tokens.append(int(logits[len(tokens) - 1].argmax()))
+    words = [f"w{token}" for token in tokens[3:]]
+    assert reply() == " ".join(words)
+    assert reply(until=[" w"]) == words[0]
+    assert words[2] == words[4] not in words[5:]  # the last of them ends the reasoning
+    for end in (words[4], tokens[7], str(tokens[7])):
+        assert reply(think_end_token=end, enable_thinking=True) == " ".join(words[5:])
+    assert reply(until=[" w"], think_end_token=words[4]) == words[0]  # it stopped before that
+    assert reply(think_end_token="</think>") == reply(think_end_token=200) == " ".join(words)
+
+
+def test_chat_templates(harness, params):
+    template = (
+        "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
+        "{{ messages[0].content }} {{ enable_thinking }} {{ effort }}"
+    )
+    model = harness.JaxLLM(
+        with_words(params, template), enable_thinking=False, chat_template_args={"effort": "low"}
+    )
+    chat = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
+    with pytest.warns(UserWarning, match="refuses a system turn"):
+        assert model.apply_chat_template(chat) == "Hi False low"
+
+    with pytest.raises(ValueError, match="needs a think_end_token"):
+        harness.JaxLLM(params, enable_thinking=True)
+    with pytest.raises(ValueError, match="--model_args as JSON"):
+        harness.JaxLLM(params, chat_template_args="effort=low")
+    thinking = harness.JaxLLM(params, enable_thinking=True, think_end_token="</think>")
+    with pytest.raises(ValueError, match="is for tasks that generate"):
+        thinking.loglikelihood(requests((CONTEXT, " March")))
+
+
+def test_a_prefix_token(harness, params):
+    model = harness.JaxLLM(params, max_length=50, prefix_token_id=ord("#"), **models.SMALL_POOL)
+    found = model.loglikelihood(requests(("", "Hi"), ("#H", "i"), ("H", "i")))
+    pairs = (b"#", b"Hi"), (b"#H", b"i"), ([models.BOS, *b"H"], b"i")
+    expected = [logprob(params, list(old), list(new)) for old, new in pairs]
+    np.testing.assert_allclose([value for value, _ in found], expected, atol=1e-3)
+
+
+def test_dtype_auto_is_the_checkpoints_type(harness, params, tmp_path):
+    jaxllm.save(jax.tree.map(lambda w: w.astype("float16"), params), tmp_path, format="hf")
+    assert harness.JaxLLM(tmp_path, dtype="auto").params.dtype == "float16"
+    assert harness.JaxLLM(params, dtype="auto").params is params
 
 
 @pytest.mark.exhaustive
