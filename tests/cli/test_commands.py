@@ -7,12 +7,13 @@ import sys
 import warnings
 from unittest import mock
 
+import click
 import jax
 import pytest
 
 import jaxllm
 from jaxllm import devices
-from jaxllm.entrypoints.cli import compilation_cache
+from jaxllm.entrypoints.cli import app, compilation_cache
 from jaxllm.entrypoints.cli.terminal import printable
 from jaxllm.evaluation import ceilings, speed
 
@@ -126,6 +127,9 @@ def test_a_draft_model_keeps_the_text_and_bench_reports_its_acceptance(cli, fold
         (["generate", "MODEL", "hi", "--kv-scales", "1;2"], "--kv-scales must be like"),
         (["generate", "MODEL", "hi", "--tensor-parallel-size", "64"], "but JAX sees"),
         (["generate", "MODEL", "hi", "--colour"], "No such option"),
+        (["generate", "MODEL", "hi", "--sparse", "tova:prompt_budget=8,prompt-budget=9"], "twice"),
+        (["generate", "MODEL", "hi", "--prefix-cache", "--no-prefix-cache"], "give it once"),
+        (["batch", "MODEL", "in", "-o", "a", "--output=b"], "--output / -o is given 2 times"),
         (["convert", "MODEL", "MODEL"], "--overwrite"),
         (["bench", "MODEL", "--prompt-len", "200"], "--prompt-len 200 and 128 new tokens exceed"),
         (["bench", "MODEL", "--profile", __file__], "it is a file"),
@@ -135,6 +139,15 @@ def test_mistakes_get_a_message(cli, folder, monkeypatch, args, message):
     monkeypatch.setenv("XLA_FLAGS", os.environ.get("XLA_FLAGS", ""))  # which --profile changes
     run = cli(*(folder if arg == "MODEL" else arg for arg in args))
     assert run.status == 2 and message in run.err and run.out == ""
+
+
+@pytest.mark.parametrize("name", app.commands)
+def test_only_a_flag_that_collects_values_may_repeat(cli, name):
+    for flag in (p for p in app.commands[name].params if isinstance(p, click.Option)):
+        once = [flag.opts[0]] if flag.is_flag else [flag.opts[0], "1"]
+        run = cli(name, *once, *once)  # without a model, so that nothing runs
+        assert run.status == 2
+        assert ("Missing argument" if flag.multiple else f"error: {flag.opts[0]} ") in run.err
 
 
 def test_a_full_device_gets_a_remedy(cli, folder, monkeypatch):

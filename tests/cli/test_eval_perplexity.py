@@ -25,7 +25,8 @@ def perplexity_of(logits):
 def run(cli, folder, tmp_path):
     def run(*flags, data=None):
         (tmp_path / "text").write_bytes(TEXT.encode() if data is None else data)
-        files = ["--input", tmp_path / "text", "-o", tmp_path / "o.json"]
+        files = [] if "--input" in flags else ["--input", tmp_path / "text"]
+        files += ["-o", tmp_path / "o.json"]
         return cli("eval", folder, "--task", "perplexity", *files, *flags, "-q")
 
     return run

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxllm import arguments
+from jaxllm.prompt_files.fields import unique
 from jaxllm.sparse.baselines import TOVA, KeyNorm, RandomEviction, StreamingLLM
 from jaxllm.sparse.policy import Policy, check_policy
 from jaxllm.sparse.rocketkv import RocketKV
@@ -34,7 +35,7 @@ def parse_policy(text: str) -> Policy | None:
         return _from_file(Path(file), variable)
     name, _, listed = text.partition(":")
     kind = POLICIES[arguments.choice("a policy", name.strip().lower(), POLICIES)]
-    settings = dict(map(_setting, filter(str.strip, listed.split(","))))
+    settings = unique(map(_setting, filter(str.strip, listed.split(","))))
     if kind is None:
         if settings:
             raise ValueError(f"dense takes no settings, but {text!r} has some")
