@@ -38,7 +38,7 @@ def find_header(text: Text, known: Sequence[str]) -> Header | None:
     headers = [_as_header(line, n, known) for n, line in enumerate(lines, 1) if line.strip(EMPTY)]
     for header, below in itertools.pairwise([*headers, None]):
         # A title may be the one word Prompt or Messages.
-        is_title = below and below.names[1:] and {*below.names} <= {*known, ""}
+        is_title = below and any(below.names[1:]) and {*below.names} <= {*known, ""}
         if header and not (is_title and sum(map(bool, header.names)) == 1):
             return header
     return None
@@ -59,10 +59,14 @@ def _as_header(line: str, number: int, known: Sequence[str]) -> Header | None:
 def records(text: Text, header: Header, known: Sequence[str]) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_CHARACTERS))
     header_line = [text.piece() for _ in range(header.num_lines)][-1].strip(BLANK)
-    while text.peek():
+    # Joined files repeat their header. In a lone column of text, that line may as well be a row,
+    # and only a byte order mark shows it to begin a file.
+    may_be_a_row = header.names[0] in TEXT_COLUMNS and not any(header.names[1:])
+    while ahead := text.peek():
         line, cells = text.line, []
+        is_row = may_be_a_row and not ahead.startswith("\ufeff")
+        repeats_header = ahead.strip(BLANK) == header_line and not is_row
         try:
-            repeats_header = text.peek().strip(BLANK) == header_line  # as joined files do
             cells = _next_cells(text, header)
             if "".join(cells).strip(BLANK) and not repeats_header:
                 yield Record(line, named(_fields(cells, header, known), known))

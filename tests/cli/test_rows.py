@@ -256,13 +256,22 @@ def test_unknown_fields_can_be_skipped(tmp_path):
     ("content", "prompts"),
     [
         ('id,prompt\n1,a\n2,"b\nid,prompt,seed"\n3,c', ["a", "b\nid,prompt,seed", "c"]),
-        ("prompt\na\nn, prompt, seed\nPrompt\nprompt\nb", ["a", "n, prompt, seed", "Prompt", "b"]),
+        ("prompt\na\nn, prompt, seed\nPrompt\nb", ["a", "n, prompt, seed", "Prompt", "b"]),
+        ("prompt\nfirst\nprompt\nthird", ["first", "prompt", "third"]),
+        ("prompt,\nprompt,\nb,", ["prompt", "b"]),
         ("Prompt,\n,\nid,prompt\n1,a", ["a"]),
         ('\n{"prompt":"a"}\n{"prompt":"id, prompt, seed"}', ["a", "id, prompt, seed"]),
     ],
 )
 def test_no_row_is_taken_for_a_header(tmp_path, content, prompts):
     assert [row.prompt for row in read(tmp_path, content.encode())] == prompts
+
+
+@pytest.mark.parametrize(
+    "part", ["prompt,seed\na,1\n", ",prompt\n0,a\n", "\ufeffprompt\na\n", "token_ids\n[1]\n"]
+)
+def test_joined_tables_repeat_their_header(tmp_path, part):
+    assert [row.error for row in read(tmp_path, part.encode() * 2)] == [None, None]
 
 
 def test_ids_and_stop_strings_in_a_table(tmp_path):
