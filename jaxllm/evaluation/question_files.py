@@ -6,7 +6,7 @@ from typing import Any
 from jaxllm import arguments
 from jaxllm.evaluation import longbench, ruler
 from jaxllm.evaluation.questions import Question, answers_of
-from jaxllm.prompt_files import rows
+from jaxllm.prompt_files import other_formats, rows
 from jaxllm.prompt_files.fields import named
 from jaxllm.prompt_files.records import read_records, uncompressed
 
@@ -47,4 +47,5 @@ def _question(name: str, path: Path, fields: dict[str, Any]) -> Question:
     if (depth := fields.get("depth")) is not None:
         depth = arguments.number("depth", depth, zero=True, most=1)
     task = str(fields.get("task", path.stem)).strip()
-    return Question(name, task, rows.prompt_of(fields), answers, depth=depth)
+    other_formats.explain_training_chat(prompt := rows.prompt_of(fields))
+    return Question(name, task, prompt, answers, depth=depth)

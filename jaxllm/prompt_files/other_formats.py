@@ -65,7 +65,11 @@ def explain_training_row(fields: dict[str, Any]) -> None:
         )
 
 
-def explain_training_message(message: dict[str, Any]) -> None:
-    speaker = message.get("role", message.get("from"))
-    if str(speaker).strip().lower() in ("human", "gpt") or {"from", "value"} <= message.keys():
-        raise ValueError(f"a message is from {arguments.brief(speaker)}, {SHAREGPT}")
+def explain_training_chat(prompt: str | list[Any]) -> None:
+    """Raises if a prompt is a chat with ShareGPT's roles."""
+    if isinstance(prompt, str):
+        return
+    for message in (item for item in prompt if isinstance(item, dict)):
+        speaker = message.get("role", message.get("from"))
+        if str(speaker).strip().lower() in ("human", "gpt") or {"from", "value"} <= message.keys():
+            raise ValueError(f"a message is from {arguments.brief(speaker)}, {SHAREGPT}")

@@ -94,6 +94,8 @@ class Rows:
             warnings.warn(message, stacklevel=1)
         row.prompt = prompt_of(fields)
         row.options = {name: _whole(fields[name]) for name in FIELDS if name in fields}
+        # This comes last, so that `--resume` still knows such a row if version 0.1 ran it.
+        other_formats.explain_training_chat(row.prompt)
 
     def _free_id(self, row: Row) -> str | int:
         found: str | int = row.index
@@ -162,7 +164,6 @@ def prompt_of(fields: dict[str, Any]) -> Any:
 def _message(value: dict[str, Any]) -> dict[str, Any]:
     """A template would pass `User` to the model as it stands, so common roles are tidied."""
     message = unique((name.strip().lower(), item) for name, item in value.items())
-    other_formats.explain_training_message(message)
     role = unicodedata.normalize("NFKC", str(message.get("role"))).strip(" .:").lower()
     return message | {"role": role} if role in ROLES else message
 

@@ -126,6 +126,32 @@ def test_an_output_that_version_0_1_began_is_resumed(cli, tmp_path):
         assert found | {"digest": ""} == expected | {"digest": ""}
 
 
+@pytest.mark.parametrize("version", ["0.1", "0.2"])
+def test_a_releases_output_is_resumed_only_for_its_own_rows(cli, tmp_path, version):
+    """The release wrote it with these flags. It is whole, so no model has to run."""
+    saved = models.REFERENCE / "batch_output"
+    flags = ("--max-new-tokens=4", "--stop=;", "--top-k=5", "--sparse=snapkv:prompt_budget=64")
+    rows, before = ((saved / f"mixed{end}.jsonl").read_text() for end in ("", f"_{version}"))
+    source, out = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+
+    def resume(rows, *more, output=before):
+        source.write_text(rows)
+        out.write_text(output)
+        run = cli("batch", saved / "model", source, "-o", out, "--resume", *flags, *more)
+        assert out.read_text() == output
+        return run.err
+
+    assert "of 6 rows failed" in resume(rows, "--ignore-unknown")
+    assert "--ignore-unknown skips such fields" in resume(rows)
+    other = rows.replace('"01"', '"02"')
+    broken = rows.replace("[5, 6]", "[5, 6")
+    assert "not the result of line 1" in resume(other)
+    assert "not the result of line 1" in resume(other, "--ignore-unknown")
+    assert "not the result of line 3" in resume(broken, "--ignore-unknown")
+    unsigned = before.replace('"digest"', '"other"')
+    assert "not the result of line 1" in resume(other, "--ignore-unknown", output=unsigned)
+
+
 def test_a_full_disk_is_explained(batch, monkeypatch):
     def full(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")

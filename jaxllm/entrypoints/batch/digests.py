@@ -30,29 +30,22 @@ class Digests:
     settings: list[Any]
 
     def of(self, row: Row) -> str:
-        return self._digest(row.prompt, row.options, bool(row.error), self.model_fingerprint)
+        prompt = None if row.error else row.prompt
+        return self._digest(prompt, row.options, self.model_fingerprint)
 
     def fits(self, result: dict[str, Any], row: Row) -> bool:
         """Whether a line of an output is this row's result, under these settings."""
-        digest = result.get("digest", self.of(row))
-        if digest == self.of(row):
+        if (digest := result.get("digest")) == self.of(row):
             return result["id"] == row.id
-        # Version 0.1 ran some rows that are refused today, and their prompts are not kept.
-        refused = row.error is not None and "error" not in result
-        return result["id"] in (row.id, row.index, None) and (
-            refused or digest in self._by_name(row)
-        )
-
-    def _by_name(self, row: Row) -> list[str]:
-        """What version 0.1 wrote for the row, which it may not have been able to read."""
+        # Version 0.1 ran some rows that are refused today, and could not read some that run.
         options = {name: value for name, value in row.options.items() if name in FIRST_OPTIONS}
-        return [
-            self._digest(row.prompt, options, bool(row.error), self.model_name),
-            self._digest(None, {}, True, self.model_name),
-        ]
+        by_name = [self._digest(prompt, options, self.model_name) for prompt in (row.prompt, None)]
+        return result["id"] in (row.id, row.index, None) and digest in by_name
 
-    def _digest(self, prompt: Any, options: dict[str, Any], failed: bool, model: str) -> str:
-        text = json.dumps([prompt, options, failed, [model, *self.settings]], sort_keys=True)
+    def _digest(self, prompt: Any, options: dict[str, Any], model: str) -> str:
+        """A `prompt` of None stands for any row that could not be read."""
+        row = [None, {}, True] if prompt is None else [prompt, options, False]
+        text = json.dumps([*row, [model, *self.settings]], sort_keys=True)
         return hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
 
 

@@ -44,7 +44,8 @@ class Output:
             if row is None:
                 raise self._foreign("has no row in the input")
             if not digests.fits(done, row):
-                raise self._foreign(f"is not the result of line {row.line} of the input")
+                why = f", which is an error: {row.error}" if row.error else ""
+                raise self._foreign(f"is not the result of line {row.line} of the input{why}")
             self._count(done)
             kept += len(line)
         self._kept = kept
