@@ -1,120 +1,161 @@
-"""Constrained output: llguidance says, on the host, which tokens may come next."""
+"""Constrained output: llguidance says, on the host, which tokens may come next.
 
+The samples of a prompt share a matcher's lexer, which has a lock and limits, so one task makes all
+their masks. Prompts share nothing, so that none can fail or wait because of another.
+"""
+
+import collections
 import functools
-import itertools
-import json
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+import threading
+from collections.abc import Callable, Collection, Sequence
+from concurrent import futures
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int32
+from jaxtyping import Bool, Int32
 
 from jaxllm.engine import precompile
 from jaxllm.engine.request import Request
 from jaxllm.engine.row_outputs import Pass, new_tokens
+from jaxllm.grammars.grammar import Grammar, checked
+from jaxllm.grammars.vocabulary import Vocabulary, vocabulary_of
 from jaxllm.models.params import Params
 from jaxllm.sampling.options import Sampling
-from jaxllm.tokenizer import Tokenizer
-
-# With free whitespace, a model can fill its whole output with it.
-JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-EXACT: Any = {"lenient": False, "coerce_one_of": False}  # a schema must not turn these on
-
-# A matcher is slow to build and quick to copy. But its copies share a lock, so their masks are made
-# one at a time, and they share a limit on the lexer's states. So prompts take turns at several
-# matchers of a grammar, and each is replaced after a while.
-MATCHERS, PROMPTS_PER_MATCHER = 32, 32
-_turns = itertools.count()
 
 # One thread, so that masks which Ctrl-C has abandoned are done before the next ones begin.
-_masking = ThreadPoolExecutor(1, "jaxllm-masks")
+_collecting = futures.ThreadPoolExecutor(1, "jaxllm-masks")
+_matching = futures.ThreadPoolExecutor(32, "jaxllm-match")
 
 
 class ConstraintError(ValueError):
     """A grammar failed after its request had started."""
 
 
+class Masks(NamedTuple):
+    allowed: Int32[np.ndarray, "rows words"]  # a bit for each token that each row may draw next
+    late: Bool[np.ndarray, " rows"]  # rows that have no mask yet, and so must draw nothing
+
+
+class PromptGrammar:
+    """Its matcher is built when a sample first needs it, so a prompt that waits costs no memory."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        self.grammar, self.start = grammar, functools.cache(grammar.matcher)
+        self.lock = threading.Lock()  # a thread that waited for llguidance's could hold the GIL
+
+
 class Constraint:
     """Follows one sample's output through its grammar."""
 
-    def __init__(self, matcher: Any) -> None:
-        self.matcher, self._consumed = matcher, 0
+    def __init__(self, shared: PromptGrammar) -> None:
+        self.shared, self.mask, self.error = shared, shared.grammar.first_mask, ""
+        self.task: futures.Future[None] | None = None  # the last that was to call `advance`
+        self.late = False  # whether its last step drew nothing
+        self._matcher: Any = None
+        self._length = 0  # of the text that `mask` follows, once the task is done
 
-    def copy(self) -> "Constraint":
-        return Constraint(self.matcher.deep_copy())
+    @property
+    def busy(self) -> bool:
+        return bool(self.task and not self.task.done())
 
-    def catch_up(self, output: Sequence[int], newest: Sequence[int]) -> None:
+    def unread(self, output: Sequence[int], newest: Sequence[int]) -> list[int]:
         """The text is `output` and then `newest`. It shrinks if the engine has lost a launch."""
-        if self._consumed > len(output) + len(newest):
-            self.matcher.reset()
-            self._consumed = 0
-        unread = [*output[self._consumed :], *newest[max(self._consumed - len(output), 0) :]]
-        if not self.matcher.is_stopped():
-            self.matcher.consume_tokens(unread)
-        self._consumed += len(unread)
+        if self._length > len(output) + len(newest):
+            self._matcher, self._length, self.mask = None, 0, self.shared.grammar.first_mask
+        return [*output[self._length :], *newest[max(self._length - len(output), 0) :]]
+
+    def advance(self, tokens: list[int]) -> None:
+        matcher = self._matcher = self._matcher or self.shared.start().deep_copy()
+        if not matcher.is_stopped():
+            matcher.consume_tokens(tokens)
+        self.mask, self.error = matcher.compute_bitmask(), matcher.get_error()  # without the GIL
+        self._length += len(tokens)
 
 
-def compiled(params: Params, sampling: Sampling) -> Constraint | None:
-    """Raises if the constraint cannot be enforced. Its matcher is shared: advance only a copy."""
+def compiled(params: Params, sampling: Sampling) -> Grammar | None:
+    """Raises if the constraint cannot be enforced."""
     if (kind := sampling.constraint) is None:
         return None
-    turn = next(_turns)
-    which = turn % MATCHERS, turn // (MATCHERS * PROMPTS_PER_MATCHER)
     try:
-        return Constraint(_matcher(vocabulary(params), kind, getattr(sampling, kind), which))
+        return checked(_vocabulary(params), kind, getattr(sampling, kind))
     except ValueError as error:
         raise ValueError(f"{kind} cannot be enforced: {str(error).strip()[:500]}") from None
 
 
-@functools.lru_cache(4 * MATCHERS)
-def _matcher(tokens: Any, kind: str, text: Any, which: tuple[int, int]) -> Any:
-    """`which` only tells the cache's matchers of one grammar apart."""
-    import llguidance
-
-    if kind == "json_schema":
-        grammar = llguidance.LLMatcher.grammar_from_json_schema(text, JSON_STYLE, EXACT)
-    elif kind == "choices":
-        grammar = llguidance.grammar_from("choice", json.dumps(text, ensure_ascii=False))
-    else:
-        grammar = llguidance.grammar_from(kind, text)  # type: ignore[arg-type]
-    limits = llguidance.LLParserLimits(verbose_errors=False)
-    matcher = llguidance.LLMatcher(tokens, grammar, log_level=0, limits=limits)
-    matcher.compute_bitmask()
-    if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
-        raise ValueError("no text fits it" if problem.startswith("NoExtension") else problem)
-    return matcher
+def for_samples(grammar: Grammar | None, n: int) -> list[Constraint | None]:
+    shared = grammar and PromptGrammar(grammar)
+    return [shared and Constraint(shared) for _ in range(n)]
 
 
 def start_masks(
-    params: Params, requests: Sequence[Request], rows: int, unreported: Sequence[Pass]
-) -> Callable[[], Int32[np.ndarray, "rows words"]]:
-    """Makes them in another thread, and returns a function that waits for them."""
-    make = functools.partial(_masks, params, requests, rows, unreported)
-    return made.result if (made := precompile.submit(_masking, make)) else make
+    params: Params,
+    requests: Sequence[Request],
+    rows: int,
+    unreported: Sequence[Pass],
+    decodes: Collection[Request],
+    timeout: float | None,
+) -> Callable[[], Masks]:
+    """Makes them in other threads, and returns a function that waits for them.
 
-
-def _masks(
-    params: Params, requests: Sequence[Request], rows: int, unreported: Sequence[Pass]
-) -> Int32[np.ndarray, "rows words"]:
-    """A bit for each token that each row may draw next. It cancels a request whose grammar fails.
-
-    `unreported` has the tokens that the requests do not know of yet.
+    `unreported` has the tokens that the requests do not know of yet. Only `decodes` can be late,
+    which they are after `timeout` seconds. A request whose grammar fails is cancelled.
     """
-    from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 
-    newest = {request: own for done in unreported for request, own in new_tokens(done).items()}
-    constrained = {row: request for row, request in enumerate(requests) if request.constraint}
-    for request in constrained.values():
-        request.constraint.catch_up(request.output, newest.get(request, ()))
-    found = allocate_token_bitmask(rows, vocabulary(params).vocab_size)
-    matchers = [(request.constraint.matcher, row) for row, request in constrained.items()]
-    if matchers:  # on several cores, without the GIL
-        fill_next_token_bitmask_par(_executor(), matchers, found)
-    for request in constrained.values():
-        if error := request.constraint.matcher.get_error():
-            request.cancel(ConstraintError(f"the grammar of {request.name} failed: {error[:500]}"))
-    return found
+    def collect() -> Masks:
+        newest = {request: own for done in unreported for request, own in new_tokens(done).items()}
+        own = {row: request for row, request in enumerate(requests) if request.constraint}
+        chunks = set(own.values()).difference(decodes)
+        futures.wait(_tasks(chunks))
+        futures.wait(_start_tasks(own.values(), newest), timeout)
+        futures.wait(_tasks(chunks))
+        words = -(-vocabulary(params).vocab_size // 32)
+        masks = Masks(np.full((rows, words), -1, np.int32), np.zeros(rows, bool))
+        for row, request in own.items():
+            _fill(masks, row, request)
+        return masks
+
+    return made.result if (made := precompile.submit(_collecting, collect)) else collect
+
+
+def _tasks(requests: Collection[Request]) -> set[futures.Future[None]]:
+    return {request.constraint.task for request in requests} - {None}
+
+
+def _start_tasks(
+    requests: Collection[Request], newest: dict[Request, list[int]]
+) -> list[futures.Future[None]]:
+    """A request that is still busy has drawn nothing since its task began, so it needs no other."""
+    work: dict[PromptGrammar, dict[Request, Any]] = collections.defaultdict(dict)
+    for request in requests:
+        own = request.constraint
+        if not own.busy and (tokens := own.unread(request.output, newest.get(request, ()))):
+            work[own.shared][request] = functools.partial(own.advance, tokens)
+
+    def advance(shared: PromptGrammar) -> None:
+        with shared.lock:
+            for request, advance_one in work[shared].items():
+                if not request.finish_reason:
+                    advance_one()
+
+    started = []
+    for shared, samples in work.items():
+        if task := precompile.submit(_matching, functools.partial(advance, shared)):
+            started.append(task)
+        else:
+            advance(shared)
+        for request in samples:
+            request.constraint.task = task
+    return started
+
+
+def _fill(masks: Masks, row: int, request: Request) -> None:
+    own = request.constraint
+    masks.late[row] = own.late = own.busy
+    if own.late:
+        return
+    masks.allowed[row] = np.frombuffer(own.mask, np.int32)
+    if error := (own.task and own.task.exception()) or own.error[:500]:
+        request.cancel(ConstraintError(f"the grammar of {request.name} failed: {error}"))
 
 
 def end_tokens(params: Params) -> tuple[int, ...]:
@@ -125,20 +166,10 @@ def end_tokens(params: Params) -> tuple[int, ...]:
 
 def vocabulary(params: Params) -> Any:
     """llguidance's tokenizer, which knows every token's bytes."""
+    return _vocabulary(params).tokens
+
+
+def _vocabulary(params: Params) -> Vocabulary:
     if params.tokenizer is None or not (ends := end_tokens(params)):
         raise ValueError("the model needs a tokenizer and an end token")
-    return _vocabulary(params.tokenizer, params.config.vocab_size, ends)
-
-
-@functools.lru_cache(4)
-def _vocabulary(tokenizer: Tokenizer, size: int, ends: tuple[int, ...]) -> Any:
-    import llguidance
-
-    return llguidance.LLTokenizer(tokenizer.as_json(), max(size, tokenizer.vocab_size), list(ends))
-
-
-@functools.cache
-def _executor() -> Any:
-    import llguidance
-
-    return llguidance.LLExecutor()
+    return vocabulary_of(params.tokenizer, params.config.vocab_size, ends)

@@ -36,6 +36,7 @@ class EngineOptions:
     sparse: Policy | None = None
     draft: Drafter | None = None
     logits_processor: Callable[..., Any] | None = None
+    mask_timeout: float | None = None
     backend: Backend = "auto"
     progress: bool | None = False
 
@@ -53,6 +54,8 @@ class EngineOptions:
             arguments.number("kv_cache_fraction", self.kv_cache_fraction, most=1)
             if self.num_pages is not None:
                 raise ValueError("num_pages and kv_cache_fraction both size the pool; give one")
+        if self.mask_timeout is not None:
+            arguments.number("mask_timeout", self.mask_timeout, zero=True, most=3600)
         if self.kv_cache_dtype is not None:
             devices.cache_type("kv_cache_dtype", self.kv_cache_dtype)
         object.__setattr__(self, "logits_processor", checked_processor(self.logits_processor))

@@ -50,7 +50,7 @@ class Submission:
             self.tokens = _encode(params, prompt, asked, longest)
             self.sampling = _over_defaults(params, asked, len(self.tokens))
             _check_settings(params, self.sampling)
-            self.constraint = constraints.compiled(params, self.sampling)
+            self.grammar = constraints.compiled(params, self.sampling)
         except TooLong as error:
             raise TooLong(f"{name}: {error}") from None
         except (arguments.WrongType, ValueError) as error:
@@ -67,7 +67,7 @@ class Submission:
         params, sampling, tokenizer = self.params, self.sampling, self.params.tokenizer
         ends = set(sampling.stop_token_ids or ())
         ends.update(() if sampling.ignore_eos else params.generation_config.eos_token_ids)
-        ends.update(constraints.end_tokens(params) if self.constraint else ())
+        ends.update(constraints.end_tokens(params) if self.grammar else ())
         if tokenizer and sampling.stop:  # a special token may leave no text to match
             ends.update(tokenizer.special_ids(sampling.stop))
         if sampling.min_new_tokens and len(ends) > MAX_END_TOKENS:
@@ -88,10 +88,8 @@ class Submission:
             detokenize=decode,
             prompt_scores=[],
         )
-        return [
-            request(sample=sample, constraint=self.constraint and self.constraint.copy())
-            for sample in range(sampling.n or 1)
-        ]
+        each = constraints.for_samples(self.grammar, sampling.n or 1)
+        return [request(sample=sample, constraint=own) for sample, own in enumerate(each)]
 
     def streamed(self, limits: Limits) -> Request:
         if (self.sampling.n or 1) > 1:

@@ -24,7 +24,7 @@ class Request:
     cache_salt: bytes = b""  # only requests with equal salts share pages
     name: str = "the prompt"
     detokenize: Decode | None = None
-    constraint: Any = None  # a `Constraint`, which only the runner looks into
+    constraint: Any = None  # a `constraints.Constraint`
 
     output: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)
@@ -143,7 +143,7 @@ class Request:
         self.outbox(update)
         self.reported_tokens, self.reported_characters = len(self.output), len(text)
         if reason:
-            self.outbox = None
+            self.outbox = self.constraint = None  # a matcher can hold megabytes
 
     def _completion(self, text: str, reason: FinishReason) -> Completion:
         k, scored = self.sampling.top_logprobs, self.sampling.prompt_logprobs

@@ -46,6 +46,7 @@ class Runner:
         self.set_params(params)
         self._drafter = self._put(options.drafter(params))
         self._processor: Any = self._put(options.logits_processor)
+        self._mask_timeout = options.mask_timeout
         self._launched: tuple[SchedulerOutput, list[Pass]] | None = None
         self._compilations: dict[StepShape, precompile.Compilation] = {}
         self._met: set[tuple[StepShape, int]] = set()  # shapes, each with a size of the batch
@@ -93,7 +94,7 @@ class Runner:
         self._precompile(every)
         for shape in every:
             precompile.wait(self._compilations[shape])
-            self._run_step(shape, {}, 1, [])
+            self._run_step(shape, {}, 1, [], [])
         self._state = state.updated(
             self._state, [("length", limits.max_batch_size, 0, [0])], limits
         )
@@ -140,21 +141,31 @@ class Runner:
             self._precompile([shape, *likely])
             precompile.wait(self._compilations[shape])
             self._met.add(key)
-        output = self._run_step(shape, work, batch.num_steps, before)
+        output = self._run_step(shape, work, batch.num_steps, before, batch.decodes)
         return Pass(work, scored, jax.copy_to_host_async(output))
 
     def _run_step(
-        self, shape: StepShape, work: dict[Request, int], num_steps: int, before: list[Pass]
+        self,
+        shape: StepShape,
+        work: dict[Request, int],
+        num_steps: int,
+        before: list[Pass],
+        decodes: list[Request],
     ) -> Any:
         inputs = self._inputs(shape, work, num_steps)
         if not shape.half:
             return self._call_step(shape, inputs)
         # While the model is launched and runs, a thread waits for the last tokens and makes masks.
-        masks = constraints.start_masks(self.params, list(work), shape.rows, before)
+        masks = constraints.start_masks(
+            self.params, list(work), shape.rows, before, decodes, self._mask_timeout
+        )
         try:
             inputs = inputs._replace(proposal=self._call_step(shape, inputs))
         finally:
-            inputs = inputs._replace(masks=masks())
+            allowed, late = masks()
+        # To the sampler a late row is padding, so its next step runs the model on the same token.
+        indices = np.where(late, self.limits.max_batch_size, inputs.indices)
+        inputs = inputs._replace(masks=allowed, indices=indices)
         return self._call_step(shape._replace(half="sampler"), inputs)
 
     def _inputs(self, shape: StepShape, work: dict[Request, int], num_steps: int) -> StepInputs:

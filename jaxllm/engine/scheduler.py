@@ -142,6 +142,7 @@ class Scheduler:
         most = self.limits.max_num_tokens // (1 + self.limits.num_drafts)
         for request in list(self.running):  # preemption takes requests from its end
             earliest = request.num_computed + request.steps_in_flight  # where its next step starts
+            earliest -= bool(request.constraint and request.constraint.late)  # it stood still
             if request.decoding and earliest < request.max_computed and len(decodes) < most:
                 self.kv_cache.slide_window(request, earliest)
                 if self._allocate(request, self._positions_after(request, num_steps=1)):

@@ -139,7 +139,7 @@ def check_option(name: str, value: Any) -> Any:
         case "json_schema" if isinstance(value, Mapping):
             try:
                 return json.dumps(value, allow_nan=False)
-            except (TypeError, ValueError) as error:
+            except (TypeError, ValueError, RecursionError) as error:
                 raise ValueError(f"json_schema is not JSON: {error}") from None
         case "json_schema" | "regex" | "grammar" | "cache_salt":
             if not isinstance(value, str):

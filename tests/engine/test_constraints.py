@@ -1,16 +1,21 @@
 """Constrained output fits its constraint, and leaves the rest of the batch alone."""
 
+import functools
 import json
 import re
+import threading
 
 import jax
 import jsonschema
+import llguidance
 import numpy as np
 import pytest
 
 import jaxllm
 from jaxllm.engine import constraints
+from jaxllm.engine.kv_cache_manager import KVCacheManager
 from tests import models
+from tests.engine.test_grammars import chain
 from tests.models import EOS, SMALL_POOL, exhaustive, slow, tokens_of
 from tests.speculative.test_engine import DRAFTERS, SIZES
 
@@ -94,13 +99,18 @@ def test_other_requests_keep_their_tokens(engine):
     models.assert_greedy(engine.params, together[:1])
 
 
-def test_a_lost_launch_does_not_move_the_grammar(params, engine):
-    (expected,) = engine.generate(["x"], regex=PATTERN)
+def test_new_weights_take_up_the_grammar_where_it_was(engine):
+    (old,) = engine.generate(["x"], regex=PATTERN)
     engine.add("x", regex=PATTERN)
+    text = ""
+    while len(text) < 5:
+        text += "".join(update.text for update in engine.step())
+    engine.update_params(new := models.tiny(seed=1))
     while engine.busy:
-        updates = [*engine.step(), *engine.step(), *engine.step()]
-        engine.update_params(params)
-    assert updates[-1].completion.text == expected.text
+        updates = engine.step()
+    rest = f"[a-f]{{{20 - len(text)}}}-[0-9]{{10}}"
+    (expected,) = jaxllm.Engine(new, **SMALL_POOL).generate([f"x{text}"], regex=rest)
+    assert updates[-1].completion.text == text + expected.text != old.text
 
 
 @pytest.mark.parametrize("name", [slow("ngram"), exhaustive("chain"), exhaustive("tree")])
@@ -112,18 +122,77 @@ def test_drafts_change_no_token(params, engine, name):
     assert tokens_of(found) == tokens_of(engine.generate(texts, sampling=asked, max_new_tokens=40))
 
 
-def test_prompts_take_turns_at_a_few_matchers(params):
-    asked, few = jaxllm.Sampling(regex=PATTERN), constraints.MATCHERS
-    found = [constraints.compiled(params, asked).matcher for _ in range(8 * few)]
-    assert len(set(map(id, found[:few]))) == few
-    assert len(set(map(id, found))) <= 2 * few  # they may have been replaced once
+def test_a_request_does_not_spoil_the_next_with_the_same_grammar(engine, monkeypatch):
+    """Each text takes a few dozen of the lexer's states, and all of them together take more."""
+    few = functools.partial(llguidance.LLParserLimits, max_lexer_states=600)
+    monkeypatch.setattr(llguidance, "LLParserLimits", few)
+    asked = {"regex": "[ab]*a[ab]{20}c", "temperature": 1e3, "max_new_tokens": 30, "seed": 0}
+    asked["logit_bias"] = {ord("c"): -1e9}
+    with pytest.raises(ValueError, match="too many states"):
+        engine.generate(["x"], n=32, **asked)
+    for done in engine.generate([f"{index}" for index in range(33)], **asked):
+        assert re.fullmatch("[ab]{30}", done.text)
+
+
+def test_a_slow_grammar_holds_up_no_other_request(params, engine, monkeypatch):
+    advance, go_on = constraints.Constraint.advance, threading.Event()
+
+    def stuck(self, tokens):
+        if "a-f" in self.shared.grammar.source:
+            go_on.wait()
+        advance(self, tokens)
+
+    asked = [{"regex": PATTERN, "n": 2}, {"regex": "[xy]{9}"}, {"max_new_tokens": 9}]
+    expected = [engine.generate(["x"], **own)[0].token_ids for own in asked]
+    monkeypatch.setattr(constraints.Constraint, "advance", stuck)
+    hurried, found = jaxllm.Engine(params, **SMALL_POOL, mask_timeout=0.001), {}
+    ids = [hurried.add("x", **own) for own in asked]
+    try:
+        while hurried.busy:
+            found |= {u.request_id: u.completion.token_ids for u in hurried.step() if u.completion}
+            if len(found) == 2:
+                go_on.set()
+    finally:
+        go_on.set()
+    assert list(found)[-1] == ids[0] and [found[own] for own in ids] == expected
+
+
+@pytest.mark.parametrize(
+    "name", ["plain", slow("ngram"), exhaustive("tree"), exhaustive("evicting")]
+)
+def test_late_masks_change_no_token(params, name, monkeypatch):
+    options = {
+        "evicting": SMALL_POOL | {"sparse": jaxllm.StreamingLLM(prompt_budget=16, evict_every=8)}
+    }.get(name, SMALL_POOL)
+    if name in DRAFTERS:
+        options = SIZES | {"draft": DRAFTERS[name](params)}
+    asked = {"regex": PATTERN, "n": 2, "logprobs": True}
+    expected = jaxllm.Engine(params, **options).generate(models.prompts(20, 3, 9), **asked)
+
+    fill, rng = constraints._fill, np.random.default_rng(0)
+
+    slide, slid = KVCacheManager.slide_window, {}
+
+    def note(self, request, position):
+        slid[request] = position
+        slide(self, request, position)
+
+    def often_late(masks, row, request):
+        fill(masks, row, request)
+        if request.steps_in_flight:  # a window must keep what the step's token attends to
+            assert slid[request] < len(request.prompt) + request.constraint._length
+        if request.steps_in_flight and rng.random() < 0.5:
+            masks.late[row] = request.constraint.late = True
+
+    monkeypatch.setattr(KVCacheManager, "slide_window", note)
+    monkeypatch.setattr(constraints, "_fill", often_late)
+    found = jaxllm.Engine(params, **options).generate(models.prompts(20, 3, 9), **asked)
+    assert tokens_of(found) == tokens_of(expected)
+    np.testing.assert_allclose(*([d.logprobs for d in x] for x in (found, expected)), atol=1e-4)
 
 
 def test_a_grammar_that_fails_later_costs_only_its_request(engine, monkeypatch):
-    def derail(self, output, newest):
-        self.matcher.consume_tokens([ord("!")])
-
-    monkeypatch.setattr(constraints.Constraint, "catch_up", derail)
+    monkeypatch.setattr(constraints.Constraint, "unread", lambda *_: [ord("!")])
     other = engine.add("y", max_new_tokens=6)
     with pytest.raises(ValueError, match=r"the grammar of .* failed"):
         engine.generate(["x"], regex=PATTERN)
@@ -162,10 +231,11 @@ def test_batch_rows(cli, folder, tmp_path):
     rows = [
         {"prompt": "x", "choices": ["only"]},
         {"prompt": "x", "regex": "("},
+        {"prompt": "x", "json_schema": chain(1300)},
         {"custom_id": "c", "body": {"prompt": "x", "response_format": schema}},
     ]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
     cli("batch", folder, tmp_path / "in.jsonl", "-o", tmp_path / "out", *models.flags(SMALL_POOL))
-    first, second, third = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    first, second, deep, third = map(json.loads, (tmp_path / "out").read_text().splitlines())
     assert (first["text"], third["text"]) == ("only", "[1]")
-    assert "regex cannot be enforced" in second["error"]
+    assert "regex cannot be enforced" in second["error"] and "200 levels" in deep["error"]

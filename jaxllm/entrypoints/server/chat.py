@@ -6,11 +6,12 @@ import re
 from typing import Any
 
 from jaxllm.chat_template import check_messages
-from jaxllm.engine.constraints import EXACT, JSON_STYLE, vocabulary
+from jaxllm.engine.constraints import vocabulary
 from jaxllm.engine.outputs import Update
 from jaxllm.entrypoints.server import replies
 from jaxllm.entrypoints.server.errors import ApiError
 from jaxllm.entrypoints.server.protocol import ChatRequest, Tool, check_size
+from jaxllm.grammars.grammar import EXACT, JSON_STYLE
 from jaxllm.models.params import Params
 from jaxllm.sampling.options import Sampling
 

@@ -18,6 +18,7 @@ from jaxllm.models.generation_config import GenerationConfig
 from jaxllm.models.params import Params
 
 DRAIN_SECONDS = 600  # for which running requests may go on after SIGTERM
+MASK_TIMEOUT = 0.05  # seconds for which one client's grammar may hold up a step of the others
 
 
 def run(
@@ -42,7 +43,7 @@ def run(
     defaults = params.generation_config.as_dict() | {"do_sample": True}
     defaults["max_new_tokens"] = 2**31 - 1
     params = dataclasses.replace(params, generation_config=GenerationConfig.from_dict(defaults))
-    engine = AsyncEngine(Engine(params, **options), max_queued)
+    engine = AsyncEngine(Engine(params, mask_timeout=MASK_TIMEOUT, **options), max_queued)
 
     def ready() -> None:
         # Compiling leaves so many objects that a full collection would stall every stream.

@@ -1,0 +1,83 @@
+"""A constraint that has been checked, from which any number of matchers can be built."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import threading
+from concurrent.futures import Future
+from typing import Any
+
+from jaxllm.grammars import lark, schema
+from jaxllm.grammars.limits import TOO_DEEP, checked_work, regex_size
+from jaxllm.grammars.vocabulary import Vocabulary
+
+# With free whitespace, a model can fill its whole output with it.
+JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+EXACT: Any = {"lenient": False, "coerce_one_of": False}  # a schema must not turn these on
+
+MAX_ALTERNATIVES = 4096  # that the parser follows at one point of the text
+# In a recursive constraint, llguidance may go deeper than the check of depth did, by following the
+# references in another order. This holds as many levels as the limit on work allows.
+STACK_BYTES = 2**28
+_stack_size = threading.Lock()
+
+
+@dataclasses.dataclass(frozen=True)
+class Grammar:
+    tokens: Any
+    source: str  # as llguidance takes it
+    first_mask: bytes = b""
+
+    def matcher(self) -> Any:
+        """It shares nothing with any other, whereas copies of it share their lexer and its limits.
+
+        llguidance lets other threads run while it builds one.
+        """
+        import llguidance
+
+        limits = llguidance.LLParserLimits(max_items_in_row=MAX_ALTERNATIVES, verbose_errors=False)
+        built: Future[Any] = Future()
+
+        def build() -> None:
+            try:
+                built.set_result(
+                    llguidance.LLMatcher(self.tokens, self.source, log_level=0, limits=limits)
+                )
+            except BaseException as error:  # a panic in Rust is no Exception
+                built.set_exception(ValueError(str(error)))
+
+        with _stack_size, contextlib.ExitStack() as restore:
+            restore.callback(threading.stack_size, threading.stack_size(STACK_BYTES))
+            threading.Thread(target=build, name="jaxllm-grammar").start()
+        return built.result()
+
+
+@functools.lru_cache(128)
+def checked(vocabulary: Vocabulary, kind: str, constraint: Any) -> Grammar:
+    """`kind` is the name of a sampling option. Raises if the constraint cannot be enforced."""
+    try:
+        grammar = Grammar(vocabulary.tokens, _source(vocabulary, kind, constraint))
+    except RecursionError:  # in reading JSON or GBNF
+        raise ValueError(TOO_DEEP) from None
+    matcher = grammar.matcher()
+    mask = matcher.compute_bitmask()
+    if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
+        raise ValueError("no text fits it" if problem.startswith("NoExtension") else problem)
+    return dataclasses.replace(grammar, first_mask=mask)
+
+
+def _source(vocabulary: Vocabulary, kind: str, constraint: Any) -> str:
+    from llguidance import LLMatcher
+
+    match kind:
+        case "json_schema":
+            schema.prepare(value := json.loads(constraint))
+            return LLMatcher.grammar_from_json_schema(json.dumps(value), JSON_STYLE, EXACT)
+        case "regex":
+            regex_size(constraint)
+            return LLMatcher.grammar_from_regex(constraint)
+        case "choices":  # as one terminal, or the parser would follow each of them
+            checked_work(sum(map(len, constraint)) + len(constraint))
+            return f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, constraint))}"
+    return lark.prepare(constraint, dict(vocabulary.tags))
