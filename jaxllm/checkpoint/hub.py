@@ -1,17 +1,14 @@
 """A checkpoint's files on the Hugging Face Hub, and in its cache."""
 
 import contextlib
-import json
 import warnings
 from pathlib import Path, PurePosixPath
-from urllib.parse import quote
 
 import huggingface_hub as hub
 from huggingface_hub import errors
 
 from jaxllm import progress as bars
-from jaxllm.checkpoint.folder import CONFIGS, GENERATION, Folder
-from jaxllm.files import replacing
+from jaxllm.checkpoint.folder import ADAPTER, CONFIGS, GENERATION, Folder
 
 REFUSALS = (401, 403, 404)
 TEMPLATE = "chat_template.jinja"
@@ -29,22 +26,14 @@ class HubFolder(Folder):
         super().__init__(Path(repo), str(PurePosixPath(repo, subfolder)))
         self._repo, self._revision, self._progress = repo, revision, progress
         self._prefix = f"{subfolder}/" if subfolder else ""
-        cached, answered = self._cached_snapshot(), True
+        self._configs = [self._prefix + name for name in (*CONFIGS, ADAPTER)]
+        cached = self._cached_snapshot()
         try:
-            self._commit, self._files = self._ask_hub(retry=cached is None)
-            if cached is None or cached.name != self._commit:
-                # A download by the revision's name records its commit, which offline use needs.
-                for name in filter(self.has, CONFIGS):
-                    self._download(name, revision)
+            self._commit, self._files = self._ask_hub(cached)
         except Exception as error:  # the client has no base class for its errors
             if cached is None:
                 raise self._explain(error) from error
-            answered = False
-        # Even after an answer the cache may stay at an older commit, if the download was refused.
-        if (snapshot := self._cached_snapshot()) and not (
-            answered and snapshot.name == self._commit
-        ):
-            self._commit, self._files = snapshot.name, self._files_of(snapshot)
+            self._commit, self._files = cached.name, self._files_of(cached)
 
     def names(self) -> list[str]:
         return [f.removeprefix(self._prefix) for f in self._files if f.startswith(self._prefix)]
@@ -61,52 +50,42 @@ class HubFolder(Folder):
 
     def _fetch(self, name: str) -> Path:
         try:
-            return self._download(name, self._commit)
+            return self._download(self._prefix + name, self._commit)
         except Exception as error:
             raise self._explain(error, name) from error
 
-    def _download(self, name: str, revision: str | None) -> Path:
+    def _download(self, file: str, revision: str | None) -> Path:
         """Given a commit, the client answers from its cache without asking the Hub."""
-        quiet = not bars.wanted(self._progress) and not hub.utils.are_progress_bars_disabled()
-        if quiet:
-            hub.utils.disable_progress_bars()
-        try:
-            return Path(hub.hf_hub_download(self._repo, self._prefix + name, revision=revision))
-        finally:
-            if quiet:
-                hub.utils.enable_progress_bars()
+        shown = bars.wanted(self._progress)
+        with contextlib.nullcontext() if shown else hub.utils.disable_progress_bars():
+            return Path(hub.hf_hub_download(self._repo, file, revision=revision))
 
-    def _ask_hub(self, retry: bool) -> tuple[str, list[str]]:
-        """The revision's commit and its files. This is `model_info`, which never retries."""
-        hub.utils.validate_repo_id(self._repo)
-        url = f"{hub.constants.ENDPOINT}/api/models/{self._repo}"
-        response = hub.utils.http_backoff(
-            "GET",
-            f"{url}/revision/{quote(self._revision, safe='')}" if self._revision else url,
-            headers=hub.utils.build_hf_headers(),
-            timeout=hub.constants.HF_HUB_ETAG_TIMEOUT,
-            max_retries=5 if retry else 0,
-            retry_on_exceptions=(),
-        )
-        hub.utils.hf_raise_for_status(response)
-        info = hub.ModelInfo(**response.json())
-        commit, files = str(info.sha), [file.rfilename for file in info.siblings or ()]
-        # The cache may be read-only.
-        with contextlib.suppress(OSError), replacing(self._listing(commit)) as path:
-            path.write_text(json.dumps(files))
-        return commit, files
+    def _ask_hub(self, cached: Path | None) -> tuple[str, list[str]]:
+        """The revision's commit and its files, both of which the client keeps for offline use."""
+        repo, revision = self._repo, self._revision
+        if not cached or cached.name != self._latest_commit():
+            # The cache moves to a new commit only if the Hub hands out that commit's config.
+            for config in self._configs:
+                with contextlib.suppress(errors.RemoteEntryNotFoundError):
+                    self._download(config, revision)
+                    break
+            cached = self._cached_snapshot()
+        with hub.utils.disable_progress_bars():
+            revision = cached.name if cached else revision
+            snapshot = hub.snapshot_download(repo, revision=revision, allow_patterns=self._configs)
+        commit = Path(snapshot).name
+        return commit, [file.path for file in hub.get_cached_repo_tree(repo, revision=commit)]
 
-    def _listing(self, commit: str) -> Path:
-        root = hub.constants.HF_ASSETS_CACHE
-        return hub.cached_assets_path("jaxllm", self._repo, commit, assets_dir=root) / "files.json"
+    def _latest_commit(self) -> str | None:
+        """Asks only once, so that a cached model does not wait for a busy Hub."""
+        timeout = hub.constants.HF_HUB_ETAG_TIMEOUT
+        return hub.HfApi().model_info(self._repo, revision=self._revision, timeout=timeout).sha
 
     def _files_of(self, snapshot: Path) -> list[str]:
         """What a cached commit has on the Hub. An interrupted download may have left fewer.
 
         jaxllm and `hf download` keep such a list. transformers only notes what it found absent.
         """
-        with contextlib.suppress(OSError):
-            return json.loads(self._listing(snapshot.name).read_text())
         with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
             return [f.path for f in hub.get_cached_repo_tree(self._repo, revision=snapshot.name)]
         files = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
@@ -127,7 +106,7 @@ class HubFolder(Folder):
         return files
 
     def _cached_snapshot(self) -> Path | None:
-        for name in (self._prefix + config for config in CONFIGS):
+        for name in self._configs:
             found = hub.try_to_load_from_cache(self._repo, name, revision=self._revision)
             if isinstance(found, str):
                 return Path(found).parents[name.count("/")]
@@ -135,7 +114,8 @@ class HubFolder(Folder):
 
     def _explain(self, error: Exception, missing: str | None = None) -> OSError:
         repo, revision = self._repo, self._revision
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        answer = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+        status = getattr(getattr(answer, "response", None), "status_code", None)
         offline = "HF_HUB_OFFLINE is set; unset it" if hub.is_offline_mode() else None
         if isinstance(error, errors.GatedRepoError):
             return PermissionError(

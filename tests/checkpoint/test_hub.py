@@ -1,5 +1,6 @@
 """Hub ids, against a small Hub on the loopback interface."""
 
+import functools
 import hashlib
 import http.server
 import json
@@ -11,6 +12,7 @@ from huggingface_hub import constants
 
 import jaxllm
 from tests import models
+from tests.checkpoint.test_quantize import assert_equal
 
 COMMIT = "c0" * 20
 FILES = {path.name: path.read_bytes() for path in (models.REFERENCE / "models/llama3").iterdir()}
@@ -30,16 +32,18 @@ class Hub(http.server.BaseHTTPRequestHandler):
             status, code = 404, "RepoNotFound"
         elif "/v9" in path:
             status, code = 404, "RevisionNotFound"
+        elif "/tree/" in path:
+            tree = [{"type": "file", "path": n, "size": len(x), "oid": n} for n, x in FILES.items()]
+            body = json.dumps(tree).encode()
         elif path.startswith("/api/models/"):
-            siblings = [{"rfilename": name} for name in FILES]
-            body = json.dumps({"id": "me/tiny", "sha": COMMIT, "siblings": siblings}).encode()
+            body = json.dumps({"id": "me/tiny", "sha": COMMIT}).encode()
         elif "/gated/" in path or self.server.gated:
             status, code = 403, "GatedRepo"
         elif (name := path.split("/", 5)[-1]) in FILES:
             self.server.fetched.add(name)
             body = FILES[name]
         else:
-            status = 404
+            status, code = 404, "EntryNotFound"
         self.send_response(status)
         self.send_header("X-Error-Code", code)
         self.send_header("X-Repo-Commit", COMMIT)
@@ -66,7 +70,6 @@ def hub(monkeypatch, tmp_path):
             "ENDPOINT": endpoint,
             "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
             "HF_HUB_CACHE": str(server.cache),
-            "HF_ASSETS_CACHE": str(tmp_path / "assets"),
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
             "HF_HUB_DISABLE_TELEMETRY": True,
             "HF_HUB_OFFLINE": False,
@@ -113,6 +116,34 @@ def test_a_cached_model_loads_whatever_the_hub_answers(hub, status):
     kind()
     hub.failures = [status] * 99
     assert kind() == "llama3"
+    assert len(hub.failures) == 98  # it did not wait to ask again
+
+
+def test_a_new_commit_is_taken_unless_it_is_gated(hub, monkeypatch):
+    kind()
+    monkeypatch.setitem(globals(), "COMMIT", "d1" * 20)
+    for name in ("config.json", "model.safetensors"):
+        monkeypatch.setitem(FILES, name, FILES[f"small/{name}"])
+    for hub.gated, expected in ((True, "llama3"), (False, "default")):
+        for constants.HF_HUB_OFFLINE in (False, True):
+            assert kind() == expected
+
+
+@pytest.mark.parametrize("name", ["format_2", "research"])
+def test_a_converted_folder_or_an_adapter_loads_offline(hub, monkeypatch, name):
+    for path in (models.REFERENCE / name).iterdir():
+        monkeypatch.setitem(FILES, f"own/{path.name}", path.read_bytes())
+    load = jaxllm.load
+    if name == "research":
+        load = functools.partial(jaxllm.lora.load, models.reference("qwen2")[0])
+    for constants.HF_HUB_OFFLINE in (False, True):
+        assert_equal(load("me/tiny", subfolder="own"), load(models.REFERENCE / name))
+
+
+def test_a_repository_without_a_config_says_what_it_holds(hub, monkeypatch):
+    monkeypatch.delitem(FILES, "config.json")
+    with pytest.raises(FileNotFoundError, match="pass subfolder='small'"):
+        kind()
 
 
 def test_what_transformers_cached_of_a_gated_model_is_complete(hub, monkeypatch):
