@@ -35,17 +35,18 @@ from jaxllm.tokenizer import Tokenizer
 from pallas_kernels.gemm import check_quantized
 
 type Check = Callable[[Config, Quantize | None], object]
+type _Model = tuple[Config, dict[str, Tensor], bool, KVScales | None]  # a Checkpoint's first fields
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     config: Config
     weights: dict[str, Tensor]
-    round_activations: bool = False
-    kv_scales: KVScales | None = None
-    generation_config: GenerationConfig = dataclasses.field(default_factory=GenerationConfig)
-    tokenizer: Tokenizer | None = None
-    tokenizer_files: dict[str, bytes] = dataclasses.field(default_factory=dict)
+    round_activations: bool
+    kv_scales: KVScales | None
+    generation_config: GenerationConfig
+    tokenizer: Tokenizer | None
+    tokenizer_files: dict[str, bytes]
 
     @property
     def nbytes(self) -> int:
@@ -104,18 +105,17 @@ def read(folder: Folder, check: Check = lambda *_: None) -> Checkpoint:
         )
     values = folder.json(MANIFEST if converted else HF_CONFIG)
     generation = _read_generation(folder, values)
-    checkpoint = (_read_converted if converted else _read_hf)(folder, values, check)
+    read_model = _read_converted if converted else _read_hf
+    config, weights, rounds, cache_scales = read_model(folder, values, check)
     files = _tokenizer_files(folder)
     tokenizer = _read_tokenizer(folder, files)
     end = tokenizer.eos_token_id if tokenizer else None
-    if end is not None and end < checkpoint.config.vocab_size:
+    if end is not None and end < config.vocab_size:
         generation = generation.with_end_tokens(end)
-    return dataclasses.replace(
-        checkpoint, generation_config=generation, tokenizer=tokenizer, tokenizer_files=files
-    )
+    return Checkpoint(config, weights, rounds, cache_scales, generation, tokenizer, files)
 
 
-def _read_converted(folder: Folder, values: dict[str, Any], check: Check) -> Checkpoint:
+def _read_converted(folder: Folder, values: dict[str, Any], check: Check) -> _Model:
     with _blame(folder, MANIFEST):
         manifest = Manifest.from_dict(values)
     config = manifest.config
@@ -123,10 +123,10 @@ def _read_converted(folder: Folder, values: dict[str, Any], check: Check) -> Che
     weights = _read_tensors(folder, "weights", manifest.stored_types)
     shards.check_shapes(weights, weight_shapes(config) | manifest.quantized, folder.label)
     check_weights(weights, config, folder.label)
-    return Checkpoint(config, weights, manifest.round_activations, manifest.kv_scales)
+    return config, weights, manifest.round_activations, manifest.kv_scales
 
 
-def _read_hf(folder: Folder, values: dict[str, Any], check: Check) -> Checkpoint:
+def _read_hf(folder: Folder, values: dict[str, Any], check: Check) -> _Model:
     with _blame(folder, HF_CONFIG):
         config, stored_as = hf_config.from_hf(values), schemes.from_hf(values)
     check(config, stored_as.kind if stored_as else None)
@@ -144,7 +144,7 @@ def _read_hf(folder: Folder, values: dict[str, Any], check: Check) -> Checkpoint
         tensors = unpack.without_unused_zeros(tensors, hf_layout.shapes(config))
     weights = hf_weights.fuse(config, tensors, label)
     check_weights(weights, config, label)
-    return Checkpoint(config, weights, rounds, cache_scales)
+    return config, weights, rounds, cache_scales
 
 
 def _read_tensors(folder: Folder, stem: str, types: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -190,8 +190,7 @@ def write(
         shards.write(folder, "model", tensors, advance)
     else:
         _write_json(folder / MANIFEST, manifest.as_dict())
-        tensors = {name: manifest.as_stored(x) for name, x in checkpoint.weights.items()}
-        shards.write(folder, "weights", tensors, advance)
+        shards.write(folder, "weights", checkpoint.weights, advance)
     _write_json(folder / GENERATION, generation)
     for name, content in checkpoint.tokenizer_files.items():
         (folder / name).parent.mkdir(exist_ok=True)

@@ -1,15 +1,13 @@
 """jaxllm.json, which describes a converted folder.
 
-A folder gets the lowest format version that can hold it, so that older releases read what they can:
-1 for plain weights, 2 for `quantize="fp8"`, and 3 for all other quantisation, or for a config
-with fields that the first two lack.
+The newest version is written, and all are read. Version 1 has plain weights, 2 adds those of
+`quantize="fp8"`, and 3 all other quantisation. A config's missing fields are at their defaults.
 """
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
-import numpy as np
 from flax.core import unfreeze
 
 from jaxllm import arguments
@@ -26,8 +24,6 @@ from pallas_kernels.gemm import FP8
 
 NEWEST_VERSION = 3
 BLOCKS: dict[str, Any] = {"moe": MoEConfig, "latent": LatentConfig}
-FIELDS = [field.name for field in dataclasses.fields(Config)]
-FIRST_FIELDS = FIELDS[: FIELDS.index("model_type") + 1]  # those that versions 1 and 2 have
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,10 +36,10 @@ class Manifest:
 
     version: int
     config: Config
-    quantize: Quantize | None = None
-    quantized: dict[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
-    round_activations: bool = False
-    kv_scales: KVScales | None = None
+    quantize: Quantize | None
+    quantized: dict[str, tuple[int, ...]]
+    round_activations: bool
+    kv_scales: KVScales | None
 
     @classmethod
     def of(
@@ -54,11 +50,8 @@ class Manifest:
         kv_scales: KVScales | None,
     ) -> Self:
         shapes = {n: x.shape for n, x in weights.items() if leaves.is_quantized(n, weights)}
-        version = NEWEST_VERSION
-        if not (round_activations or kv_scales or _newer_fields(config)):
-            version = 1 if not shapes else 2 if shapes == _all_in_fp8(config) else version
         quantize = rounding.kind(weights, round_activations)
-        return cls(version, config, quantize, shapes, round_activations, kv_scales)
+        return cls(NEWEST_VERSION, config, quantize, shapes, round_activations, kv_scales)
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
@@ -75,7 +68,8 @@ class Manifest:
         config = Config(**values["config"] | {"layers": layers} | blocks)
         quantize = rounding.checked(values.get("quantize"))
         if version < 3:
-            return cls(version, config, quantize, _all_in_fp8(config) if quantize else {})
+            in_fp8 = _all_in_fp8(config) if quantize else {}
+            return cls(version, config, quantize, in_fp8, False, None)
         if not isinstance(shapes := values.get("quantized_tensors"), dict):
             raise ValueError("it lacks quantized_tensors; convert the checkpoint again")
         scales = values.get("kv_scales")
@@ -89,15 +83,14 @@ class Manifest:
         )
 
     def as_dict(self) -> dict[str, Any]:
-        config = {name: getattr(self.config, name) for name in FIRST_FIELDS}
-        config |= _newer_fields(self.config) | {"rope_scaling": self.config.rope.as_dict()}
-        values: dict[str, Any] = {"format_version": self.version, "config": config}
-        if self.quantize:
-            values["quantize"] = self.quantize
-        if self.version >= 3:
-            values |= {"round_activations": self.round_activations, "kv_scales": self.kv_scales}
-            values["quantized_tensors"] = self.quantized
-        return values
+        return {
+            "format_version": self.version,
+            "config": _as_json(self.config),
+            "quantize": self.quantize,
+            "round_activations": self.round_activations,
+            "kv_scales": self.kv_scales,
+            "quantized_tensors": self.quantized,
+        }
 
     @property
     def stored_types(self) -> Mapping[str, Any]:
@@ -106,21 +99,15 @@ class Manifest:
             return shards.QUANTIZED_TYPES
         return shards.TYPES | {"U8": FP8} if self.quantize else shards.TYPES
 
-    def as_stored(self, weight: Tensor) -> Tensor:
-        if self.version == 2 and weight.dtype == FP8:
-            return weight.map(lambda x: x.view(np.uint8), weight.shape, np.uint8)
-        return weight
 
-
-def _newer_fields(config: Config) -> dict[str, Any]:
-    """Those that are not at their defaults, as JSON."""
-    older = Config(**{name: getattr(config, name) for name in FIRST_FIELDS})
-    stored = {
+def _as_json(config: Config) -> dict[str, Any]:
+    return {
+        **{name: value for name, value in vars(config).items() if name != "num_shards"},
+        **{name: vars(block) for name in BLOCKS if (block := getattr(config, name))},
+        "rope_scaling": config.rope.as_dict(),
         "layers": [spec.as_dict() for spec in config.layers],
         "extra": unfreeze(dict(config.extra)),
     }
-    stored |= {name: vars(block) for name in BLOCKS if (block := getattr(config, name))}
-    return {n: stored.get(n, x) for n, x in vars(config).items() if x != getattr(older, n)}
 
 
 def _all_in_fp8(config: Config) -> dict[str, tuple[int, ...]]:

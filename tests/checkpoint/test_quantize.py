@@ -10,6 +10,7 @@ import safetensors.numpy
 
 import jaxllm
 from jaxllm.checkpoint import shards
+from jaxllm.checkpoint.folder import Folder
 from jaxllm.checkpoint.quantized import rounding
 from jaxllm.checkpoint.save import convert
 from jaxllm.models.weight_layout import flatten, nest
@@ -141,8 +142,8 @@ def test_w8a8_rounds_the_activations_of_large_steps_in_a_16_bit_model(folder):
     assert distance(32, "float32") == distance(16, "bfloat16") == 0 < distance(32, "bfloat16") < 0.2
 
 
-@pytest.mark.parametrize(("quantize", "version"), [("fp8", 2), ("w8a8", 3), ("int4", 3)])
-def test_converting_and_saving(folder, tmp_path, monkeypatch, quantize, version):
+@pytest.mark.parametrize("quantize", ["fp8", "w8a8", "int4"])
+def test_converting_and_saving(folder, tmp_path, monkeypatch, quantize):
     small = jaxllm.load(folder, dtype="float32", quantize=quantize)
     monkeypatch.setattr(shards, "SHARD_BYTES", 10_000)
     convert(folder, tmp_path / "a", quantize=quantize)
@@ -151,7 +152,7 @@ def test_converting_and_saving(folder, tmp_path, monkeypatch, quantize, version)
     jaxllm.save(small, tmp_path / "d", format="hf")
     for name in "abcd":
         assert_equal(jaxllm.load(tmp_path / name, dtype="float32"), small)
-    assert json.loads((tmp_path / "c/jaxllm.json").read_text())["format_version"] == version
+    assert json.loads((tmp_path / "c/jaxllm.json").read_text())["format_version"] == 3
 
 
 def test_format_version_2():
@@ -175,9 +176,9 @@ def test_refusals(small, kind, folder, tmp_path):
     jaxllm.save(small, tmp_path)
     with pytest.raises(ValueError, match=f"is in {kind} already"):
         jaxllm.load(tmp_path, quantize="w8a8" if kind == "int4" else "int4")
-    tensors = safetensors.numpy.load_file(tmp_path / "weights.safetensors")
     lost = "head_scales" if kind == "fp8" else "layer_1.mlp.down.weight_zeros"
-    del tensors[lost]
+    kept = shards.read(Folder(tmp_path), "weights", lost.__eq__, shards.QUANTIZED_TYPES)
+    tensors = {name: tensor.read() for name, tensor in kept.items()}
     safetensors.numpy.save_file(tensors, tmp_path / "weights.safetensors")
     with pytest.raises(ValueError, match=f"lacks {lost}"):
         jaxllm.load(tmp_path)

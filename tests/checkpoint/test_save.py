@@ -183,5 +183,5 @@ def test_the_script(folder, tmp_path):
     command = [sys.executable, script, folder, tmp_path / "half", "--dtype", "float16"]
     subprocess.run(command, check=True)
     assert {dtype for dtype, _, _ in bits(tmp_path / "half").values()} == {np.dtype("float16")}
-    assert json.loads((tmp_path / "half/jaxllm.json").read_text())["format_version"] == 1
+    assert json.loads((tmp_path / "half/jaxllm.json").read_text())["format_version"] == 3
     assert jaxllm.load(tmp_path / "half").tokenizer == models.byte_tokenizer()
