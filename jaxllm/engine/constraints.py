@@ -153,7 +153,7 @@ def _fill(masks: Masks, row: int, request: Request) -> None:
     masks.late[row] = own.late = own.busy
     if own.late:
         return
-    masks.allowed[row] = np.frombuffer(own.mask, np.int32)
+    masks.allowed[row] = np.frombuffer(own.mask, np.int32, count=masks.allowed.shape[1])
     if error := (own.task and own.task.exception()) or own.error[:500]:
         request.cancel(ConstraintError(f"the grammar of {request.name} failed: {error}"))
 

@@ -1,11 +1,11 @@
 """A constraint that has been checked, from which any number of matchers can be built."""
 
-import contextlib
 import dataclasses
 import functools
 import json
 import threading
-from concurrent.futures import Future
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from jaxllm.grammars import lark, schema
@@ -37,20 +37,24 @@ class Grammar:
         import llguidance
 
         limits = llguidance.LLParserLimits(max_items_in_row=MAX_ALTERNATIVES, verbose_errors=False)
-        built: Future[Any] = Future()
 
-        def build() -> None:
+        def build() -> Any:
+            return llguidance.LLMatcher(self.tokens, self.source, log_level=0, limits=limits)
+
+        return _on_a_large_stack(build)
+
+
+def _on_a_large_stack[T](task: Callable[[], T]) -> T:
+    with ThreadPoolExecutor(1, "jaxllm-grammar") as pool:
+        with _stack_size:
+            usual = threading.stack_size(STACK_BYTES)
             try:
-                built.set_result(
-                    llguidance.LLMatcher(self.tokens, self.source, log_level=0, limits=limits)
-                )
-            except BaseException as error:  # a panic in Rust is no Exception
-                built.set_exception(ValueError(str(error)))
-
-        with _stack_size, contextlib.ExitStack() as restore:
-            restore.callback(threading.stack_size, threading.stack_size(STACK_BYTES))
-            threading.Thread(target=build, name="jaxllm-grammar").start()
-        return built.result()
+                done = pool.submit(task)
+            except RuntimeError:  # once the main thread has ended, Python starts no other
+                return task()
+            finally:
+                threading.stack_size(usual)
+        return done.result()
 
 
 @functools.lru_cache(128)

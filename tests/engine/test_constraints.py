@@ -1,5 +1,6 @@
 """Constrained output fits its constraint, and leaves the rest of the batch alone."""
 
+import dataclasses
 import functools
 import json
 import re
@@ -14,6 +15,7 @@ import pytest
 import jaxllm
 from jaxllm.engine import constraints
 from jaxllm.engine.kv_cache_manager import KVCacheManager
+from jaxllm.engine.request import Request
 from tests import models
 from tests.engine.test_grammars import chain
 from tests.models import EOS, SMALL_POOL, exhaustive, slow, tokens_of
@@ -189,6 +191,14 @@ def test_late_masks_change_no_token(params, name, monkeypatch):
     found = jaxllm.Engine(params, **options).generate(models.prompts(20, 3, 9), **asked)
     assert tokens_of(found) == tokens_of(expected)
     np.testing.assert_allclose(*([d.logprobs for d in x] for x in (found, expected)), atol=1e-4)
+
+
+def test_a_vocabulary_may_fill_its_last_word_of_bits(params):
+    wide = params.replace(config=dataclasses.replace(params.config, vocab_size=9 * 32))
+    grammar = constraints.compiled(wide, jaxllm.Sampling(regex="[ab]"))
+    request = Request([0], 1, constraint=constraints.for_samples(grammar, 1)[0])
+    masks = constraints.start_masks(wide, [request], 2, [], [], None)()
+    assert masks.allowed.tolist() == [[0, 0, 0, 0b110, 0, 0, 0, 0, 0], [-1] * 9]
 
 
 def test_a_grammar_that_fails_later_costs_only_its_request(engine, monkeypatch):
