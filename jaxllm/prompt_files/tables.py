@@ -22,6 +22,8 @@ TEXT_OR_LIST_COLUMNS = {"stop", "outputs"}
 COUNTS = {"max_new_tokens", "min_new_tokens", "top_k", "seed", "n"}
 COUNTS |= {"top_logprobs", "prompt_logprobs_from"}
 FLAGS = {"true": True, "yes": True, "false": False, "no": False}
+STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
+SPACED_STRINGS = re.compile(rf"\[{STRING}(?:\s+{STRING})+\]")  # which Python would join into one
 
 
 class Header(NamedTuple):
@@ -125,6 +127,11 @@ def _value(name: str, cell: str) -> Any:
         whole = re.fullmatch(r"(0|[1-9][0-9]{0,14})(\.0)?", text)  # a data frame may write 7.0
         return int(whole[1]) if whole else text
     if text.startswith(("[", "{")):
+        if SPACED_STRINGS.fullmatch(text):
+            raise ValueError(
+                f"{name} lists strings without commas, as NumPy prints an array; write it as "
+                'JSON, as in ["a", "b"]'
+            )
         for parse in (json.loads, ast.literal_eval):  # a data frame writes Python's spelling
             with contextlib.suppress(ValueError, SyntaxError, RecursionError, TypeError):
                 return json.loads(json.dumps(parse(text)))

@@ -7,6 +7,7 @@ import io
 import json
 import lzma
 
+import numpy as np
 import pytest
 
 from jaxllm.prompt_files import text
@@ -181,6 +182,13 @@ def test_lists_and_flags_in_cells(tmp_path):
         ROWS[1]["messages"],
         {"stop": ["a", "b"], "logprobs": True},
     )
+
+
+@pytest.mark.parametrize("strings", [["a", "b"], ["it's", '"a"\\', "' '"], ["long" * 9] * 3])
+def test_strings_that_numpy_printed_are_not_joined(tmp_path, strings):
+    cells = [["prompt", "stop"], ["a", np.array(strings, object)], ["b", strings]]
+    array, listed = read(tmp_path, table(cells).encode(), "in.csv")
+    assert "as NumPy prints" in array.error and listed.options == {"stop": strings}
 
 
 @pytest.mark.parametrize(
