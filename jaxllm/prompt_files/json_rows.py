@@ -1,7 +1,7 @@
 """JSON Lines, a JSON array, or objects that are spread over lines, a value at a time.
 
-`json` decides where a value ends, so a valid file is never misread. Only where it finds no value
-does the layout decide how much text is passed over.
+`json` decides where a value ends, so a valid file is never misread. A broken row of JSON Lines
+ends with its line. Any other has no end that can be told, so nothing after it is read.
 """
 
 import json
@@ -20,12 +20,23 @@ def records(text: Text, known: Sequence[str]) -> Iterator[Record]:
     if _opens_an_array(text):
         text.drop_character()
         while (ahead := text.skip(BLANK + ",")) not in ("]", ""):
-            yield _record(text, known, in_array=True)
+            line, (row, valid) = text.line, _next_value(text)
+            yield _record(line, row, known, is_last=not valid)
+            if not valid:
+                return
         if not ahead:
             yield Record(text.line, {}, "the file ends before its array does, so it was cut short")
         text.drop_character()
     while text.skip(BLANK):
-        yield _record(text, known, in_array=False)
+        line, (row, valid) = text.line, _next_value(text)
+        if not valid and _spans_lines(row):
+            yield _record(line, row, known, is_last=True)
+            return
+        if not valid:
+            row = text.rest_of_line()
+        elif text.skip(SPACE + ",") not in ("\n", "") and "\n" not in row:
+            row += text.rest_of_line()  # a line of JSON Lines holds one value
+        yield _record(line, row, known)
 
 
 def _opens_an_array(text: Text) -> bool:
@@ -39,72 +50,42 @@ def _opens_an_array(text: Text) -> bool:
     return not whole_line and head[1:].lstrip(BLANK).startswith(("{", "]", '"'))
 
 
-def _record(text: Text, known: Sequence[str], in_array: bool) -> Record:
-    line, row = text.line, _next_value(text)
-    lost = ""
-    if row is None:
-        row = _bad_lines(text)
-        if in_array and "},{" in "".join(row.split()):
-            lost = ", so the rows after it on that line were not read"
-        if in_array and _leaves_a_list_open(row):
-            # The objects that follow are parts of this row, and must not pass for rows.
-            lost = ", and its end cannot be told, so the rest of the array was not read"
-            while text.piece():
-                pass
-            text.put_back("]")
-    elif not in_array and "\n" not in row and text.skip(SPACE + ",") not in ("\n", ""):
-        row += text.rest_of_line()  # a line of JSON Lines holds one value
-    elif not in_array:
-        text.skip(SPACE + ",")
-    try:
-        return Record(line, named(_parse(checked(row.rstrip("\n"))).items(), known))
-    except ValueError as error:
-        return Record(line, {}, f"{error}{lost}")
-
-
-def _next_value(text: Text) -> str | None:
-    """Takes the value that comes next. If there is no valid one, it takes nothing."""
+def _next_value(text: Text) -> tuple[str, bool]:
+    """Takes the value that comes next. If that is not valid, it takes nothing, and returns the text
+    up to the end of the line with the fault."""
     taken, end = "", 0
     while len(taken) <= MAX_CHARACTERS and (more := text.at_least(len(taken) or 1)):
         taken += more
         try:
             end = json.JSONDecoder().raw_decode(taken)[1]
-            break
         except json.JSONDecodeError as error:
             # No token spans a newline, so more text cannot mend a fault on a whole line.
-            if "\n" in taken[error.pos :]:
+            if end := taken.find("\n", error.pos) + 1:
                 break
         except (ValueError, RecursionError):
             break
-    text.put_back(taken[end:])
-    return taken[:end] or None
+        else:
+            text.put_back(taken[end:])
+            return taken[:end], True
+    text.put_back(taken)
+    return taken[: end or None], False
 
 
-def _bad_lines(text: Text) -> str:
-    """The rest of the line. A lone brace takes its indented fields too, and the closing brace."""
-    lines = [text.rest_of_line()]
-    if lines[0].strip() == "{":
-        indent = _indent(first := text.peek())
-        while first.lstrip().startswith('"') and indent and _indent(text.peek()) >= indent:
-            lines.append(text.rest_of_line())
-        if text.peek().lstrip().startswith("}"):
-            text.skip(SPACE)
-            text.put_back(text.piece()[1:].lstrip(","))
-            lines.append("}")
-    return "".join(lines)
+def _spans_lines(broken: str) -> bool:
+    """A line of JSON Lines that was cut short is followed by the next row's brace."""
+    later = [line for line in broken.split("\n")[1:] if line.strip(BLANK)]
+    return bool(later) and not later[0].lstrip("\ufeff").startswith("{")
 
 
-def _leaves_a_list_open(bad: str) -> bool:
-    """A line that begins a row and stops in the middle of a list is only a row cut short."""
-    is_open = bad.count("[") > bad.count("]")
-    return is_open and (bad.rstrip().endswith("[") or not bad.startswith("{"))
+def _record(line: int, row: str, known: Sequence[str], is_last: bool = False) -> Record:
+    try:
+        return Record(line, named(_parse(line, checked(row.rstrip("\n"))).items(), known))
+    except ValueError as error:
+        lost = ", and its end cannot be told, so the rest of the file was not read"
+        return Record(line, {}, f"{error}{lost if is_last else ''}")
 
 
-def _indent(line: str) -> int:
-    return len(line) - len(line.lstrip(" \t"))
-
-
-def _parse(row: str) -> dict[str, Any]:
+def _parse(line: int, row: str) -> dict[str, Any]:
     too_deep = ValueError(f"the row is nested more than {MAX_DEPTH} levels deep")
     try:
         value = json.loads(row, object_pairs_hook=unique)
@@ -114,9 +95,10 @@ def _parse(row: str) -> dict[str, Any]:
         hint = "" if "{" in row or "[" in row else "; plain prompts belong in a .txt file"
         if row.startswith(("#", "//", "```")):
             hint = "; JSON has no comments or code fences, so remove the line"
-        raise ValueError(
-            f"the row is not valid JSON ({error.msg}, at character {error.pos + 1}){hint}"
-        ) from None
+        where = f"at character {error.colno}"
+        if error.lineno > 1:
+            where += f" of line {line + error.lineno - 1}"
+        raise ValueError(f"the row is not valid JSON ({error.msg}, {where}){hint}") from None
     level = [value]
     for _ in range(MAX_DEPTH):
         inside = (

@@ -92,9 +92,10 @@ def test_a_bad_row_spoils_no_other(tmp_path, line, message):
 
 
 @pytest.mark.parametrize(
-    "broken", ['{"prompt": "5" tall"}', '{"prompt": "b"', '{"messages": [{"role": "user"}', "{"]
+    "broken",
+    ['{"prompt": "5" tall"}', '{"prompt": "b"', '{"stop": [', '{"prompt": "b,\n  c"}', "{"],
 )
-@pytest.mark.parametrize("layout", ["[\nA,\nB,\nA,\nB\n]", "A\nB\nA\nB", "B\nA\nB\nA"])
+@pytest.mark.parametrize("layout", ["A\nB\nA\nB", "B\nA\nB\n\nA"])
 def test_an_open_row_swallows_no_other(tmp_path, layout, broken):
     rows = read(tmp_path, layout.replace("A", '{"prompt": "a"}').replace("B", broken).encode())
     assert [row.prompt for row in rows if not row.error] == ["a", "a"]
@@ -288,10 +289,23 @@ def test_ids_and_stop_strings_in_a_table(tmp_path):
     assert second.id == 3 and "thousands" in second.error
 
 
-def test_no_part_of_a_broken_row_of_an_array_is_run(tmp_path):
-    content = b'[{"prompt": "a"},\n{"prompt": "b", "examples": [\n{"prompt": "c"},\n]}\n]'
-    good, bad = read(tmp_path, content)
-    assert good.prompt == "a" and "the rest of the array was not read" in bad.error
+NESTED = [{"prompt": "a"}, {"prompt": "b", "examples": [{"prompt": "c"}, {"prompt": "d"}]}] * 2
+
+
+@pytest.mark.parametrize(
+    ("content", "lines", "where"),
+    [
+        (json.dumps(NESTED), [1, 1], "at character 16)"),
+        (json.dumps(NESTED, indent=2), [2, 5], "at character 5 of line 7)"),
+        (json.dumps(NESTED, indent=0), [2, 5], "at character 1 of line 7)"),
+        ("\n".join(json.dumps(row, indent=2) for row in NESTED), [1, 4], "3 of line 6)"),
+    ],
+    ids=["one line", "indented", "flush", "no array"],
+)
+def test_broken_json_is_read_up_to_its_fault(tmp_path, content, lines, where):
+    good, bad = read(tmp_path, content.replace('"b",', '"b"', 1).encode())
+    assert (good.prompt, [good.line, bad.line]) == ("a", lines)
+    assert where in bad.error and bad.error.endswith("the rest of the file was not read")
 
 
 def test_damaged_bzip2_is_named(tmp_path):
