@@ -2,6 +2,7 @@ import gzip
 import importlib.metadata
 import os
 import re
+import runpy
 import subprocess
 import sys
 import warnings
@@ -62,6 +63,25 @@ def test_help_in_a_chat_is_not_sent_to_the_model(cli, folder):
 def test_version(cli):
     run = cli("--version")
     assert run.status == 0 and run.out.split()[-1] == importlib.metadata.version("jaxllm")
+
+
+@pytest.mark.parametrize("name", sorted(app.commands.keys() - {"lm-eval"}))  # its help is lm-eval's
+def test_help(cli, name):
+    run = cli(name, "--help")
+    assert run.status == 0 and name in run.out
+
+
+def test_the_package_runs_as_a_module(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["jaxllm", "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_module("jaxllm", run_name="__main__")
+    assert "generate" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("to", "file"), [("jaxllm", "jaxllm.json"), ("hf", "config.json")])
+def test_the_formats_of_convert(cli, folder, tmp_path, to, file):
+    assert cli("convert", folder, tmp_path / to, "--to", to).status == 0
+    assert (tmp_path / to / file).exists()
 
 
 def test_escape_codes_are_spelled_out():
