@@ -15,7 +15,7 @@ VERSIONS = {
 
 def memory_limits() -> Iterator[int]:
     """In bytes, of the process's own group and of each above it, since all of them apply."""
-    groups = {}
+    groups: dict[str, PurePosixPath] = {}
     for line in _lines(PROCESS / "cgroup"):
         _, controllers, path = line.split(":", 2)
         groups |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
