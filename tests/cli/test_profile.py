@@ -30,6 +30,8 @@ def trace(device):
     )
 
 
+# jaxlib warns of this in native code, where an error would abort the process.
+@pytest.mark.filterwarnings("ignore:builtin type .* has no __module__:DeprecationWarning")
 def test_each_moment_counts_once():
     found = seconds_by_kind(trace("/device:GPU:0"))
     expected = {
