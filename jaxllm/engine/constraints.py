@@ -83,8 +83,8 @@ def compiled(params: Params, sampling: Sampling) -> Grammar | None:
 
 
 def for_samples(grammar: Grammar | None, n: int) -> list[Constraint | None]:
-    shared = grammar and PromptGrammar(grammar)
-    return [shared and Constraint(shared) for _ in range(n)]
+    shared = PromptGrammar(grammar) if grammar else None
+    return [Constraint(shared) if shared else None for _ in range(n)]
 
 
 def start_masks(

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from jaxllm.grammars import lark, schema
-from jaxllm.grammars.limits import TOO_DEEP, checked_work, regex_size
+from jaxllm.grammars.expressions import regex_size
+from jaxllm.grammars.limits import TOO_DEEP, checked_work
 from jaxllm.grammars.vocabulary import Vocabulary
 
 # With free whitespace, a model can fill its whole output with it.

@@ -27,9 +27,9 @@ def simplify(schema: dict[str, Any]) -> None:
     for keyword, sign in {"minimum": -1, "maximum": 1}.items():
         exclusive = f"exclusive{keyword.title()}"
         for name in (keyword, exclusive):
-            if type(bound := schema.get(name)) in (int, float) and abs(bound) >= 2**53:
+            if isinstance(bound := schema.get(name), int | float) and abs(bound) >= 2**53:
                 is_open = name == exclusive or schema.get(exclusive) is True
-                schema[name] = sign * _float_below(int(min(sign * bound, LARGEST)) - is_open)
+                schema[name] = sign * _float_below(min(sign * bound, LARGEST), is_open)
     _check_exact([schema.get("const"), schema.get("enum")])
     if type(schema.get("maxLength")) is int:
         schema["maxLength"] = min(schema["maxLength"], LONGEST)
@@ -66,9 +66,7 @@ def _allows_all(schema: Any, **certain: Any) -> bool:
     """`certain` has keywords that hold anyway."""
     if not isinstance(schema, dict):
         return schema is True
-    return all(
-        pair in certain.items() or _constrains_nothing(schema, pair[0]) for pair in schema.items()
-    )
+    return all(name in ANNOTATIONS or (name, x) in certain.items() for name, x in schema.items())
 
 
 def _check_exact(value: Any) -> None:
@@ -79,8 +77,9 @@ def _check_exact(value: Any) -> None:
         raise ValueError(f"the constant {value} would be rounded; use a regex or a string for it")
 
 
-def _float_below(bound: int) -> int:
-    """The nearest that a float64 holds exactly."""
+def _float_below(bound: float, is_open: bool) -> int:
+    """The nearest whole number within the bound that a float64 holds exactly."""
     if bound < -LARGEST:
         raise ValueError(f"its bounds allow no number between {-LARGEST:.2g} and {LARGEST:.2g}")
+    bound = int(bound) - is_open
     return int(float(bound) if float(bound) <= bound else math.nextafter(bound, -math.inf))

@@ -3,27 +3,31 @@
 import collections
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from jaxllm.grammars import schema
-from jaxllm.grammars.limits import Size, Walk, checked_work, regex_size
+from jaxllm.grammars.expressions import EMPTY, OPERATOR, Part, Size, operator, regex_size, size_of
+from jaxllm.grammars.limits import Walk, checked_work
 
+# llguidance's own test takes time by the square of a run of blank lines.
+IS_LARK = re.compile(r"^[^\S\n]*(%llguidance\b|start\s*:)", re.MULTILINE)
 TOKEN = re.compile(
     r"""(?:\#|//)[^\n]* | (?P<json>%json\s*) | (?P<tag><[^<>\s]+>)
     | (?P<string>"(?:\\.|[^"\\\n])*"?) | /(?P<regex>(?:\\.|[^/\\])*)/?(?P<flags>[imslux]*)
     | (?P<defined>^[ \t!?]*+[\w-]++(?=[ \t]*[:.\[{])|%ignore) | (?P<name>[\w-]+)
-    | (?P<optional>[?*\[]|\{\s*(?:0\s*)?,) | .""",
+    | """
+    + OPERATOR
+    + " | .",
     re.VERBOSE | re.DOTALL | re.MULTILINE,
 )
-
-type Part = str | Size  # the name of a rule or a terminal, or something that refers to none
+SQUARE_BRACKETS: dict[str, list[Part]] = {"[": ["("], "]": [")", 0]}
 
 
 def prepare(text: str, tags: Mapping[str, int]) -> str:
     """`tags` has the ids of added tokens that the grammar may name though they are not special."""
     from llguidance import gbnf_to_lark
 
-    if not gbnf_to_lark.is_lark_syntax(text):
+    if not IS_LARK.search(text):
         checked_work(len(text))
         try:
             rules = gbnf_to_lark.GrammarParser().parse(text)
@@ -38,43 +42,49 @@ def prepare(text: str, tags: Mapping[str, int]) -> str:
 
 
 def _checked(text: str, tags: Mapping[str, int]) -> str:
+    """Returns the text with its schemas simplified, and its tags given by their ids."""
     definitions: dict[str, list[Part]] = collections.defaultdict(list)
-    pieces, name, read = [], "start", 0
-    for token, piece, part in _tokens(text, tags):
-        pieces.append(piece)
-        read = checked_work(read + (part.work if isinstance(part, Size) else 1))
-        name = token["defined"].lstrip(" \t!?") if token["defined"] else name
-        if part != Size():
-            definitions[name].append(part)
-
-    def size(name: str) -> Size:
-        """Terminals are written out into one regex, whereas a rule is only referred to."""
-        found, is_terminal = Size(), name.isupper() or name == "%ignore"
-        for part in definitions.get(name, ()):
-            own = walk.visit(part, size, part) if isinstance(part, str) else part
-            found = found.plus(own) if is_terminal or isinstance(part, Size) else found
-        return found
-
-    walk, work = Walk(Size()), 0
-    for name in definitions:
-        work = checked_work(work + walk.visit(name, size, name).work)
-    return "".join(pieces)
-
-
-def _tokens(text: str, tags: Mapping[str, int]) -> Iterator[tuple[re.Match[str], str, Part]]:
-    """Each with the text that takes its place, and what it adds to its definition."""
-    position = 0
+    pieces, name, position, work = [], "start", 0, 0
     while token := TOKEN.match(text, position):
-        piece, position = token[0], token.end()
-        part: Part = token["name"] or Size()
-        if token["json"]:
+        piece, position, parts = token[0], token.end(), _parts(token)
+        if token["defined"]:
+            name = piece.lstrip(" \t!?")
+        elif token["json"]:
             value, position = json.JSONDecoder().raw_decode(text, position)
-            part = Size(schema.prepare(value))
+            work += schema.prepare(value)
             piece += json.dumps(value)
         elif token["tag"] in tags:
             piece = f"<[{tags[piece]}]>"
-        elif token["regex"]:
-            part = regex_size(f"(?{token['flags']})" * bool(token["flags"]) + token["regex"])
-        elif token["string"] or token["optional"]:
-            part = Size(len(piece), piece == '""' or bool(token["optional"]))
-        yield token, piece, part
+        work = checked_work(work + sum(p.work if isinstance(p, Size) else 1 for p in parts))
+        definitions[name] += parts
+        pieces.append(piece)
+    checked_work(work + _written_out(definitions))
+    return "".join(pieces)
+
+
+def _parts(token: re.Match[str]) -> list[Part]:
+    """A name stands for itself."""
+    if (part := token["name"] or operator(token)) is not None:
+        return [part]
+    if flags := token["flags"]:
+        return [regex_size(f"(?{flags}){token['regex']}")]
+    if token["regex"]:
+        return [regex_size(token["regex"])]
+    if token["string"] or token["json"] or token["tag"]:
+        return [EMPTY if token[0] == '""' else Size(len(token[0]))]
+    return SQUARE_BRACKETS.get(token[0], [])
+
+
+def _written_out(definitions: Mapping[str, list[Part]]) -> int:
+    """The work of them all. A terminal holds copies of those that it names, and a rule does not."""
+    walk = Walk(Size())
+
+    def size(name: str) -> Size:
+        parts = list(definitions[name])
+        for index, part in enumerate(parts):
+            if isinstance(part, str) and part not in "(|)":
+                own = walk.visit(part, size, part) if part in definitions else Size()
+                parts[index] = own if name.isupper() or name == "%ignore" else Size()
+        return size_of(parts)
+
+    return sum(walk.visit(name, size, name).work for name in definitions)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin
 
 from jaxllm.grammars import keywords
-from jaxllm.grammars.limits import Walk, checked_work, regex_size
+from jaxllm.grammars.expressions import regex_size
+from jaxllm.grammars.limits import Walk, checked_work
 
 ONE_SCHEMA = ("items", "prefixItems", "additionalItems", "additionalProperties")  # or a list
 NAMED_SCHEMAS = ("properties", "patternProperties")
@@ -61,7 +62,7 @@ class _Measure:
             each = [self.visit(child, merged) for child in _listed(schema[keyword])]
             found = found.intersect(Extent(*map(sum, zip(*each, strict=True))))
         if isinstance(reference := schema.get("$ref"), str):
-            target = self._resolve(_uri(self._bases[id(schema)], reference))
+            target = self._resolve(self._uri(self._bases[id(schema)], reference))
             extent = self.visit(target, False)
             found = found.intersect(extent) if merged else found
             if id(target) not in self._referred:
@@ -72,7 +73,7 @@ class _Measure:
     def _index(self, value: Any, base: str) -> None:
         if isinstance(value, dict):
             if isinstance(name := value.get("$id", value.get("id")), str):
-                self._named[uri := _uri(base, name)] = value
+                self._named[uri := self._uri(base, name)] = value
                 base = uri.partition("#")[0]
             if isinstance(anchor := value.get("$anchor"), str):
                 self._named[f"{base}#{anchor}"] = value
@@ -80,6 +81,12 @@ class _Measure:
         for child in value.values() if isinstance(value, dict) else _listed(value):
             if isinstance(child, dict | list):
                 self._index(child, base)
+
+    def _uri(self, base: str, reference: str) -> str:
+        """`urljoin` knows only the web's schemes, and a schema's name may be a URN."""
+        self.work = checked_work(self.work + len(base) // 16)
+        joined = base + reference if reference.startswith("#") else urljoin(base, reference)
+        return joined.removesuffix("#")
 
     def _resolve(self, uri: str) -> Any:
         """None if it leads nowhere, which llguidance will report."""
@@ -94,12 +101,6 @@ class _Measure:
             else:
                 found = found.get(key) if isinstance(found, dict) else None
         return found
-
-
-def _uri(base: str, reference: str) -> str:
-    """`urljoin` knows only the web's schemes, and a schema's name may be a URN."""
-    joined = base + reference if reference.startswith("#") else urljoin(base, reference)
-    return joined.removesuffix("#")
 
 
 def _own_work(schema: dict[str, Any]) -> int:

@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 
 import jaxllm
-from jaxllm.grammars import limits
+from jaxllm.grammars import lark
 from jaxllm.grammars.grammar import checked
 from jaxllm.grammars.vocabulary import vocabulary_of
 from jaxllm.tokenizer import Tokenizer
@@ -88,16 +88,15 @@ TOO_DEEP = {
     "GBNF's brackets": {"grammar": "root ::= " + "(" * 5000 + '"a"' + ")" * 5000},
     "%json": {"grammar": f"start: %json {json.dumps(chain(300))}"},
 }
-TOO_OPTIONAL = {
+TOO_LARGE = {
     "regex": {"regex": "a?" * 30_000},
     "empty branches": {"regex": "(a|)" * 2000},
     "pattern": {"json_schema": {"pattern": "a*" * 2000}},
-    "names": {"json_schema": {"patternProperties": {"a{0,2}" * 2000: {}}}},
+    "pattern of names": {"json_schema": {"patternProperties": {"a{0,2}" * 2000: {}}}},
     "in Lark": {"grammar": f"start: /{'a?' * 2000}/"},
     "rule": {"grammar": "start:" + ' "a"?' * 2000},
-    "doubling": {"grammar": rules(14, "R{0}: R{1} R{1}", "start: R0", 'R{0}: "a"?')},
-}
-TOO_LARGE = {
+    "runs side by side": {"regex": "|".join(["b" + "a?" * 500 + "c"] * 30)},
+    "doubled run": {"grammar": rules(14, "R{0}: R{1} R{1}", "start: R0", 'R{0}: "a"?')},
     "counts": {"regex": "((a{1000}){1000}){1000}"},
     "both cases": {"regex": "(?i)" + r"[\s\S]" * 2000},
     "choices": {"choices": ["a" * 1000] * 1000},
@@ -114,7 +113,6 @@ TOO_LARGE = {
         pytest.param(asked, message, id=f"{message}: {name}")
         for message, cases in [
             ("200 levels", TOO_DEEP),
-            ("1,000 optional parts", TOO_OPTIONAL),
             ("250,000 parts", TOO_LARGE),
         ]
         for name, asked in cases.items()
@@ -139,11 +137,13 @@ def test_what_is_within_the_limits_is_taken():
     assert fits("a", grammar=rules(198))
     assert fits("{}", json_schema=chain(60, lambda to: {"properties": {"a": to, "b": to}}))
     assert fits("(())", grammar='start: pair // not "r0: (?\npair: "(" pair? ")"')
+    fields = " ".join(f'"{index}:" space [a-z]* "," space' for index in range(1000))
+    assert grammar(grammar=f'root ::= text\ntext ::= {fields}\nspace ::= " "?').first_mask
     assert drawn(regex=r"\?[?]" * 501) == drawn(grammar=f'root ::= "{"?" * 1002}"') == [63] * 1002
 
 
 def test_llguidance_has_the_stack_for_a_depth_that_the_check_misses(monkeypatch):
-    monkeypatch.setattr(limits.Walk, "visit", lambda self, *_: limits.Size())
+    monkeypatch.setattr(lark, "_written_out", lambda _: 0)
     assert fits("a", grammar=rules(10_000))
 
 
@@ -169,10 +169,10 @@ def test_text_is_spelt_though_the_tokenizer_would_change_it(text):
 
 def test_a_grammar_can_name_tokens():
     schema = '{"type": "string", "format": "path"}'
-    lark = f"start: <think> /(?s:.*)/ </think> <|channel|> <[{CHANNEL}]> %json {schema}"
+    text = f"start: <think> /(?s:.*)/ </think> <|channel|> <[{CHANNEL}]> %json {schema}"
     start = [THINK, *b"hm", END_THINK]
-    assert fits([*start, CHANNEL, CHANNEL, *b'"x"'], grammar=lark)
-    assert not fits([*start, CHANNEL, CHANNEL, *b"1"], grammar=lark)
+    assert fits([*start, CHANNEL, CHANNEL, *b'"x"'], grammar=text)
+    assert not fits([*start, CHANNEL, CHANNEL, *b"1"], grammar=text)
     assert not fits([CHANNEL], regex="(?s).*")
 
 
