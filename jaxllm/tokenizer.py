@@ -28,6 +28,7 @@ FILES = (
     NAMED_TEMPLATES,
     *OLDER_FORMS,
 )
+LONG = 4096  # tokens; fewer are decoded in less time than it takes to get the GIL back
 MISSING = "has no tokenizer.json (to use a tokenizer.model instead, `pip install sentencepiece`)"
 
 
@@ -83,20 +84,25 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Text that begins with the BOS token, such as a rendered chat, gets no second one."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"the text has a lone surrogate at character {error.start}") from None
-        begun = bool(self._start and text.startswith(self._start))
-        # Unlike `encode`, this lets other threads run.
-        (found,) = self._core.encode_batch(
-            [text], add_special_tokens=add_special_tokens and not begun
-        )
-        return found.ids
+        # Unlike `encode`, the functions for batches let other threads run.
+        adds = self._adds_special_tokens(text, add_special_tokens)
+        return self._core.encode_batch_fast([text], add_special_tokens=adds)[0].ids
+
+    def spans(self, text: str) -> list[tuple[int, int]]:
+        """The characters that each token of `encode(text)` stands for; (0, 0) if it was added."""
+        adds = self._adds_special_tokens(text, True)
+        return self._core.encode_batch([text], add_special_tokens=adds)[0].offsets
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         ids = [int(token) for token in token_ids]
+        if len(ids) > LONG:
+            return self._core.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0]
         return self._core.decode(ids, skip_special_tokens=skip_special_tokens)
+
+    def token_names(self, token_ids: Sequence[int]) -> list[str | None]:
+        """As tokenizer.json spells them; None for an id that it lacks."""
+        names = {token: self._core.id_to_token(token) for token in set(token_ids)}
+        return [names[token] for token in token_ids]
 
     @property
     def eos_token_id(self) -> int | None:
@@ -154,6 +160,13 @@ class Tokenizer:
             found = {item["name"]: item["template"] for item in found}
         found = {"default": found} if isinstance(found, str) else found
         return in_files if "default" in in_files else found | in_files
+
+    def _adds_special_tokens(self, text: str, asked: bool) -> bool:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"the text has a lone surrogate at character {error.start}") from None
+        return asked and not (self._start and text.startswith(self._start))
 
     def _add_tokens(self) -> None:
         """Adds the tokens that the settings have and tokenizer.json lacks, as transformers does."""

@@ -50,6 +50,11 @@ class Engine:
         return self._loop.runner.params
 
     @property
+    def max_seq_len(self) -> int:
+        """The most tokens of a prompt and its output together."""
+        return self._limits.max_seq_len
+
+    @property
     def stats(self) -> Stats:
         """A snapshot of the counts."""
         return self._loop.stats()

@@ -201,7 +201,7 @@ def _encode(params: Params, prompt: Any, asked: Mapping[str, Any], longest: int)
     if is_chat or isinstance(prompt, str):
         tokenizer = _tokenizer(params, "text")
         text = tokenizer.render_chat(prompt, **variables) if is_chat else str(prompt)
-        if len(text) > longest * LONGEST_TOKEN:
+        if _far_too_long(tokenizer, text, longest):
             raise TooLong(f"its {len(text)} characters exceed the context of {longest} tokens")
         if not (prompt := tokenizer.encode(text, add_special_tokens=not is_chat)):
             raise ValueError("its text encodes to no tokens")
@@ -209,6 +209,17 @@ def _encode(params: Params, prompt: Any, asked: Mapping[str, Any], longest: int)
         prompt = [_token(token) for token in prompt]
     _check_ids(params, prompt, "token id")
     return list(prompt)
+
+
+def _far_too_long(tokenizer: Tokenizer, text: str, longest: int) -> bool:
+    """Megabytes take seconds to encode, so it looks at ever longer starts of the text. Where a
+    start is cut changes its number of tokens by far less than half."""
+    size = 8 * longest
+    while 2 * size <= len(text) <= longest * LONGEST_TOKEN:
+        if len(tokenizer.encode(text[:size])) > 2 * longest:
+            return True
+        size *= 2
+    return len(text) > longest * LONGEST_TOKEN
 
 
 def _token(value: Any) -> int:

@@ -1,8 +1,10 @@
 """Text in, and text out a piece at a time."""
 
+import dataclasses
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -105,6 +107,17 @@ def test_a_special_token_as_a_stop_string(params):
     assert work.requests(choose_limits(params, EngineOptions(), [9]))[0].end_tokens == {models.EOS}
 
 
+def test_a_huge_text_is_refused_by_its_start(params):
+    with mock.patch.object(Tokenizer, "encode", wraps=params.tokenizer.encode) as encode:
+        with pytest.raises(ValueError, match="60000 characters exceed the context of 256"):
+            Submission(params, "a" * 60_000, None, {}, 256)
+        assert sum(len(call.args[0]) for call in encode.call_args_list) < 5000
+    long = f"<{'a' * 98}>"
+    config = dataclasses.replace(params.config, vocab_size=models.VOCAB + 1)
+    wider = models.abstract(config).replace(tokenizer=with_template(sep_token=long))
+    assert len(Submission(wider, long * 250, None, {}, 256).tokens) == 251
+
+
 def test_a_leading_space_survives():
     """SentencePiece decoders drop the space before the first token that they are given."""
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁b": 1}, "▁a"))
@@ -159,6 +172,21 @@ def test_where_a_template_may_be():
         with_template(chat_template="{{ raise_exception('roles must alternate') }}").render_chat(
             CHAT
         )
+
+
+def test_no_message_is_left_out_in_silence():
+    each = (
+        "{% for m in messages %}{% if TAKEN %}[{{ m.role }}]{{ m.content }}{% endif %}{% endfor %}"
+    )
+    taken = "m.role == 'user' or (m.role == 'system' and loop.first)"
+    free, picky = (with_template(chat_template=each.replace("TAKEN", x)) for x in ("1", taken))
+    system, developer = {"role": "system", "content": "a"}, {"role": "developer", "content": "b"}
+    assert free.render_chat([system, developer]) == "[system]a[developer]b"
+    assert picky.render_chat([system, developer, *CHAT]) == "[system]a\n\nb[user]hi"
+    assert picky.render_chat([developer, *CHAT]) == "[system]b[user]hi"
+    for role in ("User", "system", "tool"):
+        with pytest.raises(ValueError, match=f"leave out the '{role}' message 'hi'"):
+            picky.render_chat([*CHAT, {"role": role, "content": "hi"}])
 
 
 def test_the_last_message_can_be_left_open(params):
