@@ -103,6 +103,7 @@ def serving_here(model, log, *flags):
         thread.start()
         try:
             with clients(log, thread.is_alive) as running:
+                running.uvicorn = servers[0]
                 yield running
         finally:
             for server in servers:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 
 import jsonschema
 import numpy as np
@@ -9,10 +10,8 @@ import openai
 import pytest
 
 import jaxllm
-from jaxllm.entrypoints.server.chat import Chat
-from jaxllm.entrypoints.server.protocol import ChatRequest
 from tests.engine.test_constraints import DIGIT, SCHEMAS, record
-from tests.models import SMALL_POOL
+from tests.models import BOS, SMALL_POOL
 from tests.server.conftest import FLAGS, serving_here
 
 # The client marks /v1/completions as deprecated.
@@ -156,11 +155,71 @@ def test_a_call_or_else_json(chat, first, reason):
     assert (reply.finish_reason, reply.message.content) == (reason, "[1]" if first == "[" else None)
 
 
-def test_calls_that_the_template_would_drop(params):
-    call = {"function": {"name": "now", "arguments": "{}"}}
-    body = ChatRequest(messages=[*HELLO, {"role": "assistant", "tool_calls": [call]}, *HELLO])
-    content = Chat(body, params, "hermes").prompts[0][1]["content"]
-    assert content == '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+IDS = {"extra_body": {"return_token_ids": True}}
+
+
+def test_token_ids_of_a_chat(chat, generate):
+    (done,), reply = generate(HELLO), chat(**IDS)
+    assert reply.prompt_token_ids == done.prompt_token_ids
+    assert reply.choices[0].token_ids == done.token_ids
+    first, *later = chunks = list(chat(**IDS, stream=True))
+    assert first.prompt_token_ids == done.prompt_token_ids
+    assert not any(hasattr(chunk, "prompt_token_ids") for chunk in later)
+    assert [token for chunk in chunks for token in chunk.choices[0].token_ids] == done.token_ids
+
+
+def test_token_ids_of_completions(complete, generate):
+    expected = [(done.prompt_token_ids, done.token_ids) for done in generate("One", "Two", n=2)]
+    choices = complete(["One", "Two"], n=2, **IDS).choices
+    assert [(choice.prompt_token_ids, choice.token_ids) for choice in choices] == expected
+    streamed = [([], []) for _ in expected]
+    for chunk in complete(["One", "Two"], n=2, **IDS, stream=True):
+        prompt, tokens = streamed[(choice := chunk.choices[0]).index]
+        prompt += choice.prompt_token_ids or []
+        tokens += choice.token_ids
+    assert streamed == expected
+
+
+def test_only_requests_with_one_salt_share_a_prefix(complete):
+    def cached(salt):
+        reply = complete("A prompt with a salt", extra_body={"cache_salt": salt})
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    assert list(map(cached, ["a", "b", None, "a"])) == [0, 0, 0, 16]
+
+
+def test_tokenize_and_detokenize(server, chat):
+    def post(path, **body):
+        return server.http.post(path, json=body).json()
+
+    assert post("/tokenize", model="tiny", prompt="a", return_token_strs=True) == {
+        "count": 2,
+        "max_model_len": 256,
+        "tokens": [BOS, 97],
+        "token_strs": ["<s>", "<0x61>"],
+    }
+    long = post("/tokenize", prompt="a" * 5000, add_special_tokens=False)["tokens"]
+    assert post("/detokenize", tokens=[BOS, *long]) == {"prompt": "<s>" + "a" * 5000}
+    asked = {"messages": [{"role": "developer", "content": "Be brief."}, *HELLO], "tools": [NOW]}
+    assert post("/tokenize", **asked)["tokens"] == chat(**asked, **IDS).prompt_token_ids
+    closed = post("/tokenize", messages=HELLO, add_generation_prompt=False)
+    assert closed["tokens"] == [BOS, *b"[user]Hello"]
+    assert post("/tokenize", model="other", prompt="a")["error"]["code"] == "model_not_found"
+    for token in (-1, 258, 2**70):
+        assert "outside the vocabulary" in post("/detokenize", tokens=[token])["error"]["message"]
+
+
+def test_fields_that_change_no_result(chat):
+    fields = {"verbosity": None, "audio": None, "prompt_cache_retention": "24h"}
+    assert chat(extra_body=fields).choices == chat().choices
+
+
+def test_replies_do_not_wait_for_acknowledgements(server):
+    server.http.get("/health")
+    sockets = [
+        c.transport.get_extra_info("socket") for c in server.uvicorn.server_state.connections
+    ]
+    assert sockets and all(s.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY) for s in sockets)
 
 
 def test_a_prompt_that_is_too_long(chat):
@@ -215,6 +274,10 @@ IMAGE = {"type": "image_url", "image_url": {"url": "picture.png"}}
         ({"logit_bias": {"9999": 1}}, 400, "logit_bias"),
         ({"tool_choice": "required"}, 400, "tool_choice"),
         ({"tools": [ADD], "tool_choice": NOW}, 400, "tool_choice"),
+        ({"messages": [{"role": "User", "content": "Hello"}]}, 400, "role 'User'"),
+        ({"messages": HELLO * 4097}, 400, "at most 4096"),
+        ({"stop": [0.5] * 100_001}, 400, "100000 values"),
+        ({"cache_salt": ""}, 400, "cache_salt"),
         ({"top_logprobs": 2}, 400, "needs logprobs"),
     ],
 )

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 LONG = {"prompt": "x", "max_tokens": 250, "ignore_eos": True}
 
 
-@pytest.mark.parametrize("path", ["/v1/models", "/metrics", "/openapi.json", "/health/../metrics"])
+@pytest.mark.parametrize("path", ["/v1/models", "/metrics", "/tokenize", "/health/../metrics"])
 @pytest.mark.parametrize("given", [b"", b"Bearer wrong", b"Basic a-key", "Bearer é".encode()])
 def test_the_key_guards_all_but_health(server, path, given):
     response = server.http.get(path, headers={"Authorization": given})

@@ -23,7 +23,7 @@ from jaxllm.entrypoints.cli.terminal import tell
 @click.option("--served-model-name", help="The model's name in the API, if not MODEL.")
 @click.option(
     "--tool-format",
-    type=click.Choice(["hermes", "llama3"]),
+    type=click.Choice(["hermes", "llama3", "qwen3_coder", "harmony"]),
     help="How the model writes a tool call. By default, its chat template decides.",
 )
 @click.option(
@@ -38,7 +38,7 @@ def serve(
     port: int,
     api_key: str | None,
     served_model_name: str | None,
-    tool_format: Any,
+    tool_format: str | None,
     max_queued: int,
     quiet: bool,
     **given: Any,

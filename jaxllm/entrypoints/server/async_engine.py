@@ -7,18 +7,19 @@ number of tokens bounds them.
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 
-from jaxllm.arguments import WrongType
 from jaxllm.engine.constraints import ConstraintError
 from jaxllm.engine.engine import Engine, merged
 from jaxllm.engine.outputs import Stats, Update
-from jaxllm.engine.prompts import Prompt, TooLong
-from jaxllm.entrypoints.server.errors import ApiError
+from jaxllm.engine.prompts import Prompt
+from jaxllm.entrypoints.server import workers
+from jaxllm.entrypoints.server.errors import ApiError, refusing
 from jaxllm.sampling.options import Sampling
 
 CHUNKS_PER_LAUNCH = 64
@@ -75,22 +76,14 @@ class AsyncEngine:
         self.queued += job.unfinished
         try:
             for prompt in prompts:
-                job.ids.append(await asyncio.to_thread(self.engine.add, prompt, sampling=sampling))
+                job.ids.append(await self._add(prompt, sampling))
                 self._jobs[job.ids[-1]] = job
                 self._deliver(self._early.pop(job.ids[-1], []))
                 if self.failed:  # while `add` ran
                     raise ApiError(503, "The engine has failed.")
-        except BaseException as error:
+        except BaseException:
             self._finish(job, (len(prompts) - len(job.ids)) * job.n)
             self.cancel(job)
-            if isinstance(error, ValueError | WrongType):
-                code = "context_length_exceeded" if isinstance(error, TooLong) else None
-                message = (
-                    str(error)
-                    .replace("max_new_tokens", "max_tokens")
-                    .replace("min_new_tokens", "min_tokens")
-                )
-                raise ApiError(400, message, code=code) from None
             raise
         finally:
             self._work.set()
@@ -122,6 +115,13 @@ class AsyncEngine:
                     status = 400 if isinstance(update.error, ConstraintError) else 500
                     raise ApiError(status, str(update.error))
                 yield job.ids.index(update.request_id) * job.n + update.sample, update
+
+    async def _add(self, prompt: Prompt, sampling: Sampling) -> int:
+        add = functools.partial(self.engine.add, prompt, sampling=sampling)
+        with refusing():
+            if sampling.constraint:
+                return await workers.compiling(add)
+            return await workers.by_size(len(prompt), add)
 
     def _run(
         self,

@@ -1,79 +1,81 @@
 """/v1/completions: from a request to prompts, and from the engine's updates to choices."""
 
 import dataclasses
-import itertools
-from collections import Counter
 from typing import Any
 
-from jaxllm.engine.constraints import vocabulary
-from jaxllm.engine.outputs import Completion, Update
+from jaxllm.engine.outputs import Update
 from jaxllm.entrypoints.server.errors import ApiError
+from jaxllm.entrypoints.server.offsets import TokenSpans, continues
 from jaxllm.entrypoints.server.protocol import MAX_CHOICES, CompletionRequest
-from jaxllm.models.params import Params
+from jaxllm.entrypoints.server.served import ServedModel
 from jaxllm.sampling.options import Sampling
 
 
 class Completions:
     prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, body: CompletionRequest, params: Params) -> None:
-        assert params.tokenizer is not None
-        self._body, self._tokenizer, self._vocabulary = body, params.tokenizer, vocabulary(params)
+    def __init__(self, body: CompletionRequest, model: ServedModel) -> None:
+        self.body, self._model = body, model
         given: Any = body.prompt
-        self.prompts = (
-            given
-            if given and isinstance(given, list) and not isinstance(given[0], int)
-            else [given]
-        )
-        if len(self.prompts) * (body.n or 1) > MAX_CHOICES:
+        is_list = given and isinstance(given, list) and not isinstance(given[0], int)
+        self._given = given if is_list else [given]
+        if len(self._given) * (body.n or 1) > MAX_CHOICES:
             raise ApiError(400, f"The prompts times n must be at most {MAX_CHOICES}.", "prompt")
         logs = body.logprobs is not None
         if body.stream and body.echo and logs:
             raise ApiError(400, "A stream cannot have both echo and logprobs.", "echo")
         self.sampling = Sampling(
             **body.options(),
-            max_new_tokens=16 if body.max_tokens is None else max(body.max_tokens, 1),
+            max_new_tokens=max(body.max_tokens, 1),
             logprobs=logs,
             top_logprobs=body.logprobs,
             prompt_logprobs=bool(logs and body.echo),
         )
-        self._offsets = Counter[int]()  # the characters of each choice's tokens so far
-        self._echoed: set[int] = set()
+        self.prompts = [model.encode(own) if isinstance(own, str) else own for own in self._given]
+        self._decode = model.decoder(self.sampling)
+        # For each choice that has begun, the length of its echo and its tokens' places after that.
+        self._begun: dict[int, tuple[int, TokenSpans]] = {}
+
+    def beside_choices(self) -> dict[str, Any]:
+        return {}
 
     def chunk(self, index: int, update: Update) -> dict[str, Any] | None:
-        done, echoed = update.completion, ""
+        body, done, first = self.body, update.completion, index not in self._begun
         reason = done.finish_reason if done else None
-        if self._body.max_tokens == 0:  # the engine generates at least one
+        if body.max_tokens == 0:  # the engine generates at least one
             update = dataclasses.replace(
                 update, text="", token_ids=[], logprobs=[], top_logprobs=[]
             )
             reason = "length"
-        if self._body.echo and index not in self._echoed:
-            self._echoed.add(index)
-            prompt = self.prompts[index // (self._body.n or 1)]
-            echoed = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
-        logprobs = None if self._body.logprobs is None else self._logprobs(index, update, done)
-        choice = {
-            "index": index,
-            "text": echoed + update.text,
-            "logprobs": logprobs,
-            "finish_reason": reason,
-        }
-        return choice if choice["text"] or logprobs or done else None
+        given, prompt = (own[index // (body.n or 1)] for own in (self._given, self.prompts))
+        echoed = ""
+        if first:
+            if body.echo:
+                echoed = given if isinstance(given, str) else self._decode(prompt)
+            spans = TokenSpans(self._decode, self._model.vocabulary, prompt)
+            self._begun[index] = len(echoed), spans
+        logprobs = None if body.logprobs is None else self._logprobs(index, update, given)
+        text = echoed + update.text
+        choice = {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+        if body.return_token_ids:
+            ids = {"prompt_token_ids": prompt if first else None, "token_ids": update.token_ids}
+            return choice | ids
+        return choice if text or logprobs or done else None
 
     def whole(self, index: int, update: Update) -> dict[str, Any]:
         return self.chunk(index, update) or {}
 
-    def _logprobs(self, index: int, update: Update, done: Completion | None) -> dict[str, Any]:
+    def _logprobs(self, index: int, update: Update, given: str | list[int]) -> dict[str, Any]:
         """As in OpenAI's, the token itself is among the likeliest, and the first has no logprob."""
         ids, logprobs = update.token_ids, list[float | None](update.logprobs or ())
         tops = list(update.top_logprobs or [{}] * len(ids))
-        if done and done.prompt_logprobs is not None:
+        echoed, spans = self._begun[index]
+        offsets = [echoed + spans.next(token).start for token in ids]
+        if (done := update.completion) and done.prompt_logprobs is not None:
             ids, logprobs = done.prompt_token_ids + ids, [None, *done.prompt_logprobs, *logprobs]
             tops = [{}, *(done.prompt_top_logprobs or [{}] * len(done.prompt_logprobs)), *tops]
+            offsets = self._offsets_in_echo(given, done.prompt_token_ids) + offsets
         tokens = list(map(self._spelt, ids))
-        sizes = map(self._characters, ids)
-        *offsets, self._offsets[index] = itertools.accumulate(sizes, initial=self._offsets[index])
         likeliest = [
             None
             if logprob is None
@@ -87,14 +89,23 @@ class Completions:
             "text_offset": offsets,
         }
 
-    def _characters(self, token: int) -> int:
-        """How many begin in this token. A special token takes no room in the text."""
-        if self._tokenizer.special_ids([self._spelt(token)]):
-            return 0
-        return sum(byte & 0xC0 != 0x80 for byte in self._vocabulary.decode_bytes([token]))
+    def _offsets_in_echo(self, given: str | list[int], prompt: list[int]) -> list[int]:
+        """A text comes back as it was sent, which need not be what its tokens decode to."""
+        vocabulary = self._model.vocabulary
+        if not isinstance(given, str):
+            spans = TokenSpans(self._decode, vocabulary, prompt=())
+            return [spans.next(token).start for token in prompt]
+        # A token begins where those before it end, since its own start may leave out its spaces.
+        # But it shares its start with a space that the tokenizer has put before it.
+        offsets, reached = [], 0
+        for token, (start, end) in zip(prompt, self._model.tokenizer.spans(given), strict=True):
+            begins = end and not any(map(continues, vocabulary.decode_bytes([token])[:1]))
+            offsets.append(min(start, reached) if begins else reached)
+            reached = max(reached, end)
+        return offsets
 
     def _spelt(self, token: int) -> str:
-        spelt = self._vocabulary.decode_bytes([token])
+        spelt = self._model.vocabulary.decode_bytes([token])
         try:
             return spelt.decode()
         except UnicodeDecodeError:

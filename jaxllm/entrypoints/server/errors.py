@@ -1,9 +1,14 @@
 """Errors in OpenAI's format, and JSON that any text can be written in."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from fastapi import Response
+
+from jaxllm.arguments import WrongType
+from jaxllm.engine.prompts import TooLong
 
 TYPES = {
     401: "authentication_error",
@@ -27,6 +32,17 @@ class ApiError(Exception):
         if self.status == 429:
             response.headers["Retry-After"] = "1"
         return response
+
+
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
+    """Turns the library's errors about its input into 400, with the fields' names in the API."""
+    try:
+        yield
+    except (ValueError, WrongType, RecursionError) as error:
+        code = "context_length_exceeded" if isinstance(error, TooLong) else None
+        message = str(error).replace("max_new_tokens", "max_tokens")
+        raise ApiError(400, message.replace("min_new_tokens", "min_tokens"), code=code) from None
 
 
 def as_json(body: Any, status: int = 200) -> Response:

@@ -1,26 +1,46 @@
-"""The bodies of OpenAI's requests. A field that is not listed here is refused."""
+"""The bodies of requests. A field that is not listed here is refused, unless it is null."""
 
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from jaxllm.entrypoints.server.errors import ApiError
 from jaxllm.sampling.options import CONSTRAINTS
 
 MAX_CHOICES = 128  # of one request: its prompts times n
+MAX_MESSAGES = 4096
 MAX_GRAMMAR_BYTES = 2**16  # of a schema, a regex, a list of choices, a grammar, or the tools
 SAME_NAMES = (
     *("temperature", "min_p", "repetition_penalty", "presence_penalty"),
     *("frequency_penalty", "logit_bias", "n", "stop_token_ids", "ignore_eos"),
-    *("skip_special_tokens", "regex", "choices", "grammar"),
+    *("skip_special_tokens", "regex", "choices", "grammar", "cache_salt"),
 )
 
+
+def without_nulls(fields: Any) -> Any:
+    """A null is an absent field."""
+    if not isinstance(fields, dict):
+        return fields
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 type Stop = Annotated[str, Field(max_length=256)]
+type Items[T] = Annotated[list[T], Field(fail_fast=True)]  # or each item would have its own error
+type Fields[T] = Annotated[dict[str, T], Field(max_length=1024), BeforeValidator(without_nulls)]
 
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        return without_nulls(fields)
+
+
+class Request(Body):
+    model: str | None = None
 
 
 class StreamOptions(Body):
@@ -40,10 +60,9 @@ class ResponseFormat(Body):
     json_schema: JsonSchema | None = None
 
 
-class Generation(Body):
-    """What both routes take."""
+class Generation(Request):
+    """What both routes that generate take."""
 
-    model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: int | None = Field(None, ge=1, le=MAX_CHOICES)
@@ -51,7 +70,7 @@ class Generation(Body):
     top_p: float | None = Field(None, ge=0, le=1)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    logit_bias: Fields[Annotated[float, Field(ge=-100, le=100)]] | None = None
     seed: int | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
     response_format: ResponseFormat | None = None
@@ -65,8 +84,10 @@ class Generation(Body):
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     regex: str | None = None
-    choices: list[str] | None = None
+    choices: Items[str] | None = None
     grammar: str | None = None
+    return_token_ids: bool | None = None
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
 
     def options(self) -> dict[str, Any]:
         """Those of `Sampling`."""
@@ -88,8 +109,8 @@ class Generation(Body):
 
 
 class CompletionRequest(Generation):
-    prompt: str | list[str] | list[int] | list[list[int]]
-    max_tokens: int | None = Field(16, ge=0)
+    prompt: str | Items[str] | Items[int] | Items[Items[int]]
+    max_tokens: int = Field(16, ge=0)
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: bool | None = None
     best_of: Literal[1] | None = None
@@ -108,24 +129,59 @@ class Tool(Body):
     function: Function
 
 
-class ChatRequest(Generation):
-    messages: list[dict[str, Any]] = Field(min_length=1)
+class ToolSubset(Body):
+    mode: Literal["auto", "required"]
+    tools: Items[Tool]
+
+
+class AllowedTools(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
+class Conversation(Request):
+    """What goes to the chat template."""
+
+    messages: Items[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Items[Tool] | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Fields[bool | int | str] | None = None
+
+
+class ChatRequest(Generation, Conversation):
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=20)
-    tools: list[Tool] | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools | None = None
     parallel_tool_calls: bool | None = None
-    reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, bool | int | str] | None = None
     # These change no result.
-    modalities: list[Literal["text"]] | None = None
+    modalities: Items[Literal["text"]] | None = None
     store: bool | None = None
-    metadata: dict[str, str] | None = None
+    metadata: Fields[str] | None = None
     service_tier: str | None = None
+    prediction: Fields[Any] | None = None
     prompt_cache_key: str | None = None
+    prompt_cache_options: Fields[Any] | None = None
+    prompt_cache_retention: str | None = None
     safety_identifier: str | None = None
+
+
+class TokenizeText(Request):
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChat(Conversation):
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    add_special_tokens: bool = False
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Request):
+    tokens: Items[int]
 
 
 def check_size(name: str, value: Any) -> None:

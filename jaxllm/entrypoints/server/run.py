@@ -9,11 +9,13 @@ from typing import Any
 
 import uvicorn
 
+from jaxllm import chat_template
 from jaxllm.engine.constraints import vocabulary
 from jaxllm.engine.engine import Engine
 from jaxllm.entrypoints.server.app import create_app
 from jaxllm.entrypoints.server.async_engine import AsyncEngine
-from jaxllm.entrypoints.server.replies import ToolFormat, tool_format_of
+from jaxllm.entrypoints.server.replies import tool_format_of
+from jaxllm.entrypoints.server.served import ServedModel
 from jaxllm.models.generation_config import GenerationConfig
 from jaxllm.models.params import Params
 
@@ -27,7 +29,7 @@ def run(
     *,
     name: str,
     api_key: str | None,
-    tool_format: ToolFormat | None,
+    tool_format: str | None,
     max_queued: int,
     on_ready: Callable[[], None],
     **options: Any,
@@ -44,6 +46,11 @@ def run(
     defaults["max_new_tokens"] = 2**31 - 1
     params = dataclasses.replace(params, generation_config=GenerationConfig.from_dict(defaults))
     engine = AsyncEngine(Engine(params, mask_timeout=MASK_TIMEOUT, **options), max_queued)
+    model = ServedModel(name, params, engine.engine.max_seq_len, tool_format)
+    chat_template.renderer()  # or the first chat would import it, while other requests wait
+    # A reply's head and body are two writes, and the second must not wait for the first's
+    # acknowledgement. Connections inherit this.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def ready() -> None:
         # Compiling leaves so many objects that a full collection would stall every stream.
@@ -54,7 +61,7 @@ def run(
     def stop() -> None:
         server.should_exit = True
 
-    app = create_app(engine, name, api_key, tool_format, lambda _: engine.running(ready, stop))
+    app = create_app(engine, model, api_key, lambda _: engine.running(ready, stop))
     server = uvicorn.Server(
         uvicorn.Config(
             app,
