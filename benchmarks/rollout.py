@@ -1,6 +1,6 @@
 """Times `rollout` beside `generate`, and measures how far its logprobs lie from those of `score`.
 
-python benchmarks/rollout.py [--shape llama-3.1-8b] [--real MODEL]
+python benchmarks/rollout.py [--shape qwen3-1.7b] [--real MODEL] [VARIANT...]
 """
 
 import argparse
@@ -16,16 +16,25 @@ import numpy as np
 
 import jaxllm
 
-BATCH, PROMPT_LEN, NEW_TOKENS = 64, 896, 256  # a mean context of 1,024
+PROMPTS, SAMPLES, MEAN_TOKENS, MOST_TOKENS = 24, 8, 330, 1536
+PROMPT_LEN = 257  # so that `generate` finds all but the last token of a prompt in its prefix cache
 KEY = jax.random.key(0)
+# The options of both functions, and whether `rollout` is called inside a `jit` without options.
+VARIANTS: dict[str, tuple[dict[str, Any], bool]] = {
+    "direct": ({}, False),
+    "jit": ({}, True),
+    "top-p": ({"top_p": 0.95}, False),
+    "top-p-jit": ({"top_p": 0.95}, True),
+    "refill": ({"max_batch_size": 64}, False),
+    "refill-jit": ({"max_batch_size": 64}, True),
+}
 
 
 def gap(params: jaxllm.Params, out: jaxllm.Rollout) -> str:
-    """Over the first eight rows of a rollout at temperature 1, whose prompts are equally long."""
+    """Over the first eight rows of a rollout at temperature 1."""
     out = jax.tree.map(lambda x: np.asarray(x)[:8], out)
-    start = out.prompt_lengths[0]
-    scores = jaxllm.score(params, out.sequences, start + out.lengths)[:, start - 1 :]
-    errors = np.abs(scores - out.logprobs)[np.arange(NEW_TOKENS) < out.lengths[:, None]]
+    scores = jaxllm.score(params, out.sequences, out.sequence_lengths)
+    errors = np.abs(scores - out.sequence_logprobs)[out.loss_mask]
     if not errors.mean() < 0.25:  # a token drawn from unrelated logits is off by more than 1
         raise ArithmeticError(f"rollout and score differ by {errors.mean():.3g} on average")
     return f"the gap to score is {errors.mean():.4f} on average, {errors.max():.3f} at most"
@@ -33,27 +42,33 @@ def gap(params: jaxllm.Params, out: jaxllm.Rollout) -> str:
 
 def real_gap(source: str) -> str:
     params = jaxllm.load(source, dtype="bfloat16")
-    options: dict[str, Any] = {"max_new_tokens": NEW_TOKENS, "n": 16, "ignore_eos": True}
+    options: dict[str, Any] = {"max_new_tokens": 256, "n": 16, "ignore_eos": True}
     out = jaxllm.rollout(params, np.array([[1]]), np.array([1]), KEY, **options)
     return f"{source}: {gap(params, out)}"
 
 
-def variants(params: jaxllm.Params) -> dict[tuple[str, int, int], Callable[[], Any]]:
-    """By name, temperature and new tokens. An end token makes the loop look out for it."""
-    tokens = np.random.default_rng(0).integers(params.config.vocab_size, size=(BATCH, PROMPT_LEN))
-    lengths = np.full(BATCH, PROMPT_LEN)
-    sizes: dict[str, Any] = {"max_seq_len": 2048, "num_pages": 2048}
-    runs: dict[tuple[str, int, int], Callable[[], Any]] = {}
-    for temperature, count in ((0, 1), (0, NEW_TOKENS), (1, NEW_TOKENS)):
-        asked: dict[str, Any] = {"temperature": temperature, "max_new_tokens": count}
-        rollout = functools.partial(jaxllm.rollout, stop_token_ids=[0], **asked)
-        args = (params, tokens, lengths, KEY)
-        generate = functools.partial(jaxllm.generate, params, tokens.tolist(), **asked | sizes)
-        runs["generate", temperature, count] = generate
-        runs["rollout", temperature, count] = functools.partial(rollout, *args)
-        if not temperature:
-            runs["rollout in a plain jit", 0, count] = functools.partial(jax.jit(rollout), *args)
-    return runs
+def compiled_rollout(
+    params: jaxllm.Params, prompts: np.ndarray, variant: str
+) -> Callable[[], jaxllm.Rollout]:
+    """Enough tokens are end tokens for a random model's samples to have the mean length."""
+    options, own_jit = VARIANTS[variant]
+    ends = range(params.config.vocab_size // MEAN_TOKENS)
+    rollout = functools.partial(
+        jaxllm.rollout, max_new_tokens=MOST_TOKENS, n=SAMPLES, stop_token_ids=ends, **options
+    )
+    arguments = params, prompts, np.full(PROMPTS, PROMPT_LEN), KEY
+    run = functools.partial(jax.jit(rollout) if own_jit else rollout, *arguments)
+    print(f"{variant}: the first call took {seconds(run):.0f} s", flush=True)
+    return run
+
+
+def same_work(
+    params: jaxllm.Params, prompts: np.ndarray, lengths: list[int], variant: str
+) -> Callable[[], Any]:
+    """`generate` is told each sample's length, so that both functions do the same work."""
+    each = [jaxllm.Sampling(max_new_tokens=length) for length in lengths]
+    samples, options = prompts.repeat(SAMPLES, axis=0).tolist(), VARIANTS[variant][0]
+    return lambda: jaxllm.generate(params, samples, sampling=each, temperature=1, **options)
 
 
 def seconds(run: Callable[[], Any]) -> float:
@@ -64,33 +79,35 @@ def seconds(run: Callable[[], Any]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", default="llama-3.1-8b")
+    parser.add_argument("variants", nargs="*", help=", ".join(VARIANTS))
+    parser.add_argument("--shape", default="qwen3-1.7b")
     parser.add_argument("--real", help="a checkpoint, for the gap with trained weights")
     args = parser.parse_args()
-    params = jaxllm.init(jaxllm.Config.named(args.shape), KEY)
+    params, variants = jaxllm.init(jaxllm.Config.named(args.shape), KEY), args.variants or VARIANTS
     print(f"{args.shape} on {jax.devices()[0].device_kind}, JAX {jax.__version__}", flush=True)
-    runs = variants(params)
+    prompts = np.random.default_rng(0).integers(
+        params.config.vocab_size, size=(PROMPTS, PROMPT_LEN)
+    )
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:  # compiles side by side
+        rollouts = list(pool.map(functools.partial(compiled_rollout, params, prompts), variants))
 
-    def warm(name: str) -> None:
-        for key in sorted((key for key in runs if key[0] == name), reverse=True):
-            found = jax.block_until_ready(runs[key]())
-            if key[:2] == ("rollout", 1):
-                print(f"{args.shape}: {gap(params, found)}", flush=True)
-
-    with concurrent.futures.ThreadPoolExecutor() as pool:  # compiles side by side
-        real = pool.submit(real_gap, args.real) if args.real else None
-        list(pool.map(warm, {key[0] for key in runs}))
-    if real:
-        print(real.result())
-
-    rounds = [{key: seconds(run) for key, run in runs.items()} for _ in range(3)]
-    for name, temperature, count in sorted(key for key in runs if key[2] > 1):
-        whole = statistics.median(times[name, temperature, count] for times in rounds)
-        first = statistics.median(times[name, 0, 1] for times in rounds)
-        print(
-            f"{name}, temperature {temperature}: {BATCH * (count - 1) / (whole - first):,.0f} "
-            f"tokens/s while decoding; {whole:.3f} s for the whole call"
+    for variant, rollout in zip(variants, rollouts, strict=True):
+        lengths = (out := rollout()).lengths.tolist()
+        generate = same_work(params, prompts, lengths, variant)
+        generate()
+        ours, theirs = (
+            sum(lengths) / statistics.median(seconds(run) for _ in range(2))
+            for run in (rollout, generate)
         )
+        print(
+            f"{variant}: rollout {ours:,.0f} and generate {theirs:,.0f} tokens/s, a ratio of "
+            f"{ours / theirs:.3f}; {statistics.mean(lengths):.0f} tokens on average, and at most "
+            f"{max(lengths)}",
+            flush=True,
+        )
+    print(f"{args.shape}: {gap(params, out)}")
+    if args.real:
+        print(real_gap(args.real))
 
 
 if __name__ == "__main__":

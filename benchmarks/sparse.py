@@ -72,7 +72,7 @@ def measure(params: jaxllm.Params, sparse: jaxllm.RocketKV | None) -> dict[str, 
     gc.collect()  # the engine before this one must have freed its pool
     engine = jaxllm.Engine(params, sparse=sparse, **OPTIONS)
     page_bytes = (
-        OPTIONS["page_size"] * EngineOptions(sparse=sparse).pool_format(params).bytes_per_slot
+        OPTIONS["page_size"] * EngineOptions(sparse=sparse).cache_specs(params)[0].bytes_per_slot
     )
     step, pages = decode_step(engine, BATCH, LONG)
     found = {

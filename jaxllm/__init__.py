@@ -1,23 +1,23 @@
-"""Llama inference in JAX and Flax, on Pallas GPU kernels."""
+"""LLM inference in JAX and Flax, on Pallas GPU kernels."""
 
 from jaxllm import lora
 from jaxllm.checkpoint.load import load
 from jaxllm.checkpoint.save import save
-from jaxllm.core.drafts import rewind, verify
+from jaxllm.config.blocks import LatentConfig, MoEConfig
+from jaxllm.config.layer_spec import LayerSpec
+from jaxllm.config.model import Config
+from jaxllm.core.decode import decode_step, rewind, verify
 from jaxllm.core.eviction import evict
 from jaxllm.core.forward import forward, score
+from jaxllm.core.prefill import prefill
 from jaxllm.core.rollout import Rollout, rollout
-from jaxllm.core.steps import decode_step, prefill
 from jaxllm.engine.api import generate, stream
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.outputs import Completion, Update
 from jaxllm.kv_cache.cache import KVCache
-from jaxllm.models.block_configs import LatentConfig, MoEConfig
-from jaxllm.models.blocks import Block
-from jaxllm.models.config import Config
+from jaxllm.layers.blocks import Block
 from jaxllm.models.families import register
 from jaxllm.models.families.family import Family
-from jaxllm.models.layer_spec import LayerSpec
 from jaxllm.models.params import Params, init
 from jaxllm.sampling.options import Sampling
 from jaxllm.sparse.baselines import TOVA, KeyNorm, RandomEviction, StreamingLLM

@@ -12,7 +12,7 @@ from jaxllm.checkpoint import peft
 from jaxllm.checkpoint.source import Source
 from jaxllm.models.adapter import Adapter, targetable, without_adapter
 from jaxllm.models.params import Params, check_params
-from jaxllm.models.shards import specs, tensor_parallel
+from jaxllm.models.sharding import specs, tensor_parallel
 from jaxllm.models.weight_layout import flatten, nest
 from jaxllm.quant import leaves
 from pallas_kernels.promotion import standard_promotion

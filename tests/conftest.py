@@ -11,7 +11,8 @@ import jax
 import pytest
 
 import jaxllm
-from jaxllm.engine import precompile, shapes
+from jaxllm import precompile
+from jaxllm.engine import buckets
 from jaxllm.entrypoints.cli import main
 from tests import models
 
@@ -71,9 +72,9 @@ def few_shapes(request, monkeypatch):
     """An engine compiles one step with prompts, and for a small batch one without. It compiles
     each only when it needs it, since many tests end before the steps that might follow."""
     if jax.default_backend() == "cpu" and not request.node.get_closest_marker("all_shapes"):
-        monkeypatch.setattr(shapes, "PROMPT_TOKENS", ())
-        monkeypatch.setattr(shapes, "DECODE_ROWS", (8, 64))
-        monkeypatch.setattr(shapes, "likely_shapes", lambda *args: [])
+        monkeypatch.setattr(buckets, "PROMPT_TOKENS", ())
+        monkeypatch.setattr(buckets, "DECODE_ROWS", (8, 64))
+        monkeypatch.setattr(buckets, "likely_buckets", lambda *args: [])
 
 
 @pytest.fixture(scope="session")

@@ -12,10 +12,11 @@ import pytest
 import tokenizers
 
 import jaxllm
-from jaxllm.engine import precompile, runner
+from jaxllm import precompile
+from jaxllm.engine import programs
 from jaxllm.models.generation_config import GenerationConfig
 from jaxllm.models.weight_layout import nest, weight_shapes
-from jaxllm.tokenizer import Tokenizer
+from jaxllm.text.tokenizer import Tokenizer
 
 REFERENCE = Path(__file__).parent / "reference"
 WRITTEN_BY_TRANSFORMERS = sorted(path.name for path in (REFERENCE / "models").iterdir())
@@ -123,10 +124,12 @@ def swap_weights(engine, steps):
 @contextlib.contextmanager
 def traced_afresh():
     """The engine's step is traced again inside, so that it sees a patch, and nowhere else."""
-    step = runner.step
+    launch = programs.launch
     with (
-        mock.patch.object(runner, "step", functools.wraps(step)(lambda *args: step(*args))),
-        mock.patch.object(runner, "jitted_step", functools.cache(runner.jitted_step.__wrapped__)),
+        mock.patch.object(programs, "launch", functools.wraps(launch)(lambda *args: launch(*args))),
+        mock.patch.object(
+            programs, "jitted_launch", functools.cache(programs.jitted_launch.__wrapped__)
+        ),
         mock.patch.object(precompile, "_started", {}),
     ):
         yield

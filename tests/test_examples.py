@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jaxllm
-from jaxllm.models import families, layer_spec
+from jaxllm.config import layer_spec
+from jaxllm.models import families
 from tests import models
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

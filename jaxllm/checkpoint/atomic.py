@@ -7,10 +7,11 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxllm import arguments, devices, tokenizer
+from jaxllm import arguments, memory
 from jaxllm.checkpoint.folder import ADAPTER, CONFIGS, GENERATION
 from jaxllm.checkpoint.source import Source
 from jaxllm.files import sole_writer
+from jaxllm.text import tokenizer
 
 # What a save writes beside the tokenizer, and so all that overwriting may remove.
 OURS = (
@@ -59,8 +60,8 @@ def staged(folder: Source, overwrite: bool, size: int, adapter: bool = False) ->
         check_target(folder, overwrite, adapter)
         if size > (free := shutil.disk_usage(target.parent).free):
             raise OSError(
-                f"the checkpoint takes {devices.gibibytes(size)}, and the disk of {target.parent} "
-                f"has {devices.gibibytes(free)} free"
+                f"the checkpoint takes {memory.gibibytes(size)}, and the disk of {target.parent} "
+                f"has {memory.gibibytes(free)} free"
             )
         try:
             staging.mkdir()

@@ -10,16 +10,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxllm import devices
-from jaxllm import tokenizer as tokenizer_files
-from jaxllm.checkpoint import fused_experts, hf_config, hf_weights, shards, stacked_experts
+from jaxllm import dtypes
+from jaxllm.checkpoint import fused_experts, hf_config, hf_weights, stacked_experts, tensor_files
 from jaxllm.checkpoint.folder import ADAPTER, CONFIGS, GENERATION, HF_CONFIG, MANIFEST, Folder
 from jaxllm.checkpoint.manifest import Manifest
 from jaxllm.checkpoint.quantized import export, kv_scales, schemes, unpack
 from jaxllm.checkpoint.quantized.rounding import rounded
-from jaxllm.checkpoint.shards import Tensor
+from jaxllm.checkpoint.tensor_files import Tensor
+from jaxllm.config.model import Config
 from jaxllm.models import hf_layout
-from jaxllm.models.config import Config
 from jaxllm.models.generation_config import (
     SPECIAL_IDS,
     GenerationConfig,
@@ -31,7 +30,8 @@ from jaxllm.models.params import KVScales
 from jaxllm.models.weight_layout import weight_shapes
 from jaxllm.quant import leaves, rounding
 from jaxllm.quant.rounding import Quantize
-from jaxllm.tokenizer import Tokenizer
+from jaxllm.text import tokenizer as tokenizer_files
+from jaxllm.text.tokenizer import Tokenizer
 from pallas_kernels.gemm import check_quantized
 
 type Check = Callable[[Config, Quantize | None], object]
@@ -121,7 +121,7 @@ def _read_converted(folder: Folder, values: dict[str, Any], check: Check) -> _Mo
     config = manifest.config
     check(config, manifest.quantize)
     weights = _read_tensors(folder, "weights", manifest.stored_types)
-    shards.check_shapes(weights, weight_shapes(config) | manifest.quantized, folder.label)
+    tensor_files.check_shapes(weights, weight_shapes(config) | manifest.quantized, folder.label)
     check_weights(weights, config, folder.label)
     return config, weights, manifest.round_activations, manifest.kv_scales
 
@@ -130,7 +130,7 @@ def _read_hf(folder: Folder, values: dict[str, Any], check: Check) -> _Model:
     with _blame(folder, HF_CONFIG):
         config, stored_as = hf_config.from_hf(values), schemes.from_hf(values)
     check(config, stored_as.kind if stored_as else None)
-    types, label = shards.QUANTIZED_TYPES if stored_as else shards.TYPES, folder.label
+    types, label = tensor_files.QUANTIZED_TYPES if stored_as else tensor_files.TYPES, folder.label
     tensors = hf_weights.under_usual_names(_read_tensors(folder, "model", types), label)
     if values.get("num_nextn_predict_layers"):
         tensors = hf_weights.without_later_layers(tensors, config)
@@ -148,12 +148,12 @@ def _read_hf(folder: Folder, values: dict[str, Any], check: Check) -> _Model:
 
 
 def _read_tensors(folder: Folder, stem: str, types: Mapping[str, Any]) -> dict[str, Tensor]:
-    if not shards.exist(folder, stem):
+    if not tensor_files.exist(folder, stem):
         raise FileNotFoundError(
             f"{folder.label} has no {stem}.safetensors, nor an index of shards"
             f"{_other_format(folder)}"
         )
-    return shards.read(folder, stem, hf_weights.ignored, types)
+    return tensor_files.read(folder, stem, hf_weights.ignored, types)
 
 
 def check_weights(weights: Mapping[str, Tensor], config: Config, label: str) -> None:
@@ -161,9 +161,9 @@ def check_weights(weights: Mapping[str, Tensor], config: Config, label: str) -> 
     for name, matrix in matrices.items():
         check_quantized(matrix, f"{name} in {label}")
     plain = {name: x for name, x in weights.items() if leaves.matrix_of(name) not in matrices}
-    shards.check_shapes(plain | matrices, weight_shapes(config), label)  # type: ignore[arg-type]
+    tensor_files.check_shapes(plain | matrices, weight_shapes(config), label)  # type: ignore[arg-type]
     for name, weight in plain.items():
-        shards.check_tensor(name, weight, weight.shape, devices.FLOATS, label)
+        tensor_files.check_tensor(name, weight, weight.shape, dtypes.FLOATS, label)
 
 
 def write(
@@ -187,10 +187,10 @@ def write(
                 tensors, modules, *quantization
             )
         _write_json(folder / HF_CONFIG, values | {"torch_dtype": checkpoint.dtype.name})
-        shards.write(folder, "model", tensors, advance)
+        tensor_files.write(folder, "model", tensors, advance)
     else:
         _write_json(folder / MANIFEST, manifest.as_dict())
-        shards.write(folder, "weights", checkpoint.weights, advance)
+        tensor_files.write(folder, "weights", checkpoint.weights, advance)
     _write_json(folder / GENERATION, generation)
     for name, content in checkpoint.tokenizer_files.items():
         (folder / name).parent.mkdir(exist_ok=True)

@@ -8,9 +8,9 @@ import functools
 import re
 from collections.abc import Mapping
 
-from jaxllm import devices
-from jaxllm.checkpoint.shards import Tensor, check_tensor
-from jaxllm.models.config import Config
+from jaxllm import dtypes
+from jaxllm.checkpoint.tensor_files import Tensor, check_tensor
+from jaxllm.config.model import Config
 from jaxllm.models.hf_layout import Part, layout
 
 NAME = re.compile(r"model\.layers\.(\d+)\.(?:mlp|block_sparse_moe)\.(.+)")
@@ -29,7 +29,7 @@ def unfused(tensors: Mapping[str, Tensor], config: Config, label: str) -> dict[s
     def cut(name: str, parts: list[Part], experts: int) -> list[Tensor]:
         rows, inputs = parts[0].shape
         shape, fused = (experts, len(parts) * rows // experts, inputs), tensors[name]
-        if fused.dtype.name not in devices.FLOATS:
+        if fused.dtype.name not in dtypes.FLOATS:
             raise ValueError(
                 f"{name} in {label} is both fused and quantised, which is not supported; save the "
                 "model with save_original_format=True"

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from jaxllm import arguments
 from jaxllm.checkpoint import rope_settings
-from jaxllm.models.config import SIZES, Config
+from jaxllm.config.model import SIZES, Config
 from jaxllm.models.families import FAMILIES
 from jaxllm.models.families.family import FULL, SLIDING, Family, Values
 

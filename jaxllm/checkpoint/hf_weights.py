@@ -9,8 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxllm.checkpoint.shards import Tensor, check_shapes
-from jaxllm.models.config import Config
+from jaxllm.checkpoint.tensor_files import Tensor, check_shapes
+from jaxllm.config.model import Config
 from jaxllm.models.hf_layout import EMBEDDING, HEAD, Part, layout, outputs_of, shapes
 from jaxllm.models.weight_layout import weight_shapes
 from jaxllm.quant import leaves

@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
-from jaxllm import devices
+from jaxllm import dtypes
 from jaxllm import progress as bars
 from jaxllm.checkpoint import formats, peft
 from jaxllm.checkpoint.source import Source, open_folder
@@ -46,7 +46,7 @@ def load(
     check = check_that_it_fits(dtype, mesh, quantize)
     checkpoint = formats.read(open_folder(source, revision, subfolder, progress), check)
     checkpoint = checkpoint.quantized(quantize)
-    checkpoint = checkpoint.astype(devices.weight_type(dtype, checkpoint.dtype))
+    checkpoint = checkpoint.astype(dtypes.weight_type(dtype, checkpoint.dtype))
     config, generation = checkpoint.config, checkpoint.generation_config
     if names := generation.not_applied(config.context_length):
         warnings.warn(
@@ -84,7 +84,7 @@ def check_that_it_fits(
     dtype: DTypeLike | None, mesh: Mesh | None, quantize: Quantize | None
 ) -> formats.Check:
     """The `check` for `formats.read`, which refuses a model that is too large for the devices."""
-    sized_as, quantize = devices.weight_type(dtype), rounding.checked(quantize)
+    sized_as, quantize = dtypes.weight_type(dtype), rounding.checked(quantize)
     return lambda config, stored: checked_parallel(config, sized_as, mesh, stored or quantize)
 
 

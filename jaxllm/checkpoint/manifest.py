@@ -11,11 +11,11 @@ from typing import Any, Self
 from flax.core import unfreeze
 
 from jaxllm import arguments
-from jaxllm.checkpoint import shards
-from jaxllm.checkpoint.shards import Tensor
-from jaxllm.models.block_configs import LatentConfig, MoEConfig
-from jaxllm.models.config import Config
-from jaxllm.models.layer_spec import LayerSpec
+from jaxllm.checkpoint import tensor_files
+from jaxllm.checkpoint.tensor_files import Tensor
+from jaxllm.config.blocks import LatentConfig, MoEConfig
+from jaxllm.config.layer_spec import LayerSpec
+from jaxllm.config.model import Config
 from jaxllm.models.params import KVScales
 from jaxllm.models.weight_layout import weight_shapes
 from jaxllm.quant import leaves, rounding
@@ -96,8 +96,8 @@ class Manifest:
     def stored_types(self) -> Mapping[str, Any]:
         """Version 2 stores fp8 as bytes."""
         if self.version >= 3:
-            return shards.QUANTIZED_TYPES
-        return shards.TYPES | {"U8": FP8} if self.quantize else shards.TYPES
+            return tensor_files.QUANTIZED_TYPES
+        return tensor_files.TYPES | {"U8": FP8} if self.quantize else tensor_files.TYPES
 
 
 def _as_json(config: Config) -> dict[str, Any]:

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm import arguments
-from jaxllm.checkpoint import atomic, hf_weights, shards
+from jaxllm.checkpoint import atomic, hf_weights, tensor_files
 from jaxllm.checkpoint.folder import ADAPTER
 from jaxllm.checkpoint.source import Source, open_folder
+from jaxllm.config.model import Config
 from jaxllm.models.adapter import Adapter, check_fits
-from jaxllm.models.config import Config
 
 STEM, PREFIX = "adapter_model", "base_model.model."
 TENSOR = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
@@ -44,14 +44,14 @@ VARIANTS = {  # only to word the refusal
 
 def read(config: Config, source: Source, revision: str | None, subfolder: str | None) -> Adapter:
     folder = open_folder(source, revision, subfolder, None)
-    if not folder.has(ADAPTER) or not shards.exist(folder, STEM):
+    if not folder.has(ADAPTER) or not tensor_files.exist(folder, STEM):
         raise FileNotFoundError(
             f"{folder.label} is no adapter: that needs {ADAPTER} and {STEM}.safetensors. jaxllm "
             "never opens a pickle, so save one of those again with PEFT"
         )
     settings = folder.json(ADAPTER)
     _check_settings(settings, folder.label)
-    stored = shards.read(folder, STEM, hf_weights.ignored)
+    stored = tensor_files.read(folder, STEM, hf_weights.ignored)
     tensors = {name.removeprefix(PREFIX): tensor for name, tensor in stored.items()}
     weights: dict[str, dict[str, Any]] = {}
     for name, tensor in hf_weights.under_usual_names(tensors, folder.label).items():
@@ -87,14 +87,14 @@ def write(adapter: Adapter, folder: Source, overwrite: bool) -> None:
         settings[name] = usual = Counter(values.values()).most_common(1)[0][0]
         settings[pattern] = {module: value for module, value in values.items() if value != usual}
     tensors = {
-        f"{PREFIX}{module}.lora_{letter.upper()}.weight": shards.Tensor.of(np.asarray(matrix))
+        f"{PREFIX}{module}.lora_{letter.upper()}.weight": tensor_files.Tensor.of(np.asarray(matrix))
         for module, pair in adapter.weights.items()
         for letter, matrix in pair.items()
     }
     size = sum(tensor.nbytes for tensor in tensors.values())
     with atomic.staged(folder, overwrite, size, adapter=True) as staging:
         (staging / ADAPTER).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
-        shards.write(staging, STEM, tensors, lambda _: None, shard_bytes=2**62)
+        tensor_files.write(staging, STEM, tensors, lambda _: None, shard_bytes=2**62)
 
 
 def _check_settings(settings: Mapping[str, Any], label: str) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Set
 from typing import Any
 
-from jaxllm.models import rope_scaling
+from jaxllm.config import rope_scaling
 from jaxllm.models.families import BUILT_IN
 from jaxllm.models.families.family import FULL, SLIDING, Family, Values, read_rope
 

@@ -7,17 +7,17 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jaxllm import arguments, devices
+from jaxllm import arguments, devices, dtypes
 from jaxllm import progress as bars
-from jaxllm.checkpoint import atomic, formats, shards
+from jaxllm.checkpoint import atomic, formats, tensor_files
 from jaxllm.checkpoint.formats import Checkpoint
 from jaxllm.checkpoint.source import Source, open_folder
 from jaxllm.models.params import Params, check_params
-from jaxllm.models.shards import tensor_parallel
+from jaxllm.models.sharding import tensor_parallel
 from jaxllm.models.weight_layout import flatten
 from jaxllm.quant import rounding
 from jaxllm.quant.rounding import Quantize
-from jaxllm.quant.shards import without_repeats
+from jaxllm.quant.slicing import without_repeats
 
 Format = Literal["jaxllm", "hf"]
 FORMATS = ("jaxllm", "hf")
@@ -50,7 +50,7 @@ def save(
         )
     num_shards = tensor_parallel(params).num_shards
     weights = {
-        name: shards.Tensor(x.shape, x.dtype, functools.partial(_to_host, x))
+        name: tensor_files.Tensor(x.shape, x.dtype, functools.partial(_to_host, x))
         for name, x in without_repeats(flatten(params.weights), num_shards).items()
     }
     formats.check_weights(weights, params.config, "params")
@@ -81,7 +81,7 @@ def convert(
 ) -> None:
     """Like `save(load(source))`, but the weights keep their types and never all sit in memory."""
     arguments.choice("format", format, FORMATS)
-    cast = None if dtype is None else devices.float_type(dtype)
+    cast = None if dtype is None else dtypes.float_type(dtype)
     rounding.checked(quantize)
     atomic.check_target(folder, overwrite)
     checkpoint = formats.read(open_folder(source, revision, subfolder, progress))

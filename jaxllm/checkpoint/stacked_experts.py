@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from jaxllm import devices
-from jaxllm.checkpoint.shards import Tensor, check_tensor
-from jaxllm.models.config import Config
+from jaxllm import dtypes
+from jaxllm.checkpoint.tensor_files import Tensor, check_tensor
+from jaxllm.config.model import Config
 from jaxllm.models.hf_layout import Part, layout
 from jaxllm.quant import leaves
 from pallas_kernels.gemm import CODES_PER_WORD, PACKED
@@ -25,11 +25,11 @@ def unstacked(tensors: Mapping[str, Tensor], config: Config, label: str) -> dict
             tensors |= _from_mxfp4(tensors, part, name, shape, label)
         elif _is_transposed(part):
             stored = check_tensor(
-                name, tensors.pop(name, None), (shape[0], *shape[:0:-1]), devices.FLOATS, label
+                name, tensors.pop(name, None), (shape[0], *shape[:0:-1]), dtypes.FLOATS, label
             )
             tensors[part.name] = _reshaped(stored.map(lambda x: x.mT, shape), part.shape)
         else:
-            stored = check_tensor(name, tensors.pop(name, None), shape, devices.FLOATS, label)
+            stored = check_tensor(name, tensors.pop(name, None), shape, dtypes.FLOATS, label)
             tensors[part.name] = _reshaped(stored, part.shape)
     return tensors
 

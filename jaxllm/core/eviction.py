@@ -1,28 +1,14 @@
-"""Eviction from the core's cache, whose rows each own a fixed range of pages."""
+"""Eviction from a `KVCache`, whose rows each own a fixed range of pages."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
 
+from jaxllm.core.checks import check_cache
 from jaxllm.kv_cache import eviction
-from jaxllm.kv_cache.cache import (
-    KVCache,
-    check_cache,
-    evicts_again,
-    execution_of,
-    groups_of,
-    max_slots,
-    tables_of,
-    usual_slots,
-    with_tables,
-)
-from jaxllm.kv_cache.groups import GroupTable, map_groups
-from jaxllm.kv_cache.pools import Pools
-from jaxllm.kv_cache.sharding import over_heads
-from jaxllm.models.execution import CacheGroup
+from jaxllm.kv_cache.batch import GroupTable
+from jaxllm.kv_cache.cache import KVCache, decode_slots, max_slots, own_table, with_copied_pages
 from pallas_kernels.promotion import standard_promotion
 
 
@@ -43,75 +29,38 @@ def evict(cache: KVCache) -> KVCache:
 
 @jax.jit
 def _evict(cache: KVCache) -> KVCache:
-    policy, batch = cache.sparse, cache.batch_size
-    assert policy is not None
-    new = dataclasses.replace(cache, _evicted=True)
-
-    def of_group(group: CacheGroup, layers: tuple[Pools, ...], slots: int) -> Any:
-        if group.windowed:
-            return tables_of(cache)[-1], layers
-        budget, table = group.budget, _own_pages(cache, slots)
-        assert budget is not None
-        prompts = eviction.Sequences(*tables_of(cache)[0], cache.kv_lens, jnp.arange(batch), table)
-
-        @jax.jit  # one trace for all layers
-        def moved(layer: Int[Array, ""], pools: Pools) -> Pools:
-            how = policy, execution_of(cache), budget
-            pools = eviction.evict_layer(*how, pools, layer, prompts, new_pages=table.size)
-            return pools if policy.evict_every else dataclasses.replace(pools, query_buffers=None)
-
-        kv_lens = jnp.minimum(cache.kv_lens, budget)
-        return GroupTable(table, kv_lens), tuple(map(moved, group.layers, layers))
-
-    slots = usual_slots(new) if policy.evict_every else max_slots(new)
-    tables, pools = map_groups(of_group, groups_of(new), cache.pools, slots)
-    return with_tables(new, tables, pools=pools)
+    tables, moves, rows = [], list[eviction.Moves | None](), jnp.arange(cache.batch_size)
+    for group, table in zip(cache.spec.groups, cache.tables, strict=True):
+        new = own_table(cache.spec, group, len(rows), group.pages(decode_slots(cache, group)))
+        moves.append(eviction.Moves(*table, table.kv_lens, rows, new) if group.budget else None)
+        tables.append(GroupTable(new, table.kv_lens.clip(max=group.budget)))
+    pools = eviction.evict_prompts(cache, moves, new_pools=True).pools
+    if not cache.spec.evict_every:
+        pools = tuple(dataclasses.replace(layer, query_buffers=None) for layer in pools)
+    return cache.with_tables(tables, pools=pools, _evicted=True)
 
 
 def evict_when_full(cache: KVCache) -> KVCache:
     """Does what `evict_every` asks, if the policy has it. No shape changes."""
-    if cache.sparse is None or not evicts_again(cache):
+    if not cache.evicts_again:
         return cache
-    tables, rows = tables_of(cache), jnp.arange(cache.batch_size)
-    num_tokens = cache.positions - cache._skipped
-    kv_lens, pools = eviction.evict_when_full(
-        cache.sparse, execution_of(cache), cache.pools, tables, num_tokens, rows
-    )
-    cut = [table._replace(kv_lens=lens) for table, lens in zip(tables, kv_lens, strict=True)]
-    return with_tables(cache, cut, pools=pools)
+    cache, lost = eviction.evict_when_full(cache, cache.sequences())
+    pairs = zip(cache.tables, lost, strict=True)
+    return cache.with_tables([table._replace(kv_lens=table.kv_lens - n) for table, n in pairs])
 
 
 @jax.jit(static_argnames="more")
-def before_a_turn(cache: KVCache, more: int) -> KVCache:
+def grow(cache: KVCache, more: int) -> KVCache:
     """Under `evict_every` a row has little room beyond its budget, so a later turn adds some."""
     return _resized(cache, [slots + more for slots in max_slots(cache)])
 
 
 @jax.jit
-def after_a_turn(cache: KVCache) -> KVCache:
-    """Evicts, and gives the cache the shapes that it had before the turn."""
-    return _resized(evict_when_full(cache), usual_slots(cache))
-
-
-def _own_pages(cache: KVCache, slots: int) -> Int[Array, "batch width"]:
-    width = -(-slots // cache.pools[0].page_size)
-    pages = jnp.arange(cache.batch_size * width, dtype=jnp.int32)
-    return cache._parallel.place(pages.reshape(cache.batch_size, width))
+def evict_and_shrink(cache: KVCache) -> KVCache:
+    """Gives the cache the shapes that it had before it grew."""
+    return _resized(evict_when_full(cache), [decode_slots(cache, g) for g in cache.spec.groups])
 
 
 def _resized(cache: KVCache, slots: list[int]) -> KVCache:
-    def of_group(group: CacheGroup, layers: tuple[Pools, ...], item: tuple[GroupTable, int]) -> Any:
-        if group.windowed:
-            return item[0], layers
-        old, new = item[0], _own_pages(cache, item[1])
-        # Pages beyond the old ones start as copies of the last, and hold no slot that is in use.
-        sources = old.page_table.take(jnp.arange(new.shape[1]), axis=1, mode="clip").ravel()
-
-        def copy(layers: tuple[Pools, ...], sources: Array) -> Any:
-            return None, tuple(layer.map_pages(lambda pool: pool[sources]) for layer in layers)
-
-        return old._replace(page_table=new), over_heads(cache._parallel, copy, layers, sources)[1]
-
-    each = list(zip(tables_of(cache), slots, strict=True))
-    tables, pools = map_groups(of_group, groups_of(cache), cache.pools, each)
-    return with_tables(cache, tables, pools=pools)
+    widths = [g.budget and g.pages(n) for g, n in zip(cache.spec.groups, slots, strict=True)]
+    return with_copied_pages(cache, jnp.arange(cache.batch_size), widths)

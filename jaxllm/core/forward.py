@@ -1,7 +1,7 @@
 """The model without a cache. It is differentiable, unless `score` is given a sparse policy."""
 
 import itertools
-from typing import Any, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack, get_args, overload
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +9,14 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
 
-from jaxllm import arguments, devices, inputs
+from jaxllm import arguments, dtypes, inputs
 from jaxllm.core.sparse_score import sparse_score
 from jaxllm.inputs import check_tokens, concrete, integers
-from jaxllm.models import uncached_attention
-from jaxllm.models.execution import ExecutionConfig
-from jaxllm.models.lm_head import LMHead
+from jaxllm.layers import uncached_attention
+from jaxllm.layers.execution import ExecutionConfig
+from jaxllm.layers.lm_head import LMHead
 from jaxllm.models.params import Params, cast, check_params
-from jaxllm.models.shards import over_rows, run_model, tensor_parallel
+from jaxllm.models.sharding import over_rows, run_model, tensor_parallel
 from jaxllm.sampling.metadata import as_setting
 from jaxllm.sparse.policy import Policy, check_policy
 from pallas_kernels.backends import Backend
@@ -27,6 +27,39 @@ type Hidden = tuple[Float[Array, "batch length hidden"], ...]
 type Tokens = Int[Array | np.ndarray, "batch length"]
 
 
+class _Options(TypedDict, total=False):
+    remat: bool
+    dtype: DTypeLike | None
+    backend: Any
+
+
+class _ForwardOptions(_Options, total=False):
+    positions: Any
+    inputs_embeds: Any
+
+
+class _ScoreOptions(_Options, total=False):
+    temperature: Any
+    prompt_lengths: Any
+    sparse: Policy | None
+
+
+@overload
+def forward(
+    params: Params,
+    tokens: Any = None,
+    *,
+    return_hidden: Literal[False] = False,
+    **options: Unpack[_ForwardOptions],
+) -> Logits: ...
+@overload
+def forward(
+    params: Params,
+    tokens: Any = None,
+    *,
+    return_hidden: Literal[True],
+    **options: Unpack[_ForwardOptions],
+) -> tuple[Logits, Hidden]: ...
 @standard_promotion()
 def forward(
     params: Params,
@@ -38,7 +71,7 @@ def forward(
     remat: bool = False,
     dtype: DTypeLike | None = None,
     backend: uncached_attention.UncachedBackend = "auto",
-) -> Any:
+) -> Logits | tuple[Logits, Hidden]:
     """The float32 logits `[batch, length, vocab]` after each token. Pad rows on the right.
 
     Args:
@@ -51,7 +84,7 @@ def forward(
         dtype: The type to compute in, if not the weights'. Gradients have the weights' type.
         backend: `"cudnn"` for fused attention, `"xla"`, or `"auto"` for the first that can run.
     """
-    how = _checked(params, remat, dtype, backend)
+    settings = _checked(params, remat, dtype, backend)
     if inputs_embeds is None:
         tokens = integers("tokens", tokens, batch=None, length=None)
         check_tokens(tokens, params.config.vocab_size)
@@ -59,10 +92,30 @@ def forward(
         tokens = inputs.embeddings(tokens, inputs_embeds, params.config.hidden_size)
     positions = inputs.positions_of(tokens, positions)
     return _forward(
-        params, (tokens, positions), how, arguments.flag("return_hidden", return_hidden)
+        params, (tokens, positions), settings, arguments.flag("return_hidden", return_hidden)
     )
 
 
+@overload
+def score(
+    params: Params,
+    tokens: Any,
+    lengths: Any,
+    *,
+    return_entropy: Literal[False] = False,
+    return_greedy: Literal[False] = False,
+    **options: Unpack[_ScoreOptions],
+) -> Float32[Array, "batch length-1"]: ...
+@overload
+def score(
+    params: Params,
+    tokens: Any,
+    lengths: Any,
+    *,
+    return_entropy: bool = ...,
+    return_greedy: bool = ...,
+    **options: Unpack[_ScoreOptions],
+) -> tuple[Array, ...]: ...
 @standard_promotion()
 def score(
     params: Params,
@@ -77,7 +130,7 @@ def score(
     backend: uncached_attention.UncachedBackend | Backend = "auto",
     return_entropy: bool = False,
     return_greedy: bool = False,
-) -> Any:
+) -> Float32[Array, "batch length-1"] | tuple[Array, ...]:
     """Entry `[b, t]` is the logprob of `tokens[b, t + 1]`, and 0 where that is past `lengths[b]`.
 
     It never holds all the logits. The options that it shares with `forward` mean the same.
@@ -112,7 +165,7 @@ def score(
             raise ValueError("this policy evicts only from a prompt, so score needs prompt_lengths")
         if arguments.flag("remat", remat):
             raise ValueError("remat is for gradients, and score has none under a sparse policy")
-        dtype = None if dtype is None else devices.float_type(dtype)
+        dtype = None if dtype is None else dtypes.float_type(dtype)
         arguments.choice("backend", backend, get_args(Backend))
         found = sparse_score(params, rows, divisor, policy, dtype, backend)
     else:
@@ -120,19 +173,19 @@ def score(
     return (found[0], *itertools.compress(found[1:], also)) if any(also) else found[0]
 
 
-class _How(NamedTuple):
+class _Settings(NamedTuple):
     remat: bool
     dtype: np.dtype | None
     fused: bool
 
 
-def _checked(params: Params, remat: bool, dtype: DTypeLike | None, backend: str) -> _How:
+def _checked(params: Params, remat: bool, dtype: DTypeLike | None, backend: str) -> _Settings:
     check_params(params)
-    dtype = None if dtype is None else devices.float_type(dtype)
+    dtype = None if dtype is None else dtypes.float_type(dtype)
     fused = uncached_attention.can_fuse(
         backend, params.config, params.dtype if dtype is None else dtype
     )
-    return _How(arguments.flag("remat", remat), dtype, fused)
+    return _Settings(arguments.flag("remat", remat), dtype, fused)
 
 
 def _run(
@@ -140,32 +193,32 @@ def _run(
     tokens: Tokens,
     positions: Int[Array, "*#batch length"],
     prompt_lens: Int[Array, "*#batch 1"],
-    how: _How,
+    settings: _Settings,
 ) -> LMHead:
-    attend = uncached_attention.UncachedAttention(how.fused)
+    attend = uncached_attention.UncachedAttention(settings.fused)
     inputs = tokens, positions, prompt_lens, attend, [None] * params.config.num_hidden_layers
-    execution = ExecutionConfig("xla", tensor_parallel(params), how.remat)
-    return run_model(cast(params, how.dtype), execution, *inputs)[0]
+    execution = ExecutionConfig("xla", tensor_parallel(params), settings.remat)
+    return run_model(cast(params, settings.dtype), execution, *inputs)[0]
 
 
-@jax.jit(static_argnames=("how", "return_hidden"))
-def _forward(params: Params, rows: Any, how: _How, return_hidden: bool) -> Any:
+@jax.jit(static_argnames=("settings", "return_hidden"))
+def _forward(params: Params, rows: Any, settings: _Settings, return_hidden: bool) -> Any:
     def run(params: Params, rows: Any) -> Logits | tuple[Logits, Hidden]:
         tokens, positions = rows
         if positions is None:
             positions = jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
-        out = _run(params, tokens, positions, positions.max(axis=1, keepdims=True) + 1, how)
+        out = _run(params, tokens, positions, positions.max(axis=1, keepdims=True) + 1, settings)
         return (out.logits(), out.hidden) if return_hidden else out.logits()
 
     return over_rows(run, params, rows)
 
 
-@jax.jit(static_argnames=("how", "entropy", "greedy"))
+@jax.jit(static_argnames=("settings", "entropy", "greedy"))
 def _score(
     params: Params,
     rows: Any,
     temperature: Float32[Array, ""],
-    how: _How,
+    settings: _Settings,
     entropy: bool,
     greedy: bool,
 ) -> tuple[Array | None, ...]:
@@ -178,7 +231,7 @@ def _score(
             prompt_lengths = lengths
         else:
             scored &= positions >= prompt_lengths[:, None]
-        out = _run(params, tokens, positions, prompt_lengths[:, None], how)
+        out = _run(params, tokens, positions, prompt_lengths[:, None], settings)
         temperature = jnp.where(temperature == 0, 1, temperature)
         following = jnp.roll(tokens, -1, axis=1)
         logprobs, spread, top = out.scores(following, temperature, entropy, top=int(greedy))

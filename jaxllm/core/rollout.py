@@ -12,20 +12,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Float32, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Float32, Int, PRNGKeyArray, UInt32
 from numpy.typing import ArrayLike
 
-from jaxllm import arguments, devices, inputs
+from jaxllm import arguments, devices, dtypes, inputs
 from jaxllm.core.forward import score
-from jaxllm.core.rollout_loop import Plan, generate, joined
-from jaxllm.kv_cache.cache import PAGE_SIZE
-from jaxllm.kv_cache.format import checked_scales
-from jaxllm.models.params import Params, check_params
-from jaxllm.models.shards import over_rows
+from jaxllm.core.rollout_loop import Plan, Prompts, Settings, generate
+from jaxllm.core.state import Model
+from jaxllm.core.wants import Wants
+from jaxllm.kv_cache.groups import PAGE_SIZE
+from jaxllm.kv_cache.spec import checked_scales
+from jaxllm.models.params import Params, cast, check_params, map_params
+from jaxllm.models.sharding import over_rows
 from jaxllm.sampling.adjustments import checked_processor
+from jaxllm.sampling.checks import by_token
 from jaxllm.sampling.metadata import FILTERS, as_setting
-from jaxllm.sampling.options import by_token, check_option
+from jaxllm.sampling.options import NEUTRAL, check_option
 from jaxllm.sparse.policy import Policy, check_policy
+from jaxllm.speculative.drafter import Drafter, check_drafter
 from pallas_kernels.backends import Backend, default_device
 from pallas_kernels.promotion import standard_promotion
 
@@ -41,6 +45,8 @@ class Rollout:
         lengths: How many there are.
         logprobs: Theirs, after the penalties and the temperature (1 when greedy).
         stopped: Whether an end token or a stop sequence came.
+        failed: Whether the sample ended because its logits were not finite. The entry of
+            `logprobs` after its last token is then NaN.
         sequences: The prompt and then `tokens`, as `score` takes them.
         prompt_lengths: Where `tokens` start in `sequences`.
         stop_sequence: The index of the stop sequence that ended the row, or -1.
@@ -54,14 +60,15 @@ class Rollout:
     lengths: Int[Array, " rows"]
     logprobs: Float32[Array, "rows new"]
     stopped: Bool[Array, " rows"]
+    failed: Bool[Array, " rows"]
     sequences: Int[Array, "rows length+new"]
     prompt_lengths: Int[Array, " rows"]
-    stop_sequence: Int[Array, " rows"] | None = None
-    loss_mask: Bool[Array, "rows length+new-1"] | None = None
-    sequence_logprobs: Float32[Array, "rows length+new-1"] | None = None
-    hidden: tuple[Float[Array, "rows new hidden"], ...] = ()
-    top_tokens: Int[Array, "rows new k"] | None = None
-    top_logprobs: Float32[Array, "rows new k"] | None = None
+    stop_sequence: Int[Array, " rows"]
+    loss_mask: Bool[Array, "rows length+new-1"]
+    sequence_logprobs: Float32[Array, "rows length+new-1"]
+    hidden: tuple[Float[Array, "rows new hidden"], ...]
+    top_tokens: Int[Array, "rows new k"] | None
+    top_logprobs: Float32[Array, "rows new k"] | None
     prompt_logprobs: Float32[Array, "rows length-1"] | None = None
 
     @property
@@ -72,100 +79,106 @@ class Rollout:
 @standard_promotion()
 def rollout(
     params: Params,
-    tokens: Int[Array | np.ndarray, "batch length"],
-    lengths: Int[Array | np.ndarray, " batch"],
+    tokens: Int[Array | np.ndarray, "batch length"] | None,
+    lengths: Int[Array | np.ndarray, " batch"] | None,
     key: PRNGKeyArray,
     *,
     max_new_tokens: int,
     temperature: Number = 1.0,
     n: int = 1,
-    top_k: int | Int[Array, ""] | None = None,
-    top_p: Number | None = None,
-    min_p: Number | None = None,
-    repetition_penalty: Number | None = None,
-    presence_penalty: Number | None = None,
-    frequency_penalty: Number | None = None,
-    min_new_tokens: int | Int[Array, ""] | None = None,
     logit_bias: Mapping[int, Number] | None = None,
     logits_processor: Callable[..., Array] | None = None,
     top_logprobs: int = 0,
     prompt_logprobs: bool = False,
     hidden_layers: Sequence[int] = (),
     after: Rollout | None = None,
+    resume: bool = False,
     stop_sequences: Sequence[Sequence[int]] = (),
     stop_token_ids: Sequence[int] | None = None,
     ignore_eos: bool = False,
     sparse: Policy | None = None,
+    draft: Drafter | None = None,
+    max_batch_size: int | None = None,
     dtype: DTypeLike | None = None,
     kv_cache_dtype: DTypeLike | None = None,
     kv_scales: ArrayLike | None = None,
     page_size: int = PAGE_SIZE,
     backend: Backend = "auto",
+    **options: Number | None,
 ) -> Rollout:
     """Draws `n` continuations of each prompt `tokens[b, :lengths[b]]`. No gradient flows into it.
 
     The options mean what they do in `generate`, but only the end tokens come from the
-    checkpoint's generation config. The numeric sampling options may be traced.
+    checkpoint's generation config. `options` are the other numbers that the sampler reads, such as
+    `top_p`. They may be traced, and so may the temperature.
 
     Args:
         after: An earlier rollout, to whose rows `tokens` are appended, such as a tool's answers.
             A row of length 0 is finished, and generates nothing.
+        resume: Such a row goes on instead, if `max_new_tokens` had cut it short. That is implied
+            if `tokens` and `lengths` are None.
+        max_batch_size: The most samples that run at a time. A finished row is given to the next.
         stop_sequences: Lists of token ids that end a row, and stay in it.
         dtype: The type to compute in, if not the weights': `"bfloat16"` for float32 master weights.
     """
     check_params(params)
+    arguments.known("option", options, NEUTRAL)
     if not isinstance(after, Rollout | None):
         raise arguments.WrongType(f"after must be a Rollout, not {arguments.brief(after)}")
+    if arguments.flag("resume", resume) and after is None:
+        raise ValueError("resume needs after=, the rollout to go on with")
     vocab, batch = params.config.vocab_size, None if after is None else len(after.sequences)
-    tokens, lengths = inputs.padded_rows(tokens, lengths, vocab, batch, shortest=int(after is None))
+    if batch and tokens is None and lengths is None:
+        tokens, lengths, resume = np.zeros((batch, 0), np.int32), np.zeros(batch, np.int32), True
+    else:
+        tokens, lengths = inputs.padded_rows(tokens, lengths, vocab, batch, shortest=int(not batch))
     ends = inputs.token_ids("stop_token_ids", stop_token_ids, vocab)
     stops = tuple(inputs.token_ids("a stop sequence", stop, vocab) for stop in stop_sequences)
     if not all(stops):
         raise ValueError("a stop sequence needs at least one token")
     if not arguments.flag("ignore_eos", ignore_eos):
         ends += params.generation_config.eos_token_ids
-    dtype = None if dtype is None else devices.float_type(dtype)
+    dtype = None if dtype is None else dtypes.float_type(dtype)
     stored = params.dtype if dtype is None else dtype
     if kv_cache_dtype is not None:
-        stored = devices.cache_type("kv_cache_dtype", kv_cache_dtype)
-    optional = {
-        "top_k": top_k,
-        "top_p": top_p,
-        "min_p": min_p,
-        "repetition_penalty": repetition_penalty,
-        "presence_penalty": presence_penalty,
-        "frequency_penalty": frequency_penalty,
-        "min_new_tokens": min_new_tokens,
-    }
-    given = {"temperature": temperature} | {n: v for n, v in optional.items() if v is not None}
-    settings: dict[str, Any] = {name: as_setting(name, value) for name, value in given.items()}
-    if logit_bias is not None:
-        settings["logit_bias"] = _biases(logit_bias, vocab)
-    adjusts = not settings.keys() <= {"temperature", *FILTERS}
-    settings["logits_processor"] = checked_processor(logits_processor)
-    at_zero = isinstance(temperature, numbers.Real) and temperature == 0
+        stored = dtypes.cache_type("kv_cache_dtype", kv_cache_dtype)
+    given = {name: value for name, value in options.items() if value is not None}
+    settings = {name: as_setting(name, value) for name, value in given.items()}
+    # Whether it is greedy is known before tracing, so that the rest of the sampler is left out.
+    greedy = isinstance(temperature, numbers.Real) and temperature == 0
+    if greedy:
+        settings = {name: value for name, value in settings.items() if name not in FILTERS}
+    else:
+        settings["temperature"] = as_setting("temperature", temperature)
+    policy = check_policy(sparse, params.config)
+    tree = check_drafter(draft, policy)
+    if max_batch_size is not None:
+        max_batch_size = arguments.integer("max_batch_size", max_batch_size)
     plan = Plan(
         max_new_tokens=arguments.integer("max_new_tokens", max_new_tokens),
+        wants=Wants(
+            top_logprobs=check_option("top_logprobs", top_logprobs),
+            hidden_layers=inputs.hidden_layers(hidden_layers, params.config.num_hidden_layers),
+            stop_sequences=stops,
+            samples=not greedy,
+        ),
         n=arguments.integer("n", n),
-        greedy=at_zero and not adjusts and logits_processor is None,
-        adjusts=adjusts,
+        max_batch_size=max_batch_size,
         end_tokens=ends,
-        stop_sequences=stops,
-        top_logprobs=check_option("top_logprobs", top_logprobs),
-        hidden_layers=inputs.hidden_layers(hidden_layers, params.config.num_hidden_layers),
-        dtype=dtype,
-        kv_cache_dtype=stored,
+        kv_cache_dtype=None if kv_cache_dtype is None else stored,
         kv_scales=checked_scales(params, kv_scales, stored),
         page_size=arguments.integer("page_size", page_size),
-        sparse=check_policy(sparse, params.config),
+        sparse=policy,
         backend=arguments.choice("backend", backend, get_args(Backend)),
     )
+    model = Model(params, draft and draft.for_target(params), checked_processor(logits_processor))
+    rows = min(len(tokens) * plan.n, max_batch_size or 2**31) * tree.size
     # Only the outermost `jit` may give compiler options.
-    cublas = (
-        devices.prefers_cublas(default_device(), len(tokens) * plan.n) and not devices.tracing()
+    compiler = {} if devices.tracing() else devices.compiler_options(default_device(), rows)
+    sampling = Settings(settings, {} if logit_bias is None else _biases(logit_bias, vocab))
+    out = _jitted(tuple(compiler.items()))(
+        model, (tokens, lengths, after), inputs.random_key(key), sampling, plan, dtype, resume
     )
-    run = _in_cublas if cublas else _by_default
-    out = run(params, tokens, lengths, after, inputs.random_key(key), settings, plan)
     if not arguments.flag("prompt_logprobs", prompt_logprobs):
         return out
     prompts = out.sequences[:, : -plan.max_new_tokens], out.prompt_lengths
@@ -181,54 +194,86 @@ def _biases(biases: Mapping[int, Number], vocab_size: int) -> dict[int, Any]:
     return found | check_option("logit_bias", numbers)
 
 
+@functools.cache
+def _jitted(compiler_options: tuple[tuple[str, Any], ...]) -> Callable[..., Rollout]:
+    static = "plan", "dtype", "resume"
+    return jax.jit(
+        _rollout, static_argnames=static, compiler_options=dict(compiler_options) or None
+    )
+
+
 def _rollout(
-    params: Params,
-    tokens: Int[Array, "batch length"],
-    lengths: Int[Array, " batch"],
-    after: Rollout | None,
+    model: Model,
+    rows: tuple[Int[Array, "batch length"], Int[Array, " batch"], Rollout | None],
     key: PRNGKeyArray,
-    settings: dict[str, Any],
+    settings: Settings,
     plan: Plan,
+    dtype: np.dtype | None,
+    resume: bool,
 ) -> Rollout:
     # A prompt's seed follows its index in the whole batch, wherever it runs.
     root = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
-    seeds = jax.random.key_data(
-        jax.vmap(jax.random.fold_in, (None, 0))(root, jnp.arange(len(tokens)))
-    )
-    params, settings = lax.stop_gradient((params, settings))
-    run = functools.partial(_turn, plan)
-    return over_rows(run, params, (tokens, lengths, seeds, lax.stop_gradient(after)), settings)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(root, jnp.arange(len(rows[0])))
+    model, rows, settings = lax.stop_gradient((model, rows, settings))
+
+    def run(params: Params, rows: Any, others: Any, settings: Settings) -> Rollout:
+        model = map_params(lambda own: cast(own, dtype), Model(params, *others))
+        return _turn(plan, model, settings, resume, *rows)
+
+    return over_rows(run, model.params, (*rows, jax.random.key_data(keys)), model[1:], settings)
 
 
-_by_default = jax.jit(_rollout, static_argnames="plan")
-_in_cublas = jax.jit(_rollout, static_argnames="plan", compiler_options=devices.CUBLAS)
-
-
-def _turn(plan: Plan, params: Params, rows: Any, settings: dict[str, Any]) -> Rollout:
+def _turn(
+    plan: Plan,
+    model: Model,
+    settings: Settings,
+    resume: bool,
+    tokens: Int[Array, "batch length"],
+    lengths: Int[Array, " batch"],
+    after: Rollout | None,
+    seeds: UInt32[Array, "batch 2"],
+) -> Rollout:
     """Generates after the earlier turns and the new tokens, and lays the result out beside them."""
-    (tokens, lengths, seeds, after), join = rows, jax.vmap(joined)
-    lengths = lengths.clip(0, tokens.shape[1])
+    lengths, new = lengths.clip(0, tokens.shape[1]), plan.max_new_tokens
     active, blank = lengths > 0, jnp.zeros(tokens.shape, jnp.float32)
-    earlier = blank[:, 1:].astype(bool), blank[:, 1:]
+    mask, logprobs = blank[:, 1:] > 0, blank[:, 1:]
     if after is not None:
-        earlier = (
-            jnp.hstack([after.loss_mask, blank > 0]),
-            jnp.hstack([after.sequence_logprobs, blank]),
-        )
-        tokens = join(after.sequences, after.sequence_lengths, tokens)
+        active |= resume & (after.lengths > 0) & ~after.stopped & ~after.failed
+        mask = jnp.hstack([after.loss_mask, blank > 0])
+        logprobs = jnp.hstack([after.sequence_logprobs, blank])
+        tokens = _joined(after.sequences, after.sequence_lengths, tokens)
         lengths += after.sequence_lengths
-    new = generate(plan, params, tokens, jnp.where(active, lengths, 0), seeds, settings)
-    tokens, lengths, active, mask, logprobs = (
-        x.repeat(plan.n, axis=0) for x in (tokens, lengths, active, *earlier)
-    )
-    generated, last = jnp.arange(plan.max_new_tokens) < new.lengths[:, None], (lengths - 1).clip(0)
+    # A resumed sample's output began after the last token that it was given.
+    ends = jnp.arange(2, tokens.shape[1] + 1, dtype=jnp.int32)
+    starts = jnp.where(~mask & (ends <= lengths[:, None]), ends, 1).max(axis=1, initial=1)
+    texts = _joined(tokens, lengths, jnp.zeros((len(tokens), new), jnp.int32))
+    prompts = Prompts(texts, jnp.where(active, lengths, 0), lengths + new, starts, seeds)
+    sequences, generated = generate(plan, model, prompts, tokens.shape[1], settings)
+
+    lengths, mask, logprobs = (x.repeat(plan.n, axis=0) for x in (lengths, mask, logprobs))
+    (counts, stopped, failed, stop_sequence), scores = generated.ends, generated.scores
+    columns, last = jnp.arange(new), (lengths - 1).clip(0)
+    failure = (failed[:, None] > 0) & (columns == counts[:, None])
+    new_logprobs = jnp.where(failure, jnp.nan, scores.logprobs)
     return Rollout(
-        **new.columns,
-        lengths=new.lengths,
-        stopped=new.ended & active,
-        sequences=join(tokens, lengths, new.columns["tokens"]),
+        tokens=jnp.take_along_axis(sequences, lengths[:, None] + columns, axis=1),
+        lengths=counts,
+        logprobs=new_logprobs,
+        stopped=stopped > 0,
+        failed=failed > 0,
+        sequences=sequences,
         prompt_lengths=lengths,
-        stop_sequence=new.stop_sequence,
-        loss_mask=join(mask, last, generated),
-        sequence_logprobs=join(logprobs, last, new.columns["logprobs"]),
+        stop_sequence=stop_sequence,
+        loss_mask=_joined(mask, last, columns < counts[:, None]),
+        sequence_logprobs=_joined(logprobs, last, new_logprobs),
+        hidden=generated.hidden,
+        top_tokens=scores.top and scores.top.tokens,
+        top_logprobs=scores.top and scores.top.logprobs,
     )
+
+
+@jax.vmap
+def _joined(first: Array, length: Int[Array, ""], second: Array) -> Array:
+    """In each row, `first[:length]`, then `second`, then zeros."""
+    first = jnp.where(jnp.arange(len(first)) < length, first, jnp.zeros_like(first))
+    return lax.dynamic_update_slice(jnp.pad(first, (0, len(second))), second, (length,))

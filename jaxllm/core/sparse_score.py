@@ -1,19 +1,18 @@
 """The logprobs that generation under a sparse policy gives to a known text."""
 
-import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float32, Int
+from jaxtyping import Array, Float32
 
-from jaxllm.core import steps
-from jaxllm.core.chunked_prefill import prefill_in_chunks
-from jaxllm.kv_cache.cache import KVCache
+from jaxllm.core.rollout_loop import Plan, Prompts, Settings, generate
+from jaxllm.core.state import Model
+from jaxllm.core.wants import Wants
 from jaxllm.models.params import Params, cast
-from jaxllm.models.shards import over_rows
+from jaxllm.models.sharding import over_rows
 from jaxllm.sparse.policy import Policy
 from pallas_kernels.backends import Backend
 
@@ -27,34 +26,36 @@ def sparse_score(
     dtype: np.dtype | None,
     backend: Backend,
 ) -> tuple[Array, ...]:
-    """Prefills each row's prompt, and then feeds it its other tokens one decode step at a time.
+    """A rollout that is given each token after the prompt, in place of drawing it.
 
     Returns the logprobs, the entropies, and whether each token was the likeliest.
     """
 
     def run(params: Params, rows: Any, temperature: Float32[Array, ""]) -> Any:
-        params, (tokens, lengths, prompt_lengths) = cast(params, dtype), rows
-        batch, length = tokens.shape
-        lengths = lengths.clip(0, length)
+        tokens, lengths, prompt_lengths = rows
+        (batch, width), lengths = tokens.shape, lengths.clip(0, tokens.shape[1])
         # Without a prompt, the first token is one, since nothing comes before it to predict it.
-        starts = jnp.minimum(1 if prompt_lengths is None else prompt_lengths.clip(1), lengths)
-        cache = KVCache.create(params, batch, length, sparse=policy, backend=backend)
-        outputs, cache = prefill_in_chunks(params, cache, tokens, starts)
-        each = jnp.arange(batch)
-
-        def step(index: Int[Array, ""], state: tuple[steps.Outputs, KVCache, Any]) -> Any:
-            ((logits, _), cache, scores), positions = state, starts + index
-            ended, following = positions >= lengths, tokens[each, positions]
-            logprobs = jax.nn.log_softmax(logits / jnp.where(temperature == 0, 1, temperature))
-            entropy = -(jnp.exp(logprobs) * logprobs).sum(axis=1)
-            new = logprobs[each, following], entropy, logits.argmax(axis=1) == following
-            columns = jnp.where(ended, length, positions - 1)
-            scores = jax.tree.map(lambda x, y: x.at[each, columns].set(y, mode="drop"), scores, new)
-            cache = dataclasses.replace(cache, overflowed=ended)  # such a row appends nothing
-            return *steps.decode(params, cache, jnp.where(ended, 0, following)), scores
-
-        scores = tuple(jnp.zeros((batch, length - 1), t) for t in ("float32", "float32", "bool"))
-        return lax.fori_loop(0, (lengths - starts).max(), step, (outputs, cache, scores))[2]
+        starts = jnp.ones_like(lengths) if prompt_lengths is None else prompt_lengths.clip(1)
+        starts, seeds = jnp.where(starts < lengths, starts, 0), jnp.zeros((batch, 2), jnp.uint32)
+        wants = Wants(top_logprobs=1, teacher_forcing=True)
+        _, generated = generate(
+            Plan(max(width - 1, 1), wants, sparse=policy, backend=backend),
+            Model(cast(params, dtype)),
+            Prompts(tokens, starts, lengths, starts, seeds),
+            1 if prompt_lengths is None else width,
+            Settings({"temperature": temperature}, {}),
+        )
+        (logprobs, entropy, top), (counts, _, failed, _) = generated.scores, generated.ends
+        assert top is not None and entropy is not None
+        columns = jnp.arange(1, width) - starts[:, None]
+        wanted = (columns >= 0) & (columns < jnp.where(starts > 0, lengths - starts, 0)[:, None])
+        logprobs, entropy, likeliest = (
+            jnp.take_along_axis(x, columns.clip(0), axis=1)
+            for x in (logprobs, entropy, top.tokens[..., 0])
+        )
+        lost = (failed[:, None] > 0) & (columns >= counts[:, None])
+        numbers = (jnp.where(wanted, jnp.where(lost, jnp.nan, x), 0) for x in (logprobs, entropy))
+        return *numbers, wanted & ~lost & (likeliest == tokens[:, 1:])
 
     found = over_rows(run, lax.stop_gradient(params), rows, lax.stop_gradient(temperature))
     return *_without_gradient(found[:2], (params, temperature)), found[2]

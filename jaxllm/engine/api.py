@@ -6,14 +6,16 @@ from typing import Any
 from jaxllm import arguments
 from jaxllm.engine import options as engine_options
 from jaxllm.engine.loop import EngineLoop
+from jaxllm.engine.new_requests import requests_of, streamed_request
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.outputs import Completion
-from jaxllm.engine.prompts import Prompt, Submission, requests_of, submissions
 from jaxllm.engine.runner import Runner
 from jaxllm.engine.sizing import choose_limits
 from jaxllm.models.params import Params, check_params
 from jaxllm.sampling import options as sampling_options
 from jaxllm.sampling.options import Sampling
+from jaxllm.submission import Submission, submissions
+from jaxllm.text.encode import Prompt
 
 
 def generate(
@@ -35,7 +37,7 @@ def generate(
         return []
     lengths = [length for item in work for length in item.lengths]
     limits = choose_limits(params, settings, lengths, max(len(item.tokens) for item in work))
-    requests = requests_of(work, limits)
+    requests = [request for item in work for request in requests_of(item, limits)]
     return EngineLoop(Runner(params, settings, limits)).complete(requests, settings.progress)
 
 
@@ -46,7 +48,7 @@ def stream(
     settings, asked, longest = _split(params, options)
     work = Submission(params, prompt, sampling, asked, longest)
     limits = choose_limits(params, settings, work.lengths, len(work.tokens))
-    request = work.streamed(limits)
+    request = streamed_request(work, limits)
     return EngineLoop(Runner(params, settings, limits)).stream(request, settings.progress)
 
 

@@ -5,6 +5,7 @@ import dataclasses
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.page_pool import PagePool
 from jaxllm.engine.request import Request
+from jaxllm.kv_cache.groups import GroupSpec
 
 
 @dataclasses.dataclass
@@ -21,9 +22,8 @@ class PageTable:
 
 
 class GroupManager:
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
-        self.pool = PagePool(limits.num_pages)
+    def __init__(self, limits: Limits, spec: GroupSpec, num_pages: int) -> None:
+        self.limits, self.spec, self.pool = limits, spec, PagePool(num_pages)
         self.tables: dict[Request, PageTable] = {}
         self.growing: set[Request] = set()  # those that may need another page
         self._unsent: dict[Request, int] = {}  # the first entry that the device does not know
@@ -34,44 +34,41 @@ class GroupManager:
 
         Under a sliding window the pages before those are never read, and page 0 stands for them.
         """
-        size, hits, longest, first = self.limits.page_size, [], 0, 0
+        size, hits, longest, first = self.spec.page_size, [], 0, 0
         for entry in range(most_pages):
             if (page := self.pool.find(request.page_hash(entry, size))) is None:
-                if self.limits.window_left < 0:
+                if self._passed(most_pages * size) <= entry:
                     break
                 first = entry + 1
             hits.append(page or 0)
-            if self.limits.passed_pages(len(hits) * size) >= first:
+            if self._passed(len(hits) * size) >= first:
                 longest = len(hits)
         return hits[:longest]
 
     def can_admit(self, request: Request, hits: list[int]) -> bool:
-        limits, prompt_len = self.limits, len(request.prompt)
-        passed = limits.passed_pages(len(hits) * limits.page_size)
-        after_eviction = limits.pages(limits.slots(prompt_len, request.length))
-        peak = max(after_eviction, limits.pages(prompt_len) + limits.survivor_pages(prompt_len))
-        missing = limits.held_at_once(peak - len(hits))
+        spec, prompt_len = self.spec, len(request.prompt)
+        passed = self._passed(len(hits) * spec.page_size)
+        after_eviction = spec.pages(spec.slots(prompt_len, request.length))
+        peak = max(after_eviction, spec.pages(prompt_len) + self._survivor_pages(request))
+        missing = self.limits.held(spec, peak - len(hits))
         revived = sum(not self.pool.ref_counts[page] for page in hits[passed:])
         return not self.tables or self._can_spare(missing + revived)
 
     def admit(self, request: Request, hits: list[int]) -> None:
-        passed = self.limits.passed_pages(len(hits) * self.limits.page_size)
+        passed = self._passed(len(hits) * self.spec.page_size)
         table = self._start(request, PageTable(hits, reused=bool(hits), passed=passed))
-        count = self.limits.survivor_pages(len(request.prompt))
-        table.survivors = [self.pool.take() for _ in range(count)]
+        table.survivors = [self.pool.take() for _ in range(self._survivor_pages(request))]
 
     def can_fork(self, request: Request) -> bool:
-        copied = self.limits.survivor_pages(len(request.prompt)) if self.limits.evict_every else 1
-        return self._can_spare(copied)
+        return self._can_spare(self._survivor_pages(request) if self.spec.evict_every else 1)
 
     def fork(self, source: Request, request: Request) -> None:
         """Shares the full pages of the prompt of `source`, and copies the last. Under
         `evict_every` it copies all, since each request rewrites its own."""
-        limits, theirs, prompt_len = self.limits, self.tables[source], len(request.prompt)
+        spec, theirs, prompt_len = self.spec, self.tables[source], len(request.prompt)
         pages = theirs.survivors or theirs.pages
-        full = (prompt_len - limits.evicted(prompt_len)) // limits.page_size
-        shared = 0 if limits.evict_every else full
-        table = PageTable(pages[:shared], limits.moves_prompt(prompt_len), True, theirs.passed)
+        shared = 0 if spec.evict_every else spec.slots(prompt_len, prompt_len) // spec.page_size
+        table = PageTable(pages[:shared], bool(theirs.survivors), True, theirs.passed)
         self._start(request, table)
         self.allocate(request, self.missing_pages(request, prompt_len))
         self._copies += zip(pages[shared:], table.pages[shared:], strict=False)
@@ -79,13 +76,13 @@ class GroupManager:
     def room(self, request: Request) -> int:
         """How many positions the request could have without evicting, with all the free pages."""
         table = self.tables[request]
-        evicted = self.limits.evicted(len(request.prompt)) if table.moved else 0
-        return (len(table.pages) + self.pool.free) * self.limits.page_size + evicted
+        evicted = self.spec.evicted(len(request.prompt)) if table.moved else 0
+        return (len(table.pages) + self.pool.free) * self.spec.page_size + evicted
 
     def missing_pages(self, request: Request, positions: int) -> int:
         table = self.tables[request]
-        slots = self.limits.slots(len(request.prompt), positions) if table.moved else positions
-        return max(self.limits.pages(slots) - len(table.pages), 0)
+        slots = self.spec.slots(len(request.prompt), positions) if table.moved else positions
+        return max(self.spec.pages(slots) - len(table.pages), 0)
 
     def allocate(self, request: Request, count: int) -> None:
         if count:
@@ -100,7 +97,7 @@ class GroupManager:
 
     def slide_window(self, request: Request, position: int) -> None:
         table = self.tables[request]
-        while table.passed < self.limits.passed_pages(position):
+        while table.passed < self._passed(position):
             self.pool.release(table.pages[table.passed])
             table.passed += 1
 
@@ -108,7 +105,7 @@ class GroupManager:
         table = self.tables[request]
         if full_pages > table.published and not table.moved:
             for entry in range(max(table.published, table.passed), full_pages):
-                key = request.page_hash(entry, self.limits.page_size)
+                key = request.page_hash(entry, self.spec.page_size)
                 self.pool.publish(table.pages[entry], key)
             table.published = full_pages
 
@@ -126,7 +123,7 @@ class GroupManager:
     def move_to_survivors(self, request: Request) -> tuple[list[int], list[int]]:
         """Returns the prompt's pages, which the request gives up, and the survivors'."""
         old = self.tables[request]
-        if self.limits.prompt_budget is None:
+        if self.spec.budget is None:
             return [], []
         self._release(old.pages)
         self.tables[request] = PageTable(list(old.survivors), moved=True, reused=old.reused)
@@ -147,17 +144,22 @@ class GroupManager:
         """One page stays free for each request that may need more than it has, or a newly admitted
         request would soon be preempted."""
         left = self.pool.free - pages
-        if left >= len(self.growing):
-            return True
         needy = (not self._recycles(self.tables[request]) for request in self.growing)
-        return self.limits.window_left >= 0 and left >= sum(needy)
+        return left >= len(self.growing) or (self.spec.bounded and left >= sum(needy))
 
     def _recycles(self, table: PageTable) -> bool:
         """Whether it frees a page for each that it takes: it holds a whole sliding window, and
         nobody shares the page that the window leaves next."""
         held = len(table.pages) - table.passed
-        whole_window = self.limits.held_at_once(held + 1) <= held
+        whole_window = self.limits.held(self.spec, held + 1) <= held
         return whole_window and self.pool.ref_counts[table.pages[table.passed]] == 1
+
+    def _passed(self, position: int) -> int:
+        """How many leading pages no query from `position` on can see."""
+        return self.spec.first_needed(position) // self.spec.page_size
+
+    def _survivor_pages(self, request: Request) -> int:
+        return self.limits.survivor_pages(self.spec, len(request.prompt))
 
     def _start(self, request: Request, table: PageTable) -> PageTable:
         for page in table.pages[table.passed :]:

@@ -12,9 +12,9 @@ from jaxllm import arguments
 from jaxllm.engine import options as engine_options
 from jaxllm.engine.limits import MAX_STEPS
 from jaxllm.engine.loop import EngineLoop
+from jaxllm.engine.new_requests import requests_of, streamed_request
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.outputs import Completion, Stats, Update
-from jaxllm.engine.prompts import Prompt, Submission, requests_of, submissions
 from jaxllm.engine.request import Request
 from jaxllm.engine.runner import Runner
 from jaxllm.engine.sizing import choose_limits
@@ -22,6 +22,8 @@ from jaxllm.models.adapter import without_adapter
 from jaxllm.models.params import Params, check_params
 from jaxllm.models.weight_layout import flatten
 from jaxllm.sampling.options import Sampling
+from jaxllm.submission import Submission, submissions
+from jaxllm.text.encode import Prompt
 
 
 class Engine:
@@ -89,19 +91,20 @@ class Engine:
     ) -> list[Completion]:
         """Completes every prompt. A prompt's `n` completions stand next to each other."""
         work = submissions(self.params, prompts, sampling, options, self._limits.max_seq_len)
-        return self._loop.complete(requests_of(work, self._limits), self._options.progress)
+        requests = [request for item in work for request in requests_of(item, self._limits)]
+        return self._loop.complete(requests, self._options.progress)
 
     def stream(
         self, prompt: Prompt, *, sampling: Sampling | None = None, **options: Any
     ) -> Iterator[str]:
         """Yields the text as it comes. Closing the iterator cancels the request."""
         work = Submission(self.params, prompt, sampling, options, self._limits.max_seq_len)
-        return self._loop.stream(work.streamed(self._limits), self._options.progress)
+        return self._loop.stream(streamed_request(work, self._limits), self._options.progress)
 
     def add(self, prompt: Prompt, *, sampling: Sampling | None = None, **options: Any) -> int:
         """Queues a request for `step` to run, and returns its id."""
         work = Submission(self.params, prompt, sampling, options, self._limits.max_seq_len)
-        requests, request_id = work.requests(self._limits), next(self._ids)
+        requests, request_id = requests_of(work, self._limits), next(self._ids)
         for request in requests:
             request.id, request.outbox, request.streams = request_id, self._outbox.append, True
         try:

@@ -2,13 +2,14 @@
 
 import bisect
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxllm.engine.limits import GroupSize
-from jaxllm.kv_cache.format import PoolFormat
+from jaxllm.kv_cache.groups import GroupSpec
+from jaxllm.kv_cache.spec import CacheSpec
 
 TYPICAL_OUTPUT = 1024  # tokens, which every layer keeps if its policy has no evict_every
-WINDOWED_CHUNK = 2048  # tokens of a long prompt that windowed layers have room for in one step
+CHUNK = 2048  # tokens of a long prompt that windowed layers have room for in one step
 
 
 class GroupSizer(NamedTuple):
@@ -18,69 +19,65 @@ class GroupSizer(NamedTuple):
     prompt, and the rest is divided so that all run out of pages at about the same batch.
     """
 
-    formats: list[PoolFormat]  # the target's, and any draft model's
-    page_size: int
+    specs: tuple[CacheSpec, ...]  # the target's, and any draft model's
     prompt_len: int  # the longest
     typical_len: int
     batch_size: int
-    num_drafts: int
     memory_pages: int  # the memory, in pages of all layers
 
-    def of(self, num_pages: int) -> tuple[GroupSize, ...]:
-        """The windowed layers get whatever memory the others leave, if they can use it."""
-        groups, counts = self.formats[0].groups, self._least(num_pages)
-        window_left = self.formats[0].config.window_left
-        if groups[1:] and groups[-1].windowed:
-            left = (self.memory_pages - self._cost([*counts[:-1], 0])) / self._shares[-1]
-            fewest, most = (self._windowed(n, num_pages) for n in (1, self.batch_size))
-            counts[-1] = min(max(int(left), fewest), most)
-        return tuple(
-            GroupSize(group.budget, count, len(group.layers), window_left if group.windowed else -1)
-            for group, count in zip(groups, counts, strict=True)
-        )
-
-    def cost(self, num_pages: int) -> float:
-        """Their memory, in pages of all layers."""
-        return self._cost([size.num_pages for size in self.of(num_pages)])
+    def of(self, num_pages: int) -> tuple[int, ...]:
+        """Groups without a budget get whatever memory the others leave, if they can use it."""
+        counts = self._least(num_pages)
+        for index, group in enumerate(self.specs[0].groups):
+            if index and not group.budget:
+                counts[index] = 0
+                left = int((self.memory_pages - self.cost(counts)) / self._shares[index])
+                fewest, most = (self._for(group, n, num_pages) for n in (1, self.batch_size))
+                counts[index] = min(max(left, fewest), most)
+        return tuple(counts)
 
     def most_pages(self) -> int:
         """The most that the first group can have. One is kept spare, since rounding may cost it."""
-        counts = range(1, self.memory_pages * self.formats[0].config.num_hidden_layers + 1)
+        counts = range(1, self.memory_pages * self.specs[0].config.num_hidden_layers + 1)
         most = bisect.bisect_right(
-            counts, self.memory_pages - 1.0, key=lambda n: self._cost(self._least(n))
+            counts, self.memory_pages - 1.0, key=lambda n: self.cost(self._least(n))
         )
         return max(most, self.memory_pages)
 
+    def cost(self, counts: Sequence[int]) -> float:
+        """The memory of groups of these sizes, in pages of all layers."""
+        return counts[0] - math.sumprod(self._shares, [counts[0] - count for count in counts])
+
     def _least(self, num_pages: int) -> list[int]:
         """Each group's pages, for as many requests as the first group's hold."""
-        groups, policy = self.formats[0].groups, self.formats[0].policy
-        beyond = (policy and policy.evict_every) or TYPICAL_OUTPUT
-        each = [self._pages(group.budget + beyond) for group in groups if group.budget]
-        counts, typical = [num_pages], min([self._pages(self.typical_len), *each[:1]])
-        if each:
-            spare = max(num_pages - self._pages(self.prompt_len) - each[0], 0)
-            batch = min(self.batch_size, spare / each[0]) if num_pages > self.memory_pages else 0
-            counts = [num_pages - int(batch * (each[0] - own)) for own in each]
-        if groups[1:] and groups[-1].windowed:
-            requests = min(self.batch_size, math.ceil(num_pages / typical))
-            counts.append(self._windowed(requests, num_pages))
-        return counts
+        first, *others = self.specs[0].groups
+        typical, batch = first.pages(self.typical_len), 0.0
+        if first.budget:
+            typical = min(typical, _cut_pages(first))
+            spare = max(num_pages - first.pages(self.prompt_len) - _cut_pages(first), 0)
+            if num_pages > self.memory_pages:
+                batch = min(self.batch_size, spare / _cut_pages(first))
+        requests = min(self.batch_size, math.ceil(num_pages / typical))
+        return [num_pages] + [
+            num_pages - int(batch * (_cut_pages(first) - _cut_pages(group)))
+            if group.budget
+            else self._for(group, requests, num_pages)
+            for group in others
+        ]
 
-    def _windowed(self, requests: int, num_pages: int) -> int:
-        """A window may begin and end in mid-page, and the drafts of two steps may follow it."""
-        each = self._pages(self.formats[0].config.window_left + 2 * self.num_drafts) + 1
-        return min(requests * each + self._pages(WINDOWED_CHUNK), num_pages)
-
-    def _cost(self, counts: list[int]) -> float:
-        saved = (share * (counts[0] - n) for share, n in zip(self._shares, counts, strict=True))
-        return counts[0] - sum(saved)
+    def _for(self, group: GroupSpec, requests: int, num_pages: int) -> int:
+        """The drafts of two steps may follow what each request holds."""
+        each = group.held(num_pages, 1 + 2 * self.specs[0].max_drafts)
+        return min(requests * each + group.pages(CHUNK), num_pages)
 
     @property
     def _shares(self) -> list[float]:
-        """Each group's part of a slot of all layers."""
-        by_format = ([f.bytes_in(group) / f.devices for group in f.groups] for f in self.formats)
-        sizes = list(map(sum, zip(*by_format, strict=True)))
+        """Each group's part of a page of all layers."""
+        by_spec = ([spec.nbytes(group, pages=1) for group in spec.groups] for spec in self.specs)
+        sizes = list(map(sum, zip(*by_spec, strict=True)))
         return [size / sum(sizes) for size in sizes]
 
-    def _pages(self, slots: int) -> int:
-        return -(-slots // self.page_size)
+
+def _cut_pages(group: GroupSpec) -> int:
+    """What a typical request holds after its eviction."""
+    return group.pages((group.budget or 0) + (group.evict_every or TYPICAL_OUTPUT))

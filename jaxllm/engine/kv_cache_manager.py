@@ -8,6 +8,7 @@ soon as the last launch that touches it has been scheduled.
 """
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 from jaxllm.engine.cache_group import GroupManager
@@ -37,8 +38,9 @@ class CacheChanges:
 class KVCacheManager:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.groups = [GroupManager(own) for own in limits.groups]
-        self._layers = [size.num_layers for size in limits.cache_groups] or [1]
+        sized = zip(limits.groups, limits.pool_sizes, strict=True)
+        self.groups = [GroupManager(limits, spec, num_pages) for spec, num_pages in sized]
+        self._sliding = [group for group in self.groups if group.spec.first_needed(2**31)]
         self._free_buffers = list(range(limits.num_query_buffers))
         self._buffers: dict[Request, int] = {}  # the query buffer of each request that holds one
         self._buffer_copies: list[tuple[int, int]] = []
@@ -113,8 +115,8 @@ class KVCacheManager:
 
     def slide_window(self, request: Request, position: int) -> None:
         """Releases the pages that no query from `position` on can see."""
-        if self.groups[-1].limits.window_left >= 0:
-            self.groups[-1].slide_window(request, position)
+        for group in self._sliding:
+            group.slide_window(request, position)
 
     def publish(self, request: Request) -> None:
         """Lets later requests find the full pages that this one has computed."""
@@ -160,8 +162,8 @@ class KVCacheManager:
 
     def _per_layer(self, counts: list[int]) -> int:
         """The mean of the cache groups' counts over all layers, rounded up."""
-        total = sum(count * layers for count, layers in zip(counts, self._layers, strict=True))
-        return -(-total // sum(self._layers))
+        layers = [len(spec.layers) for spec in self.limits.groups]
+        return -(-int(math.sumprod(counts, layers)) // sum(layers))
 
     def _cached_prefix(self, request: Request) -> dict[GroupManager, list[int]]:
         """The pages of the longest prefix that every cache group has.
@@ -169,7 +171,9 @@ class KVCacheManager:
         The last token is left to compute for its logits, and a window for its queries.
         """
         limits, hits = self.limits, {}
-        left = max(limits.observation_window, 1) if limits.moves_prompt(len(request.prompt)) else 1
+        left = (
+            max(limits.groups[0].window_size, 1) if limits.moves_prompt(len(request.prompt)) else 1
+        )
         shares = limits.prefix_cache and request.shares_pages
         count = max(self.dense_length(request) - left, 0) // limits.page_size if shares else 0
         # A token's logprob comes from the one before.

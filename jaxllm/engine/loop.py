@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import itertools
 import queue
-import signal
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
@@ -20,6 +19,7 @@ from jaxllm.engine.outputs import Completion, Stats, Update
 from jaxllm.engine.request import Request
 from jaxllm.engine.runner import Runner
 from jaxllm.engine.scheduler import Scheduler
+from jaxllm.interrupts import holding_ctrl_c
 from jaxllm.models.params import Params
 
 HANDOVER = 0.005  # seconds after which a waiting caller looks whether another is still stepping
@@ -106,7 +106,7 @@ class EngineLoop:
     def exclusively[T](self, action: Callable[[], T]) -> T:
         """Reads the inbox and runs `action`, one thread at a time and with Ctrl-C held back."""
         with self._lock:
-            return _holding_ctrl_c(lambda: self._repairing(action))
+            return holding_ctrl_c(lambda: self._repairing(action))
 
     def _repairing[T](self, action: Callable[[], T]) -> T:
         """After an exception, the next call starts again from the requests' tokens."""
@@ -157,7 +157,7 @@ class EngineLoop:
                 self._lock.release()
 
         while True:
-            waits = outbox.empty() and not _holding_ctrl_c(try_to_step)
+            waits = outbox.empty() and not holding_ctrl_c(try_to_step)
             with contextlib.suppress(queue.Empty):
                 return outbox.get(block=waits, timeout=HANDOVER)
 
@@ -182,24 +182,3 @@ class EngineLoop:
         for request in list(self._requests):
             request.restart()
             self._receive(request)
-
-
-def _holding_ctrl_c[T](action: Callable[[], T]) -> T:
-    """Delivers Ctrl-C when `action` has returned. A second one gets through at once."""
-    handler, held = signal.getsignal(signal.SIGINT), []
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        return action()
-
-    def hold(*signal_and_frame: Any) -> None:
-        held.append(signal_and_frame)
-        if len(held) > 1:
-            held.clear()
-            handler(*signal_and_frame)
-
-    try:
-        signal.signal(signal.SIGINT, hold)
-        return action()
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])

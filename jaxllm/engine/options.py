@@ -7,13 +7,14 @@ from typing import Any, Literal, get_args
 from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
-from jaxllm import arguments, devices
+from jaxllm import arguments, dtypes
+from jaxllm.core.state import cache_specs
 from jaxllm.engine.limits import MAX_STEPS, Limits
-from jaxllm.kv_cache.format import PoolFormat
+from jaxllm.kv_cache.spec import CacheSpec
 from jaxllm.models.params import Params
 from jaxllm.sampling.adjustments import checked_processor
 from jaxllm.sparse.policy import Policy, check_policy
-from jaxllm.speculative.drafter import Drafter
+from jaxllm.speculative.drafter import Drafter, check_drafter
 from jaxllm.speculative.tree import NO_TREE, DraftTree
 from pallas_kernels.backends import Backend
 
@@ -57,7 +58,7 @@ class EngineOptions:
         if self.mask_timeout is not None:
             arguments.number("mask_timeout", self.mask_timeout, zero=True, most=3600)
         if self.kv_cache_dtype is not None:
-            devices.cache_type("kv_cache_dtype", self.kv_cache_dtype)
+            dtypes.cache_type("kv_cache_dtype", self.kv_cache_dtype)
         object.__setattr__(self, "logits_processor", checked_processor(self.logits_processor))
         arguments.choice("backend", self.backend, get_args(Backend))
         arguments.choice("cache_layout", self.cache_layout, ("paged", "contiguous"))
@@ -73,13 +74,7 @@ class EngineOptions:
                 "eviction needs cache_layout='paged': a contiguous cache could free nothing. "
                 "RocketKV(prompt_budget=None) selects without evicting"
             )
-        if not isinstance(self.draft, Drafter | None):
-            raise arguments.WrongType(
-                "draft must be a drafter such as jaxllm.NGram() or jaxllm.DraftModel(params), "
-                f"not {arguments.brief(self.draft)}"
-            )
-        if not self.tree.is_chain and policy:
-            policy.check_trees()
+        check_drafter(self.draft, policy)
         if self.max_num_tokens and self.max_num_tokens < self.tree.size:
             raise ValueError(
                 f"max_num_tokens is {self.max_num_tokens}, but a token and its drafts are "
@@ -96,28 +91,18 @@ class EngineOptions:
         return NO_TREE if self.draft is None else self.draft.shape
 
     def drafter(self, params: Params) -> Drafter | None:
-        return None if self.draft is None else self.draft.serving(params)
+        return None if self.draft is None else self.draft.for_target(params)
 
-    def pool_formats(self, params: Params) -> list[PoolFormat]:
+    def cache_specs(self, params: Params) -> tuple[CacheSpec, ...]:
         """The target's, and a draft model's if there is one."""
-        formats, drafter = [self.pool_format(params)], self.drafter(params)
-        if drafter and (model := drafter.cached_model):
-            try:
-                formats.append(formats[0].of_drafter(model, self.kv_cache_dtype))
-            except ValueError as error:
-                raise ValueError(
-                    f"the draft model shares the target's options, and {error}"
-                ) from None
-        return formats
+        stored = self.kv_cache_dtype, self.kv_scales, self.sparse, self.tree.size - 1
+        target = CacheSpec.create(params, *stored)
+        return cache_specs(target, self.drafter(params), self.kv_cache_dtype)
 
-    def pinned(self, limits: Limits) -> dict[str, Any]:
+    def fixed_sizes(self, limits: Limits) -> dict[str, Any]:
         """The options that give an `Engine` these limits, as if it knew its work."""
         pool = {} if self.contiguous else {"num_pages": limits.num_pages, "kv_cache_fraction": None}
         return {"max_batch_size": limits.max_batch_size, "max_seq_len": limits.max_seq_len, **pool}
-
-    def pool_format(self, params: Params) -> PoolFormat:
-        stored = self.kv_cache_dtype, self.kv_scales, self.sparse, self.tree.size - 1
-        return PoolFormat.checked(params, *stored)
 
 
 FIELDS = tuple(field.name for field in dataclasses.fields(EngineOptions))

@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxllm.engine.detokenizer import Decode, Detokenizer
 from jaxllm.engine.outputs import Completion, FinishReason, Update
 from jaxllm.engine.page_pool import hash_tokens
 from jaxllm.sampling.options import Sampling
+from jaxllm.text.detokenizer import Decode, Detokenizer
 
 
 @dataclasses.dataclass(eq=False)
@@ -24,7 +24,7 @@ class Request:
     cache_salt: bytes = b""  # only requests with equal salts share pages
     name: str = "the prompt"
     detokenize: Decode | None = None
-    constraint: Any = None  # a `constraints.Constraint`
+    constraint: Any = None  # a `Constraint`
 
     output: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)

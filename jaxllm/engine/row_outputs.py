@@ -7,38 +7,45 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxllm.core.step import Counts
+from jaxllm.engine.launch import DeviceOutput
 from jaxllm.engine.request import Request
 from jaxllm.engine.scheduler import RowOutput
-from jaxllm.engine.step import Counts, StepOutput
 
 
-class Pass(NamedTuple):
-    """One call of the step function."""
+class InFlight(NamedTuple):
+    """One call of `launch`, whose output may not have come yet."""
 
     work: dict[Request, int]  # who has each row, with its number of tokens
     scored: dict[Request, int]  # the first position of each chunk whose logprobs are wanted
-    output: StepOutput
+    output: DeviceOutput
 
 
-def new_tokens(done: Pass) -> dict[Request, list[int]]:
+def new_tokens(done: InFlight) -> dict[Request, list[int]]:
     """Only the tokens, which is much quicker than `rows`."""
-    tokens, counts = (np.asarray(x).tolist() for x in (done.output.tokens, done.output.counts))
+    tokens, counts = (
+        np.asarray(x).tolist() for x in (done.output.drawn.tokens, done.output.counts)
+    )
     each = zip(done.work, tokens, Counts(*counts).tokens, strict=False)
     return {request: own[:count] for request, own, count in each}
 
 
-def rows(done: Pass) -> Iterator[RowOutput]:
+def rows(done: InFlight) -> Iterator[RowOutput]:
     """Made one at a time: thousands of lists at once would set off Python's full garbage
     collection, which stalls the GPU for a good part of a second."""
     work, scored, output = done.work, done.scored, jax.tree.map(np.asarray, done.output)
     counts = Counts(*output.counts.tolist())
     width, packed = max(counts.tokens), 0
-    tokens, logprobs = (x[:, :width].ravel().tolist() for x in (output.tokens, output.logprobs))
+    tokens, logprobs = (
+        x[:, :width].ravel().tolist() for x in (output.drawn.tokens, output.drawn.scores.logprobs)
+    )
     for row, (request, count, failures, *rest) in enumerate(zip(work, *counts, strict=False)):
         new, k = slice(row * width, row * width + count), request.sampling.top_logprobs
         found = RowOutput(request, tokens[new], logprobs[new], failures > 0, *rest)
         if k:
-            found = found._replace(top_logprobs=_dicts(output.top, (row, slice(count)), k))
+            found = found._replace(
+                top_logprobs=_dicts(output.drawn.scores.top, (row, slice(count)), k)
+            )
         if request in scored:
             own, scores = slice(packed, packed + work[request]), output.prompt_scores
             top = _dicts(scores.top, (own,), k) if k else []

@@ -10,11 +10,11 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from jaxllm.engine.buckets import token_budget
 from jaxllm.engine.kv_cache_manager import CacheChanges, KVCacheManager
 from jaxllm.engine.limits import MAX_STEPS, Limits
 from jaxllm.engine.outputs import Stats
 from jaxllm.engine.request import Request
-from jaxllm.engine.shapes import token_budget
 
 
 @dataclasses.dataclass
@@ -32,7 +32,7 @@ class SchedulerOutput:
 
 
 class RowOutput(NamedTuple):
-    """One request's row of a `StepOutput`, as plain Python."""
+    """One request's row of a `DeviceOutput`, as plain Python."""
 
     request: Request
     tokens: list[int]

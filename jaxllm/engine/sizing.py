@@ -7,7 +7,8 @@ from typing import NamedTuple
 import jax
 from jax.sharding import Mesh
 
-from jaxllm import devices
+from jaxllm import devices, memory
+from jaxllm.engine.buckets import PROMPT_ROWS, padded
 from jaxllm.engine.group_sizes import GroupSizer
 from jaxllm.engine.limits import (
     MAX_EVICTIONS,
@@ -18,11 +19,11 @@ from jaxllm.engine.limits import (
     power_of_two,
 )
 from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.shapes import PROMPT_ROWS, padded
-from jaxllm.kv_cache.cache import PAGE_SIZE
+from jaxllm.kv_cache.groups import PAGE_SIZE
 from jaxllm.kv_cache.latent_attention import SPAN
+from jaxllm.kv_cache.spec import CacheSpec
 from jaxllm.models.params import Params
-from jaxllm.models.shards import bytes_per_device, tensor_parallel
+from jaxllm.models.sharding import bytes_per_device, tensor_parallel
 from jaxllm.models.weight_layout import active_weights
 
 LONG_PAGE_STEP = 128  # a contiguous cache's page is a multiple of this
@@ -60,10 +61,10 @@ def choose_limits(
         longest_prompt: Among those requests.
     """
     _check_mesh(params)
-    tree, default, formats = options.tree, defaults(), options.pool_formats(params)
-    slot_bytes, policy = sum(f.bytes_per_slot // f.devices for f in formats), formats[0].policy
-    num_drafts, groups = tree.size - 1, formats[0].groups
-    budget, evict_every = groups[0].budget, policy.evict_every if policy else None
+    tree, default, specs = options.tree, defaults(), options.cache_specs(params)
+    slot_bytes = sum(-(-s.nbytes(g, pages=1) // g.page_size) for s in specs for g in s.groups)
+    num_drafts, groups = tree.size - 1, specs[0].groups
+    budget, evict_every = groups[0].budget, groups[0].evict_every
     batch_size = options.max_batch_size or default.max_batch_size
     seq_len = options.max_seq_len or params.config.context_length
     if work and options.contiguous:  # each sequence takes the memory of the longest
@@ -78,11 +79,10 @@ def choose_limits(
         batch_size = min(batch_size, power_of_two(step_tokens // tree.size + 1) // 2)
 
     page_size = options.page_size or PAGE_SIZE
-    window_left = params.config.window_left if groups[0].windowed else -1
-    spare = _spare_bytes(params, options, batch_size, step_tokens)
+    spare = _spare_bytes(params, options, specs, batch_size, step_tokens)
     # The state holds each request's tokens as int32, and a step may copy them.
     pool_slots = options.num_pages * page_size if options.num_pages else spare // slot_bytes
-    positions = longest_text(seq_len, pool_slots, window_left >= 0 or bool(evict_every))
+    positions = longest_text(groups[0], seq_len, pool_slots)
     room = max(spare - 2 * 4 * (batch_size + 1) * positions, 0) // slot_bytes  # in slots
     slots = int(room * (options.kv_cache_fraction or default.kv_cache_fraction))
     if work and devices.on_cpu() and options.kv_cache_fraction is None:
@@ -106,27 +106,21 @@ def choose_limits(
         wanted += -(-min(budget, seq_len) // page_size)
     typical = TYPICAL_WINDOWS * (params.config.sliding_window or seq_len)
     typical = power_of_two(sum(work) // len(work)) if work else min(typical, seq_len)
-    lengths = prompt_len, typical
-    sizes = GroupSizer(formats, page_size, *lengths, batch_size, num_drafts, slots // page_size)
+    specs = tuple(spec.resolve(page_size, "xla") for spec in specs)
+    sizes = GroupSizer(specs, prompt_len, typical, batch_size, slots // page_size)
     most = sizes.most_pages()
     num_pages = options.num_pages or min(wanted, most if options.contiguous else _coarse(most))
-    if not 0 < sizes.cost(num_pages) * page_size <= room:
+    if not 0 < sizes.cost(sizes.of(num_pages)) * page_size <= room:
         raise ValueError(_no_room(slot_bytes, num_pages, page_size, room))
     return Limits(
         max_batch_size=min(batch_size, num_pages) if options.contiguous else batch_size,
         max_seq_len=min(seq_len, page_size - num_drafts) if options.contiguous else seq_len,
         max_num_tokens=step_tokens,
-        page_size=page_size,
-        num_pages=num_pages,
+        groups=specs[0].groups,
+        pool_sizes=sizes.of(num_pages),
         min_num_tokens=default.min_num_tokens,
         steps_per_launch=options.steps_per_launch or _step_time(params, options, slot_bytes),
-        window_left=window_left,
         prefix_cache=options.prefix_cache is not False and not options.contiguous,
-        prompt_budget=budget,
-        observation_window=policy.window_size if policy else 0,
-        evict_every=evict_every,
-        selects=bool(policy and policy.topk),
-        cache_groups=sizes.of(num_pages) if groups[1:] else (),
         num_drafts=num_drafts,
         max_tokens_per_step=tree.depth + 1,
     )
@@ -145,11 +139,18 @@ def _check_mesh(params: Params) -> None:
         )
 
 
-def _spare_bytes(params: Params, options: EngineOptions, batch_size: int, step_tokens: int) -> int:
+def _spare_bytes(
+    params: Params,
+    options: EngineOptions,
+    specs: Sequence[CacheSpec],
+    batch_size: int,
+    step_tokens: int,
+) -> int:
     """The device's memory less the weights, the query buffers and a step's temporaries."""
     config, model = params.config, options.draft and options.draft.cached_model
-    drafter = bytes_per_device(model) if model else devices.nbytes(options.draft)
-    window = sum(f.bytes_per_query_buffer // f.devices for f in options.pool_formats(params))
+    drafter = bytes_per_device(model) if model else memory.nbytes(options.draft)
+    count = num_query_buffers(specs[0].groups[0], batch_size)
+    buffers = sum(spec.nbytes(group, buffers=count) for spec in specs for group in spec.groups)
     activations = (3 * config.intermediate_size + 6 * config.hidden_size) * params.dtype.itemsize
     if config.moe:  # each token's rows, in tiles that may be half empty
         rows = 2 * config.moe.experts_per_token
@@ -157,12 +158,11 @@ def _spare_bytes(params: Params, options: EngineOptions, batch_size: int, step_t
             rows * (2 * config.hidden_size + config.moe.intermediate_size) * params.dtype.itemsize
         )
     logits = batch_size * options.tree.size * config.vocab_size * 16  # four float32 arrays of them
-    buffers = num_query_buffers(batch_size, options.sparse.evict_every if options.sparse else None)
-    held = bytes_per_device(params) + drafter + buffers * window
+    held = bytes_per_device(params) + drafter + buffers
     if latent := config.latent:  # the keys and values that a prompt expands from cached rows
         channels = latent.expanded_channels(config.head_dim)
         held += SPAN * config.num_attention_heads * channels * params.dtype.itemsize
-    return max(devices.memory_bytes() - held - step_tokens * activations - logits, 0)
+    return max(memory.memory_bytes() - held - step_tokens * activations - logits, 0)
 
 
 def _pool_slots(needed: int, slot_bytes: int) -> int:
@@ -170,7 +170,7 @@ def _pool_slots(needed: int, slot_bytes: int) -> int:
     slots = defaults().fewest_slots
     while slots < needed:
         slots *= 4
-    return slots if slots * slot_bytes < devices.free_bytes() * 0.9 else power_of_two(needed)
+    return slots if slots * slot_bytes < memory.free_bytes() * 0.9 else power_of_two(needed)
 
 
 def _step_time(params: Params, options: EngineOptions, slot_bytes: int) -> StepTime | int:
@@ -198,7 +198,7 @@ def _coarse(count: int) -> int:
 def _no_room(slot_bytes: int, num_pages: int, page_size: int, room: int) -> str:
     fits = f"the device has room for {room // page_size} beside the weights and working arrays"
     if num_pages:
-        size = devices.gibibytes(num_pages * page_size * slot_bytes)
+        size = memory.gibibytes(num_pages * page_size * slot_bytes)
         remedy = "lower num_pages or max_seq_len"
         return f"{num_pages} pages of {page_size} slots take {size}, but {fits}; {remedy}"
     return (

@@ -32,7 +32,7 @@ from jaxllm.models.generation_config import NOT_APPLIED, does_nothing
 from jaxllm.models.params import Params
 from jaxllm.sampling.options import FIELDS, Sampling
 from jaxllm.sparse.policy import check_policy
-from jaxllm.tokenizer import MISSING
+from jaxllm.text.tokenizer import MISSING
 
 LOADING = ("dtype", "mesh", "quantize", "revision", "subfolder", "adapter")
 IGNORED = ("batch_size", "max_batch_size", "device", "trust_remote_code")  # lm-eval passes them

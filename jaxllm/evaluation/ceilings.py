@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxllm import devices
+from jaxllm import devices, memory
 
 
 def read_bytes_per_second() -> float:
     """Sums an array far larger than any cache."""
-    rows = min(2**15 if devices.on_cpu() else 2**18, devices.memory_bytes() // 2**17)
+    rows = min(2**15 if devices.on_cpu() else 2**18, memory.memory_bytes() // 2**17)
     x = jax.random.uniform(jax.random.key(0), (rows, 4096), jnp.float32)
     return x.nbytes / _seconds(jax.jit(lambda x: x.sum(axis=1)), x)
 

@@ -15,11 +15,11 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxllm.core.forward import score
-from jaxllm.engine.prompts import LONGEST_TOKEN
 from jaxllm.models.params import Params
 from jaxllm.prompt_files.text import open_text
 from jaxllm.sparse.policy import Policy
-from jaxllm.tokenizer import Tokenizer
+from jaxllm.text.encode import LONGEST_TOKEN
+from jaxllm.text.tokenizer import Tokenizer
 
 TASK = "perplexity"
 SHORTEST = 4  # tokens in a window

@@ -10,11 +10,12 @@ from typing import Any
 
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.limits import power_of_two
+from jaxllm.engine.new_requests import requests_of
 from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.prompts import Submission
 from jaxllm.engine.sizing import choose_limits
 from jaxllm.evaluation.questions import CONTAINS_ALL, Question, is_full
 from jaxllm.models.params import Params
+from jaxllm.submission import Submission
 
 NEW_TOKENS = 40
 Z = statistics.NormalDist().inv_cdf(0.975)
@@ -89,7 +90,7 @@ class Examination:
         work = [_submission(params, question, sampling, longest) for question in questions]
         limits = choose_limits(params, chosen, [item.lengths[0] for item in work])
         for item in work:
-            item.requests(limits)
+            requests_of(item, limits)
         self._work = list(zip(questions, work, strict=True))
         self._longest: dict[str, int] = {}
         for question, item in self._work:
@@ -97,10 +98,9 @@ class Examination:
                 self._longest.get(question.task, 0), len(item.tokens)
             )
         self.longest_prompt = max(self._longest.values())
-        self._options |= chosen.pinned(limits)
-        self.pool_format = chosen.pool_format(params)
-        self.pool_format.execution(chosen.backend, limits.page_size)
-        self._page_bytes = limits.page_size * self.pool_format.bytes_per_slot
+        self._options |= chosen.fixed_sizes(limits)
+        self.cache_spec = chosen.cache_specs(params)[0].resolve(limits.page_size, chosen.backend)
+        self._page_bytes = limits.page_size * self.cache_spec.bytes_per_slot
 
     def answers(self, policy: str) -> Iterator[Answer]:
         """One question at a time, so that each has its own memory and time."""

@@ -10,18 +10,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxllm.config.model import Config
 from jaxllm.core.forward import forward
 from jaxllm.engine.api import generate
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.outputs import Stats
 from jaxllm.engine.sizing import choose_limits
-from jaxllm.models.config import Config
 from jaxllm.models.params import Params
-from jaxllm.models.shards import bytes_per_device
+from jaxllm.models.sharding import bytes_per_device
 from jaxllm.models.weight_layout import active_weights, count_weights
-from jaxllm.sampling.metadata import NEUTRAL
-from jaxllm.sampling.options import FIELDS
+from jaxllm.sampling.options import NEUTRAL
 
 CHECKED_TOKENS = 8
 # How far a logprob may lie from that of `forward`, by the size of the narrowest type in use. A
@@ -67,14 +66,14 @@ def measure(
     options = {"max_batch_size": batch_size, **engine_options}
     chosen = EngineOptions(**options)
     limits = choose_limits(params, chosen, [prompt_len + new_tokens] * batch_size)
-    options |= chosen.pinned(limits)
+    options |= chosen.fixed_sizes(limits)
     asked = {"temperature": 0, **sampling, "max_new_tokens": new_tokens, "ignore_eos": True}
 
     checked = {**options, "max_new_tokens": min(CHECKED_TOKENS, new_tokens)}
     if chosen.sparse:  # only the first token is that of dense attention
         checked["max_new_tokens"] = 1
     error = _check(params, prompts(), checked)
-    tolerance = TOLERANCE[min(params.dtype.itemsize, chosen.pool_format(params).dtype.itemsize)]
+    tolerance = TOLERANCE[min(params.dtype.itemsize, chosen.cache_specs(params)[0].dtype.itemsize)]
     if not error <= tolerance:
         raise FloatingPointError(
             f"generated logprobs differ from those of forward by {error:.3g}, more than "
@@ -131,7 +130,7 @@ def _mean_seen(config: Config, context: float) -> float:
 
 def _check(params: Params, prompts: list[list[int]], options: Mapping[str, Any]) -> float:
     """Compares the last sequence's greedy tokens with the model run without a cache."""
-    plain: dict[str, Any] = {name: value for name, value in NEUTRAL.items() if name in FIELDS}
+    plain: dict[str, Any] = dict(NEUTRAL)
     plain |= {"ignore_eos": True, "logprobs": True}
     result = generate(params, prompts, **plain, **options)[-1]
     tokens = np.array([result.prompt_token_ids + result.token_ids[:-1]])

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxllm.evaluation.questions import Question
-from jaxllm.tokenizer import Tokenizer
+from jaxllm.text.tokenizer import Tokenizer
 
 FACTS = 4  # in each task but the single needle
 PLACES = ("harbour", "library", "orchard", "bakery", "museum", "stable", "theatre", "laundry")

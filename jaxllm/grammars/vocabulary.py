@@ -3,7 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
-from jaxllm.tokenizer import Tokenizer
+from jaxllm.text.tokenizer import Tokenizer
 
 
 class Vocabulary(NamedTuple):

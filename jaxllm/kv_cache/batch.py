@@ -1,7 +1,7 @@
 """The tokens of one step, packed end to end, and where each belongs in the cache."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import flax.struct
@@ -9,58 +9,140 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxllm.kv_cache.groups import GroupTable
-from jaxllm.sparse.policy import Policy
 from pallas_kernels.kv_cache import sequence_of_rows
 
 
+class GroupTable(NamedTuple):
+    """Where the layers of one cache group hold each sequence."""
+
+    page_table: Int[Array, "batch width"]
+    kv_lens: Int[Array, " batch"]
+
+
 @flax.struct.dataclass
-class SparseStep:
-    """What a sparse policy does in one step.
+class Sequences:
+    """Where each sequence of a batch stands in the cache.
+
+    RoPE follows a token's position, and its slot is its place in the cache. The two counts are
+    kept apart, since a cache need not hold every token that it has seen.
 
     Attributes:
-        decodes: How many leading sequences decode one token each, and so select what they
-            read. None if the step is all dense.
-        width: The entries of the page table that those sequences can use.
-        buffer_index: The query buffer in which each sequence leaves its last queries, or -1.
-        skipped: How far each sequence's positions have run ahead of its count of tokens.
+        tables: One for each cache group.
+        positions: That of the next token.
+        num_tokens: How many it has seen. That is its position, unless a caller gave others.
+        active: The others read nothing and write nowhere.
+        query_buffer: In which it leaves its last queries for an eviction, or -1. None if none does.
+        selection_width: The entries of the page tables that a selection must look at.
     """
 
-    policy: Policy = flax.struct.field(pytree_node=False)
-    decodes: Int[Array, ""] | None = None
-    width: int | None = flax.struct.field(pytree_node=False, default=None)
-    buffer_index: Int[Array, " batch"] | None = None
-    skipped: Int[Array, " batch"] | int = 0
+    tables: tuple[GroupTable, ...]
+    positions: Int[Array, " batch"]
+    num_tokens: Int[Array, " batch"]
+    active: Bool[Array, " batch"]
+    query_buffer: Int[Array, " batch"] | None
+    selection_width: int | None = flax.struct.field(pytree_node=False, default=None)
+
+    def advanced(self, counts: Int[Array, "*#batch"] | int) -> Self:
+        """After this many more tokens. An inactive sequence is then left without keys."""
+        tables = (
+            table._replace(kv_lens=jnp.where(self.active, table.kv_lens + counts, 0))
+            for table in self.tables
+        )
+        return dataclasses.replace(
+            self,
+            tables=tuple(tables),
+            positions=self.positions + counts,
+            num_tokens=self.num_tokens + counts,
+        )
 
 
 @flax.struct.dataclass
 class Batch:
     """Rows `q_starts[b]:q_starts[b + 1]` are the newest tokens of sequence `b`.
 
-    A step has one for each cache group, and they differ in `kv_lens` and `page_table` alone.
-
-    RoPE follows a token's position, and its slot is its place in the cache. The two
-    counts are kept apart, since a cache need not hold every token that it has seen.
+    Attributes:
+        sequences: As they stand after this step.
+        prompt_lens: For the kinds of RoPE that follow a length.
+        decode_only: Whether every sequence has the same few rows.
+        tree: What those rows see of each other, if they are no chain.
+        decodes: In a batch with prompts, the sequences that decode one token, if any can.
     """
 
     tokens: Int[Array, " tokens"] | Float[Array, "tokens hidden"]  # or their embeddings
+    positions: Int[Array, " tokens"]
     q_starts: Int[Array, " batch+1"]
-    kv_lens: Int[Array, " batch"]  # slots in use after this step
-    next_positions: Int[Array, " batch"]  # the position that follows this step
-    prompt_lens: Int[Array, " batch"]  # for the kinds of RoPE that follow a length
-    page_table: Int[Array, "batch width"]
-    decode_only: bool = flax.struct.field(pytree_node=False)  # each has the same few rows
-    sparse: SparseStep | None = None
-    tree: Bool[Array, "nodes nodes"] | None = None  # what those rows see, if they are no chain
-    given_positions: Int[Array, " tokens"] | None = None  # by the caller
+    sequences: Sequences
+    prompt_lens: Int[Array, " batch"]
+    decode_only: bool = flax.struct.field(pytree_node=False)
+    tree: Bool[Array, "nodes nodes"] | None = None
+    decodes: Bool[Array, " batch"] | None = None
+
+    @classmethod
+    def decode(
+        cls,
+        sequences: Sequences,
+        tokens: Int[Array, "batch nodes"],
+        parents: Int[Array | np.ndarray, " nodes"] | None = None,
+    ) -> Self:
+        """Appends a chain, or a tree, to every sequence."""
+        count, nodes = tokens.shape
+        tree = None if parents is None else ancestry(parents)
+        depths = np.arange(nodes, dtype=np.int32) if tree is None else tree.sum(axis=1) - 1
+        return cls(
+            tokens=tokens.ravel(),
+            positions=(sequences.positions[:, None] + depths).ravel(),
+            q_starts=jnp.arange(count + 1, dtype=jnp.int32) * nodes,
+            sequences=sequences.advanced(nodes),
+            prompt_lens=sequences.positions,
+            decode_only=True,
+            tree=tree,
+        )
+
+    @classmethod
+    def prefill(
+        cls,
+        sequences: Sequences,
+        counts: Int[Array, " batch"],
+        size: int,
+        read: Callable[[Int[Array, " tokens"], Int[Array, " tokens"]], Array],
+        prompt_lens: Int[Array, " batch"],
+    ) -> Self:
+        """Packs the next `counts` tokens of each sequence into `size` rows.
+
+        `read(b, i)` gives the i-th of sequence b's. It is asked for padding too, out of its range.
+        """
+        q_starts = jnp.pad(jnp.cumsum(counts, dtype=jnp.int32), (1, 0))
+        owners = sequence_of_rows(q_starts, size)
+        offsets = jnp.arange(size, dtype=jnp.int32) - q_starts[owners]
+        tokens = read(owners, offsets)
+        padding = jnp.expand_dims(offsets >= counts[owners], range(1, tokens.ndim))
+        return cls(
+            tokens=jnp.where(padding, 0, tokens),
+            positions=sequences.positions[owners] + offsets,
+            q_starts=q_starts,
+            sequences=sequences.advanced(counts),
+            prompt_lens=prompt_lens,
+            decode_only=False,
+        )
+
+    def of_group(self, index: int) -> Self:
+        """The batch as the layers of one cache group see it."""
+        tables = self.sequences.tables[index : index + 1]
+        return dataclasses.replace(
+            self, sequences=dataclasses.replace(self.sequences, tables=tables)
+        )
+
+    @property
+    def table(self) -> GroupTable:
+        return self.sequences.tables[0]
 
     @property
     def nodes(self) -> int:
         """The rows of each sequence, in a batch that only decodes."""
-        return len(self.tokens) // len(self.kv_lens) if self.decode_only else 1
+        return len(self.tokens) // len(self.prompt_lens) if self.decode_only else 1
 
     @property
-    def sequences(self) -> Int[Array, " tokens"]:
+    def owners(self) -> Int[Array, " tokens"]:
         """Each row's sequence. Padding counts as the last one's."""
         if self.decode_only:
             return self._rows // self.nodes
@@ -69,32 +151,27 @@ class Batch:
     @property
     def last_rows(self) -> Int[Array, " batch"]:
         """A sequence without tokens gets the last row of the one before it."""
-        return self._rows if self.decode_only else jnp.maximum(self.q_starts[1:] - 1, 0)
-
-    @property
-    def positions(self) -> Int[Array, " tokens"]:
-        if self.given_positions is not None:
-            return self.given_positions
-        if self.tree is not None:
-            return ((self.next_positions - self.nodes - 1)[:, None] + self.tree.sum(axis=1)).ravel()
-        return self._counting_back_from(self.next_positions)
+        return jnp.maximum(self.q_starts[1:] - 1, 0)
 
     def slot_mapping(self, page_size: int) -> Int[Array, " tokens"]:
-        """Each token's place in the pools, as `page * page_size + row`. Padding gets -1."""
-        slots = self._counting_back_from(self.kv_lens)
-        pages = self.page_table[self.sequences, slots // page_size]
+        """Each token's place in the pools, as `page * page_size + row`, or -1."""
+        slots = self.counting_back_from(self.table.kv_lens)
+        pages = self.table.page_table[self.owners, slots // page_size]
         return jnp.where(self._real, pages * page_size + slots % page_size, -1)
 
     def query_buffer_mapping(self, size: int) -> Int[Array, " tokens"]:
         """Each token's place in query buffers of this size, as `buffer * size + row`, or -1."""
-        assert self.sparse and self.sparse.buffer_index is not None
-        ends = self.next_positions - self.sparse.skipped
-        indices, buffers = self._counting_back_from(ends), self.sparse.buffer_index[self.sequences]
-        kept = self._real & (buffers >= 0) & (indices >= ends[self.sequences] - size)
+        assert self.sequences.query_buffer is not None
+        ends, buffers = self.sequences.num_tokens, self.sequences.query_buffer[self.owners]
+        indices = self.counting_back_from(ends)
+        kept = self._real & (buffers >= 0) & (indices >= ends[self.owners] - size)
         return jnp.where(kept, buffers * size + indices % size, -1)
 
-    def for_groups(self, tables: Sequence[GroupTable]) -> tuple[Self, ...]:
-        return tuple(dataclasses.replace(self, **table._asdict()) for table in tables)
+    def counting_back_from(self, ends: Int[Array, " batch"]) -> Int[Array, " tokens"]:
+        """Numbers each sequence's rows so that the next one would be `ends[b]`."""
+        if self.decode_only:
+            return (ends[:, None] + np.arange(-self.nodes, 0, dtype=np.int32)).ravel()
+        return (ends - self.q_starts[1:])[self.owners] + self._rows
 
     @property
     def _rows(self) -> Int[Array, " tokens"]:
@@ -102,55 +179,11 @@ class Batch:
 
     @property
     def _real(self) -> Bool[Array, " tokens"]:
-        """Which rows are written anywhere. The others are padding: those past the last sequence,
-        and those of a sequence without keys, such as one that ended after it was scheduled."""
-        has_keys = self.kv_lens > 0
+        """Which rows are written anywhere. The others lie past the last sequence, or belong to an
+        inactive one, such as a request that ended after it was scheduled."""
         if self.decode_only:
-            return has_keys.repeat(self.nodes)
-        return has_keys[self.sequences] & (self._rows < self.q_starts[-1])
-
-    def _counting_back_from(self, ends: Int[Array, " batch"]) -> Int[Array, " tokens"]:
-        if self.decode_only:
-            return (ends[:, None] + np.arange(-self.nodes, 0, dtype=np.int32)).ravel()
-        return (ends - self.q_starts[1:])[self.sequences] + self._rows
-
-
-class NextSlots(NamedTuple):
-    """Where each sequence's next token goes: after the slots in use, in every cache group."""
-
-    positions: Int[Array, " batch"]
-    tables: tuple[GroupTable, ...]
-    active: Bool[Array, " batch"]  # the other sequences take no token, and read nothing
-    sparse: SparseStep | None
-
-    def after(self, count: Int[Array, ""]) -> Self:
-        tables = tuple(table._replace(kv_lens=table.kv_lens + count) for table in self.tables)
-        return self._replace(positions=self.positions + count, tables=tables)
-
-    def extended(self, nodes: int) -> list[GroupTable]:
-        """The tables once each active sequence has taken this many tokens."""
-        return [
-            t._replace(kv_lens=jnp.where(self.active, t.kv_lens + nodes, 0)) for t in self.tables
-        ]
-
-    def batches(
-        self,
-        tokens: Int[Array, "batch nodes"],
-        parents: Int[Array | np.ndarray, " nodes"] | None = None,
-    ) -> tuple[Batch, ...]:
-        """The step that appends a chain, or a tree, to every sequence."""
-        batch, nodes = tokens.shape
-        tables = self.extended(nodes)
-        return Batch(
-            tokens=tokens.ravel(),
-            q_starts=jnp.arange(batch + 1, dtype=jnp.int32) * nodes,
-            next_positions=self.positions + nodes,
-            prompt_lens=self.positions,
-            decode_only=True,
-            sparse=self.sparse,
-            tree=None if parents is None else ancestry(parents),
-            **tables[0]._asdict(),
-        ).for_groups(tables)
+            return self.sequences.active.repeat(self.nodes)
+        return self.sequences.active[self.owners] & (self._rows < self.q_starts[-1])
 
 
 def ancestry(parents: Int[Array | np.ndarray, " nodes"]) -> Bool[Array, "nodes nodes"]:

@@ -1,10 +1,7 @@
 """The cache of the functional core: a value that step functions take and return."""
 
 import dataclasses
-import functools
-import itertools
 import numbers
-import operator
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -16,20 +13,20 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int
 from numpy.typing import ArrayLike
 
-from jaxllm import arguments, devices
+from jaxllm import arguments, devices, memory
 from jaxllm.inputs import concrete, integers
-from jaxllm.kv_cache import fork, ring
-from jaxllm.kv_cache.format import PoolFormat
-from jaxllm.kv_cache.groups import GroupTable, map_groups
-from jaxllm.kv_cache.pools import Pools
-from jaxllm.models.execution import CacheGroup, ExecutionConfig, cache_groups
+from jaxllm.kv_cache import fork
+from jaxllm.kv_cache.batch import GroupTable, Sequences
+from jaxllm.kv_cache.eviction import tokens_until_eviction
+from jaxllm.kv_cache.groups import PAGE_SIZE, GroupSpec
+from jaxllm.kv_cache.paged_cache import Layers, PagedCache, allocate
+from jaxllm.kv_cache.spec import CacheSpec
 from jaxllm.models.params import Params, check_params
-from jaxllm.parallel.tensor_parallel import ONE_DEVICE, TensorParallel
 from jaxllm.sparse.policy import Policy
 from pallas_kernels.backends import Backend
 from pallas_kernels.promotion import standard_promotion
 
-PAGE_SIZE = 64
+RING_SLACK = 2048  # the most tokens that a step appends to a window that lies in a ring buffer
 
 
 @flax.struct.dataclass
@@ -41,7 +38,7 @@ class Branch:
 
 
 @flax.struct.dataclass
-class KVCache:
+class KVCache(PagedCache):
     """An immutable paged cache for a fixed number of sequences.
 
     Attributes:
@@ -53,25 +50,17 @@ class KVCache:
         overflowed: Set, for good, where a traced step had no room and so appended nothing.
     """
 
-    pools: tuple[Pools, ...]
     page_table: Int[Array, "batch width"]
     kv_lens: Int[Array, " batch"]
     positions: Int[Array, " batch"]
     overflowed: Bool[Array, " batch"]
     max_len: int = flax.struct.field(pytree_node=False)
-    backend: Backend = flax.struct.field(pytree_node=False)
-    sparse: Policy | None = flax.struct.field(pytree_node=False, default=None)
-    max_prompt_len: int | None = flax.struct.field(pytree_node=False, default=None)
-    branch: Branch | None = None
-    _parallel: TensorParallel = flax.struct.field(pytree_node=False, default=ONE_DEVICE)
+    max_prompt_len: int | None = flax.struct.field(pytree_node=False)
     # How far the caller's own positions have run ahead of the count of tokens.
-    _skipped: Int[Array, " batch"] | int = 0
+    _skipped: Int[Array, " batch"]
+    _other_groups: tuple[GroupTable, ...]
     _evicted: bool = flax.struct.field(pytree_node=False, default=False)
-    _other_groups: tuple[GroupTable, ...] = ()  # before eviction, the full layers are one group
-    max_drafts: int = flax.struct.field(pytree_node=False, default=0)
-    # The windowed layers, if there are full ones too, and the pages of each row's ring.
-    _windowed: tuple[int, ...] = flax.struct.field(pytree_node=False, default=())
-    _ring_pages: int = flax.struct.field(pytree_node=False, default=0)
+    branch: Branch | None = None
 
     @classmethod
     def create(
@@ -104,49 +93,40 @@ class KVCache:
         max_len = arguments.integer("max_len", max_len)
         page_size = arguments.integer("page_size", page_size)
         max_drafts = arguments.integer("max_drafts", max_drafts, least=0)
-        stored = PoolFormat.checked(params, dtype, kv_scales, sparse, max_drafts)
-        backend = stored.execution(backend, page_size, traced=True).backend
         if max_prompt_len is not None:
             max_prompt_len = arguments.integer("max_prompt_len", max_prompt_len, most=max_len)
-        if not stored.bytes_per_query_buffer:
-            max_prompt_len = None
-        pages = batch_size * -(-(max_prompt_len or max_len) // page_size)
-        windowed = params.config.windowed_layers if stored.groups[1:] else ()
-        ring_pages = ring.ring_pages(params.config.window_left, page_size) if windowed else 0
-        width = -(-max_len // page_size)
-        in_rings = batch_size * min(ring_pages, width)
-        counts = [in_rings if windowed and group.windowed else pages for group in stored.groups]
-        size = page_size * sum(map(operator.mul, counts, map(stored.bytes_in, stored.groups)))
-        size += batch_size * stored.bytes_per_query_buffer
-        size, memory = size // stored.devices, devices.memory_bytes()
-        if size > memory and not devices.tracing():
-            raise ValueError(
-                f"the cache would take {devices.gibibytes(size)}, and the device has "
-                f"{devices.gibibytes(memory)}; lower batch_size or max_len"
-            )
-        place = stored.parallel.place
-        rings = [
-            GroupTable(
-                ring.ring_table(batch_size, ring_pages, width), jnp.zeros(batch_size, "int32")
-            )
-            for _ in windowed[:1]
+        spec = CacheSpec.create(params, dtype, kv_scales, sparse, max_drafts)
+        if spec.groups[0].layers == params.config.windowed_layers:  # so that forks can share pages
+            spec = spec.keeping_all()
+        spec = spec.resolve(page_size, backend, traced=True)
+        widths = [g.pages((g.budget and max_prompt_len) or max_len) for g in spec.groups]
+        pages = [
+            batch_size * g.held(n, RING_SLACK) for g, n in zip(spec.groups, widths, strict=True)
         ]
+        size = sum(map(spec.nbytes, spec.groups, pages, [batch_size] * len(pages)))
+        if size > (limit := memory.memory_bytes()) and not devices.tracing():
+            raise ValueError(
+                f"the cache would take {memory.gibibytes(size)}, and the device has "
+                f"{memory.gibibytes(limit)}; lower batch_size or max_len"
+            )
+
+        def zeros(dtype: DTypeLike = jnp.int32) -> Array:
+            return spec.parallel.place(jnp.zeros(batch_size, dtype))
+
+        first, *others = (
+            GroupTable(own_table(spec, group, batch_size, width), zeros())
+            for group, width in zip(spec.groups, widths, strict=True)
+        )
         return cls(
-            pools=stored.empty(counts, page_size, num_query_buffers=batch_size),
-            page_table=place(jnp.arange(pages, dtype=jnp.int32).reshape(batch_size, -1)),
-            kv_lens=place(jnp.zeros(batch_size, jnp.int32)),
-            positions=place(jnp.zeros(batch_size, jnp.int32)),
-            overflowed=place(jnp.zeros(batch_size, bool)),
+            allocate(spec, pages, num_query_buffers=batch_size).pools,
+            spec,
+            **first._asdict(),
+            positions=zeros(),
+            overflowed=zeros(bool),
             max_len=max_len,
-            backend=backend,
-            sparse=stored.policy,
             max_prompt_len=max_prompt_len,
-            max_drafts=max_drafts,
-            _parallel=stored.parallel,
-            _other_groups=place(tuple(rings)),
-            _windowed=windowed,
-            _ring_pages=ring_pages,
-            _skipped=place(jnp.zeros(batch_size, jnp.int32)),
+            _skipped=zeros(),
+            _other_groups=tuple(others),
         )
 
     def fork(
@@ -180,120 +160,138 @@ class KVCache:
 
     @property
     def awaits_eviction(self) -> bool:
-        return any(pools.query_buffers is not None for pools in self.pools) and not self._evicted
+        return bool(self.spec.groups[0].budget) and not self._evicted
 
     @property
-    def max_slots(self) -> int:
-        """How many tokens a sequence can hold now."""
-        return max_slots(self)[0]
+    def evicts_again(self) -> bool:
+        """Whether the policy has `evict_every`, and the prompt has been evicted."""
+        return bool(self.spec.evict_every) and self._evicted
 
     @property
     def steps_until_eviction(self) -> Int[Array, " batch"]:
         """Under `evict_every`, how many more tokens each sequence takes before a layer is cut."""
-        if not (every := evicts_again(self)):
+        if not self.evicts_again:
             raise ValueError("this cache's policy has no evict_every, or its prompt is incomplete")
-        groups = zip(groups_of(self), tables_of(self), strict=True)
-        left = (g.budget + every - table.kv_lens for g, table in groups if g.budget)
-        return functools.reduce(jnp.minimum, left)
+        return tokens_until_eviction(self.spec, self.sequences())
+
+    @property
+    def tables(self) -> tuple[GroupTable, ...]:
+        return GroupTable(self.page_table, self.kv_lens), *self._other_groups
+
+    def with_tables(self, tables: Sequence[GroupTable], **changes: Any) -> Self:
+        first, *others = tables
+        return dataclasses.replace(self, **first._asdict(), _other_groups=tuple(others), **changes)
+
+    def sequences(self) -> Sequences:
+        """A row that has overflowed takes no part in a step."""
+        num_tokens, rows = self.positions - self._skipped, jnp.arange(self.batch_size)
+        return Sequences(self.tables, self.positions, num_tokens, ~self.overflowed, rows)
 
 
-def evicts_again(cache: KVCache) -> int | None:
-    """The policy's `evict_every`, once the prompt has been evicted."""
-    return cache.sparse.evict_every if cache.sparse and cache._evicted else None
-
-
-def groups_of(cache: KVCache) -> tuple[CacheGroup, ...]:
-    count, policy = len(cache.pools), cache.sparse if cache._evicted else None
-    budgets = policy.budgets(count - len(cache._windowed)) if policy else ()
-    return cache_groups(count, budgets, cache._windowed)
+def advanced(cache: KVCache, counts: Int[Array, " batch"]) -> KVCache:
+    """Adds to the positions, and to the lengths of every cache group."""
+    tables = [table._replace(kv_lens=table.kv_lens + counts) for table in cache.tables]
+    return cache.with_tables(tables, positions=cache.positions + counts)
 
 
 def longest_step(cache: KVCache) -> int | None:
-    """The most tokens that one pass may append to a row, if the windowed layers limit that."""
-    wraps = cache._windowed and cache._ring_pages * cache.pools[0].page_size < cache.max_len
-    return ring.SLACK if wraps else None
+    """The most tokens that one pass may append to a row, if a ring buffer limits that."""
+    widths = ((group, group.pages(cache.max_len)) for group in cache.spec.groups)
+    return RING_SLACK if any(group.held(n, RING_SLACK) < n for group, n in widths) else None
 
 
-def tables_of(cache: KVCache) -> tuple[GroupTable, ...]:
-    return GroupTable(cache.page_table, cache.kv_lens), *cache._other_groups
-
-
-def with_tables(cache: KVCache, tables: Sequence[GroupTable], **changes: Any) -> KVCache:
-    first, *others = tables
-    return dataclasses.replace(cache, **first._asdict(), _other_groups=tuple(others), **changes)
-
-
-def advanced(cache: KVCache, counts: Int[Array, " batch"], **changes: Any) -> KVCache:
-    """Adds to the positions, and to the lengths of every cache group."""
-    tables = [table._replace(kv_lens=table.kv_lens + counts) for table in tables_of(cache)]
-    return with_tables(cache, tables, positions=cache.positions + counts, **changes)
+def decode_slots(cache: KVCache, group: GroupSpec) -> int:
+    """Those that a row needs once its prompt is complete."""
+    if group.evict_every:
+        return group.slots(0, cache.max_len + cache.spec.max_drafts)
+    return group.slots(cache.max_prompt_len or 0, cache.max_len)
 
 
 def max_slots(cache: KVCache) -> list[int]:
-    """How many tokens a sequence can hold in each cache group."""
-    prompt, groups = cache.max_prompt_len, groups_of(cache)
+    """How many tokens a row can hold now, in each cache group."""
 
-    def of_group(group: CacheGroup, table: GroupTable) -> int:
-        if group.windowed or not (prompt or evicts_again(cache)):
-            return cache.max_len
-        if prompt and not evicts_again(cache):
-            rest = 0 if cache.awaits_eviction else cache.max_len - prompt
-            return min(prompt, group.budget or prompt) + rest
-        return table.page_table.shape[1] * cache.pools[0].page_size
+    def of_group(group: GroupSpec, table: GroupTable) -> int:
+        if group.budget and cache.awaits_eviction:
+            return cache.max_prompt_len or cache.max_len
+        if group.evict_every:  # a later turn adds pages while it is prefilled
+            return table.page_table.shape[1] * group.page_size
+        return decode_slots(cache, group)
 
-    # During an eviction, the cache has its new groups but only its old tables. No table is read
-    # then, so `cycle` only fills the places.
-    return list(map(of_group, groups, itertools.cycle(tables_of(cache))))
+    return list(map(of_group, cache.spec.groups, cache.tables))
 
 
-def usual_slots(cache: KVCache) -> list[int]:
-    """Those that a sequence needs under `evict_every`, outside a later turn's prefill."""
-    every, most = evicts_again(cache) or 0, cache.max_len
-    return [
-        min(g.budget + every, most) + cache.max_drafts if g.budget else most
-        for g in groups_of(cache)
-    ]
+def own_table(spec: CacheSpec, group: GroupSpec, rows: int, width: int) -> Int[Array, "rows width"]:
+    """That of rows which share no page."""
+    count = group.held(width, RING_SLACK)
+    return spec.parallel.place(fork.page_ranges(jnp.arange(rows), count, width))
 
 
-def execution_of(cache: KVCache) -> ExecutionConfig:
-    return ExecutionConfig(cache.backend, cache._parallel, cache_groups=groups_of(cache))
+def with_copied_pages(
+    cache: KVCache, rows: Int[Array, " rows"], widths: Sequence[int | None]
+) -> KVCache:
+    """Each group with a width gets new pools, in which row i has a copy of `rows[i]`'s pages.
+
+    Pages beyond the old ones start as copies of the last, and hold no slot that is in use.
+    """
+
+    def copy(_: GroupSpec, layers: Layers, sources: tuple[Array, Array]) -> Layers:
+        return tuple(
+            layer.map_buffers(lambda x: x[sources[0]]).map_pages(lambda x: x[sources[1]])
+            for layer in layers
+        )
+
+    tables, sources = list(cache.tables), list[Any]([None] * len(widths))
+    for index, (group, width) in enumerate(zip(cache.spec.groups, widths, strict=True)):
+        if width:
+            (table, kv_lens), entries = tables[index], jnp.arange(group.held(width, RING_SLACK))
+            sources[index] = rows, table[rows].take(entries, axis=1, mode="clip").ravel()
+            tables[index] = GroupTable(
+                own_table(cache.spec, group, len(rows), width), kv_lens[rows]
+            )
+    return cache.map_shards(copy, sources).with_tables(tables)
 
 
-def check_cache(cache: object) -> None:
-    if not isinstance(cache, KVCache):
-        raise arguments.WrongType(f"cache must be a jaxllm.KVCache, not a {type(cache).__name__}")
+def _with_shared_pages(cache: KVCache, index: int, rows: Int[Array, " rows"], room: int) -> KVCache:
+    """In one group, row i shares the full pages of `rows[i]`. The pools gain, for each, pages for
+    `room` more slots, of which the first starts as a copy of the row's unfinished page."""
+    group, tables = cache.spec.groups[index], list(cache.tables)
+    table, kv_lens = (x[rows] for x in tables[index])
+    old, full = len(cache.pools[group.layers[0]].stored_k), kv_lens // group.page_size
+    own = fork.page_ranges(
+        jnp.arange(len(rows)), group.pages(group.page_size - 1 + room), first=old
+    )
+
+    def grow(_: GroupSpec, layers: Layers, __: Any) -> Layers:
+        padding = [(0, own.size), (0, 0), (0, 0), (0, 0)]
+        return tuple(layer.map_pages(lambda pool: jnp.pad(pool, padding)) for layer in layers)
+
+    copies = list[Any]([None] * len(tables))
+    copies[index] = table.at[jnp.arange(len(rows)), full].get(mode="clip"), own[:, 0]
+    width = group.pages(decode_slots(cache, group))
+    tables[index] = GroupTable(fork.forked_table(table, full, own, width), kv_lens)
+    return fork.copy_pages(cache.map_shards(grow, copies), copies).with_tables(tables)
 
 
 @jax.jit(static_argnames="room")
 @standard_promotion()
 def _fork(cache: KVCache, rows: Int[Array, " rows"], room: int | None) -> KVCache:
-    asked = cache._parallel.place(rows)
+    """A bounded group writes its pages again, and so cannot share them."""
+    asked = cache.spec.parallel.place(rows)
     rows = asked.clip(0, cache.batch_size - 1)
-    shares = room is not None and not evicts_again(cache)
     new = dataclasses.replace(
         cache,
         positions=cache.positions[rows],
-        _skipped=jnp.broadcast_to(cache._skipped, cache.batch_size)[rows],
+        _skipped=cache._skipped[rows],
         overflowed=cache.overflowed[rows] | (rows != asked),
         max_len=cache.max_len + (room or 0),
-        branch=Branch(cache.kv_lens[rows], room) if room and shares else None,
+        branch=Branch(cache.kv_lens[rows], room) if room and not cache.evicts_again else None,
     )
-
-    def of_group(group: CacheGroup, pools: tuple[Pools, ...], item: tuple[GroupTable, int]) -> Any:
-        (table, kv_lens), slots = item
-        table, kv_lens, width = table[rows], kv_lens[rows], -(-slots // pools[0].page_size)
-        if group.windowed:  # a ring's pages are written again, and so cannot be shared
-            table = table.take(jnp.arange(min(cache._ring_pages, width)), axis=1, mode="clip")
-            _, pools = fork.copied(cache._parallel, pools, rows, table)
-            table = cache._parallel.place(ring.ring_table(len(rows), cache._ring_pages, width))
-        elif room and shares:
-            table, pools = fork.shared(cache._parallel, pools, table, kv_lens, room, width)
+    widths = list[int | None]()
+    for index, (group, table) in enumerate(zip(cache.spec.groups, cache.tables, strict=True)):
+        if room and not group.bounded:
+            new = _with_shared_pages(new, index, rows, room)
+            widths.append(None)
         else:
-            table = table.take(jnp.arange(max(width, table.shape[1])), axis=1, mode="clip")
-            table, pools = fork.copied(cache._parallel, pools, rows, table)
-        return GroupTable(table, kv_lens), pools
-
-    slots = usual_slots(new) if evicts_again(new) else max_slots(new)
-    each = list(zip(tables_of(cache), slots, strict=True))
-    tables, pools = map_groups(of_group, groups_of(cache), cache.pools, each)
-    return with_tables(new, tables, pools=pools)
+            needed = group.pages(decode_slots(new, group)) if room else 0
+            widths.append(max(needed, table.page_table.shape[1]))
+    return with_copied_pages(new, rows, widths)

@@ -1,63 +1,68 @@
-"""Runs the model on a paged cache. The core's steps and the engine's both come through here."""
+"""Runs the model on a paged cache. The core's functions and the step all come through here."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
 from jaxllm.kv_cache import latent_attention
 from jaxllm.kv_cache.attention import PagedAttention
 from jaxllm.kv_cache.batch import Batch
-from jaxllm.kv_cache.pools import Pools
-from jaxllm.kv_cache.sharding import over_heads
-from jaxllm.kv_cache.sparse_attention import SparseAttention
-from jaxllm.models.execution import CacheGroup, ExecutionConfig
-from jaxllm.models.fused_qkv import FusedQKV
-from jaxllm.models.latent import LatentHeads
-from jaxllm.models.lm_head import LMHead
+from jaxllm.kv_cache.layer_cache import LayerCache
+from jaxllm.kv_cache.paged_cache import Layers, PagedCache
+from jaxllm.layers.execution import ExecutionConfig
+from jaxllm.layers.fused_qkv import FusedQKV
+from jaxllm.layers.latent import LatentHeads
+from jaxllm.layers.lm_head import LMHead
 from jaxllm.models.params import Params
-from jaxllm.models.shards import as_shard, run_model, specs
+from jaxllm.models.sharding import as_shard, run_model, specs
 
 
-def run_batch(
+def run[C: PagedCache](
     params: Params,
-    pools: tuple[Pools, ...],
-    batches: Sequence[Batch],
-    execution: ExecutionConfig,
+    cache: C,
+    batch: Batch,
     read: Callable[[LMHead, Any], Any] = lambda head, _: head.logits(),
     given: Any = None,
-) -> tuple[Any, tuple[Pools, ...]]:
+    only_logits: bool = False,
+) -> tuple[Any, C]:
     """Caches a packed batch, and returns `read(head, given)`, which each device computes alike.
 
     The head's logits are those after each sequence's last token or, in a batch that only decodes,
-    after every token. `batches` has the batch for each cache group.
+    after every token.
     """
+    spec = cache.spec
+    execution = ExecutionConfig(spec.backend, spec.parallel, only_logits=only_logits)
 
-    def attention(group: CacheGroup, batch: Batch) -> PagedAttention:
-        if batch.sparse and not group.windowed:
-            return SparseAttention(batch, execution.backend, batch.sparse)
-        return PagedAttention(batch, execution.backend)
-
-    def run(pools: tuple[Pools, ...], params: Params, batches: Any, given: Any) -> tuple[Any, Any]:
-        batch, groups = batches[0], zip(execution.cache_groups, batches, strict=True)
-        of_layer = {layer: attention(g, own) for g, own in groups for layer in g.layers}
-        states = [(of_layer[layer], held) for layer, held in enumerate(pools)]
+    def on_shard(params: Params, pools: Layers, batch: Batch, given: Any) -> tuple[Any, Layers]:
+        attention = dict[int, PagedAttention]()
+        for index, group in enumerate(spec.groups):
+            backends = group.backend, group.selection_backend
+            own = PagedAttention(batch.of_group(index), *backends, spec.policy)
+            attention |= dict.fromkeys(group.layers, own)
+        states = [(attention[index], layer) for index, layer in enumerate(pools)]
         rows = None if batch.decode_only else batch.last_rows
-        where = batch.positions, batch.prompt_lens[batch.sequences]
+        where = batch.positions, batch.prompt_lens[batch.owners]
         inputs = batch.tokens, *where, jax.tree_util.Partial(_attend), states, rows
-        out, pools = run_model(as_shard(params), execution, *inputs)
-        return read(out, given), pools
+        head, pools = run_model(as_shard(params), execution, *inputs)
+        return read(head, given), pools
 
-    sharded = (specs(params),) if params.mesh else ()
-    return over_heads(execution.parallel, run, pools, params, batches, given, specs=sharded)
+    weights, layout = (specs(params), cache.partition_specs()) if params.mesh else (P(), P())
+    arguments = params, cache.pools, batch, given
+    found, pools = spec.parallel.run(
+        on_shard, arguments, (weights, layout, P(), P()), (P(), layout)
+    )
+    return found, dataclasses.replace(cache, pools=pools)
 
 
 def _attend(
-    qkv: FusedQKV | LatentHeads, state: tuple[PagedAttention, Pools]
-) -> tuple[Array, Pools]:
-    """A layer's state is its cache group's attention, and its own pools."""
-    attention, pools = state
+    qkv: FusedQKV | LatentHeads, state: tuple[PagedAttention, LayerCache]
+) -> tuple[Array, LayerCache]:
+    """A layer's state is its cache group's attention, and its own pages."""
+    attention, layer = state
     if isinstance(qkv, LatentHeads):
-        return latent_attention.attend(qkv, pools, attention.batch, attention.backend)
-    return attention(qkv, pools)
+        return latent_attention.attend(qkv, layer, attention.batch, attention.backend)
+    return attention(qkv, layer)

@@ -1,4 +1,4 @@
-"""Takes rejected drafts out of the pools."""
+"""Takes rejected drafts out of the cache."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,23 +8,21 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 import pallas_kernels
-from jaxllm.kv_cache.groups import GroupTable, map_groups
-from jaxllm.kv_cache.pools import Pools
-from jaxllm.kv_cache.sharding import over_heads
-from jaxllm.models.execution import CacheGroup, ExecutionConfig
+from jaxllm.kv_cache.batch import GroupTable
+from jaxllm.kv_cache.groups import GroupSpec, Latent
+from jaxllm.kv_cache.paged_cache import Layers, PagedCache
 from pallas_kernels.backends import backend_without_triton
 from pallas_kernels.kv_cache import sequence_of_rows
 
 
-def keep_accepted(
-    pools: tuple[Pools, ...],
+def keep_accepted[C: PagedCache](
+    cache: C,
     tables: Sequence[GroupTable],
     num_drafts: int,
     accepted: Int[Array, "batch most"],
     counts: Int[Array, " batch"],
-    execution: ExecutionConfig,
-) -> tuple[Pools, ...]:
-    """Rewinds every layer. A sequence without keys is left alone.
+) -> C:
+    """Moves the accepted drafts into place in every layer. A sequence without keys is left alone.
 
     Summaries need nothing: they come with chains only, whose rows do not move, and one that held
     a rejected draft is incomplete again.
@@ -34,23 +32,16 @@ def keep_accepted(
     indices = accepted[owners, jnp.arange(accepted.size) - offsets[owners]]
 
     def rewind(
-        pools: tuple[Pools, ...], moves: tuple[Array, Array, Array, Array]
-    ) -> tuple[Array, tuple[Pools, ...]]:
-        stored_k: Any = [layer.stored_k for layer in pools]
-        stored_v: Any = [layer.stored_v for layer in pools]
-        if pools[0].is_latent:  # its rows are too long for the kernel's copies
-            stored_k, _, lens = pallas_kernels.rewind(
-                stored_k, None, *moves, num_drafts, backend="xla"
-            )
+        group: GroupSpec, layers: Layers, moves: tuple[Array, Array, Array, Array]
+    ) -> Layers:
+        k: Any = [layer.stored_k for layer in layers]
+        v: Any = [layer.stored_v for layer in layers]
+        if isinstance(group, Latent):  # its rows are too long for the kernel's copies
+            k, _, _ = pallas_kernels.rewind(k, None, *moves, num_drafts, backend="xla")
         else:
-            backend = backend_without_triton(execution.backend)
-            stored_k, stored_v, lens = pallas_kernels.rewind(
-                stored_k, stored_v, *moves, num_drafts, backend=backend
-            )
-        layers = zip(pools, stored_k, stored_v, strict=True)
-        return lens, tuple(dataclasses.replace(p, stored_k=k, stored_v=v) for p, k, v in layers)
+            backend = backend_without_triton(group.backend)
+            k, v, _ = pallas_kernels.rewind(k, v, *moves, num_drafts, backend=backend)
+        moved = zip(layers, k, v, strict=True)
+        return tuple(dataclasses.replace(old, stored_k=k, stored_v=v) for old, k, v in moved)
 
-    def of_group(_: CacheGroup, layers: tuple[Pools, ...], table: GroupTable) -> Any:
-        return over_heads(execution.parallel, rewind, layers, (*table, offsets, indices))
-
-    return map_groups(of_group, execution.cache_groups, pools, tables)[1]
+    return cache.map_shards(rewind, [(*table, offsets, indices) for table in tables])

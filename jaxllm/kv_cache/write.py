@@ -1,42 +1,57 @@
-"""Writes to a layer's pools. A slot mapping has each token's `page * page_size + row`, or -1."""
+"""Writes to a layer's pages. A slot mapping has each token's `page * page_size + row`, or -1."""
 
 import dataclasses
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
-from jaxllm.kv_cache.pools import Pools
-from jaxllm.models.fused_qkv import FusedQKV
+from jaxllm.kv_cache.batch import Batch
+from jaxllm.kv_cache.layer_cache import LayerCache
+from jaxllm.layers.fused_qkv import FusedQKV
 from pallas_kernels.backends import Backend
 from pallas_kernels.kv_cache import rope_and_append, write_pages
 from pallas_kernels.sparse import write_summaries
 
 
 def append(
-    pools: Pools, qkv: FusedQKV, slot_mapping: Int[Array, " tokens"], backend: Backend
-) -> tuple[Float[Array, "tokens q_heads d"], Pools]:
+    layer: LayerCache, qkv: FusedQKV, slot_mapping: Int[Array, " tokens"], backend: Backend
+) -> tuple[Float[Array, "tokens q_heads d"], LayerCache]:
     """Writes a step's keys and values, and returns its queries. Both have RoPE applied."""
     q, k, v = rope_and_append(
         qkv.fused,
         *qkv.rotate,
-        pools.stored_k,
-        pools.stored_v,
+        layer.stored_k,
+        layer.stored_v,
         slot_mapping,
-        dtype=pools.dtype,
+        dtype=layer.dtype,
         norms=qkv.norms,
-        scales=pools.scales,
+        scales=layer.scales,
         backend=backend,
     )
-    return q, _summarised(dataclasses.replace(pools, stored_k=k, stored_v=v), slot_mapping)
+    return q, _summarised(dataclasses.replace(layer, stored_k=k, stored_v=v), slot_mapping)
+
+
+def keep_queries(
+    layer: LayerCache, q: Float[Array, "tokens q_heads d"], batch: Batch
+) -> LayerCache:
+    """Leaves each sequence's last queries in its buffer, if the layer has any."""
+    if (buffers := layer.query_buffers) is None or batch.sequences.query_buffer is None:
+        return layer
+    flat, places = buffers.reshape(-1, *q.shape[1:]), batch.query_buffer_mapping(buffers.shape[1])
+    flat = flat.at[jnp.where(places < 0, len(flat), places)].set(
+        q, mode="drop", unique_indices=True
+    )
+    return dataclasses.replace(layer, query_buffers=flat.reshape(buffers.shape))
 
 
 def store_pages(
-    layers: Sequence[Pools],
+    layers: Sequence[LayerCache],
     k: Sequence[Shaped[Array, "n kv_heads page_size d"]],
     v: Sequence[Shaped[Array, "n kv_heads page_size d"]],
     slot_mapping: Int[Array, "n page_size"],
     backend: Backend,
-) -> tuple[Pools, ...]:
+) -> tuple[LayerCache, ...]:
     """Writes pages of keys and values that are already in their stored form, to each of `layers`.
 
     Each row of `slot_mapping` is one page, which is skipped if its first slot is -1. A -1 further
@@ -52,10 +67,10 @@ def store_pages(
     return tuple(_summarised(layer, slot_mapping.ravel()) for layer in written)
 
 
-def _summarised(pools: Pools, slot_mapping: Int[Array, " tokens"]) -> Pools:
-    """Adds the summaries that these slots complete, if the pools have summaries."""
-    if pools.stored_summaries is None or pools.summary_dtype is None:
-        return pools
-    types = {"dtype": pools.dtype, "summary_dtype": pools.summary_dtype}
-    summaries = write_summaries(pools.stored_summaries, pools.stored_k, slot_mapping, **types)
-    return dataclasses.replace(pools, stored_summaries=summaries)
+def _summarised(layer: LayerCache, slot_mapping: Int[Array, " tokens"]) -> LayerCache:
+    """Adds the summaries that these slots complete, if the layer has summaries."""
+    if layer.stored_summaries is None or layer.summary_dtype is None:
+        return layer
+    types = {"dtype": layer.dtype, "summary_dtype": layer.summary_dtype}
+    summaries = write_summaries(layer.stored_summaries, layer.stored_k, slot_mapping, **types)
+    return dataclasses.replace(layer, stored_summaries=summaries)

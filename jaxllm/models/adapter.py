@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxllm.models.config import Config
+from jaxllm.config.model import Config
 from jaxllm.models.hf_layout import Part, layout
 from jaxllm.models.weight_layout import weight_shapes
 from jaxllm.quant.leaves import LORA_A, LORA_B, is_expert

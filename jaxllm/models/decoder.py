@@ -12,16 +12,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxllm.models.blocks import MLP, Attention, Block, Heads, Hidden, RMSNorm
-from jaxllm.models.config import Config
-from jaxllm.models.execution import ExecutionConfig
-from jaxllm.models.fused_qkv import FusedQKV
-from jaxllm.models.latent import LatentAttention, LatentHeads
-from jaxllm.models.layer_spec import LayerSpec
-from jaxllm.models.linear import matrix, normal
-from jaxllm.models.lm_head import LMHead
-from jaxllm.models.moe import MoE
-from jaxllm.models.rope import Rotation, rotations
+from jaxllm.config.layer_spec import LayerSpec
+from jaxllm.config.model import Config
+from jaxllm.layers.blocks import MLP, Attention, Block, Heads, Hidden, RMSNorm
+from jaxllm.layers.execution import ExecutionConfig
+from jaxllm.layers.fused_qkv import FusedQKV
+from jaxllm.layers.latent import LatentAttention, LatentHeads
+from jaxllm.layers.linear import matrix, normal
+from jaxllm.layers.lm_head import LMHead
+from jaxllm.layers.moe import MoE
+from jaxllm.layers.rope import Rotation, rotations
 from jaxllm.parallel.tensor_parallel import TensorParallel
 from pallas_kernels.gemm import Norm
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxllm.models.config import Config
+from jaxllm.config.model import Config
 from jaxllm.models.families import FAMILIES
 from jaxllm.models.families.family import LLAMA_MODULES, Modules, Stacked
 from jaxllm.models.weight_layout import weight_shapes

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import flax.struct
@@ -16,19 +16,19 @@ from jax.tree_util import Partial
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxllm import arguments, devices
+from jaxllm import arguments, dtypes, memory
+from jaxllm.config.model import Config
 from jaxllm.inputs import random_key
-from jaxllm.models import linear
+from jaxllm.layers import linear
 from jaxllm.models.adapter import Adapter, fused, without_adapter
-from jaxllm.models.config import Config
 from jaxllm.models.decoder import Hook
 from jaxllm.models.generation_config import GenerationConfig
 from jaxllm.models.weight_layout import count_weights, flatten, nest, weight_shapes, weight_spec
 from jaxllm.parallel.tensor_parallel import MODEL, AnyMesh, TensorParallel
 from jaxllm.quant import leaves, rounding
 from jaxllm.quant.rounding import Quantize
-from jaxllm.quant.shards import with_whole_groups
-from jaxllm.tokenizer import Tokenizer
+from jaxllm.quant.slicing import with_whole_groups
+from jaxllm.text.tokenizer import Tokenizer
 from pallas_kernels.promotion import standard_promotion
 
 type KVScales = tuple[tuple[float, float], ...]
@@ -129,6 +129,15 @@ def _unused_weights(config: Config, structure: jax.tree_util.PyTreeDef) -> list[
     return [name for name in names if leaves.matrix_of(name) not in weight_shapes(config)]
 
 
+def map_params[T](function: Callable[[Params], Params], tree: T) -> T:
+    """Applies `function` to each `Params` in a pytree, such as a drafter's."""
+
+    def is_params(node: Any) -> bool:
+        return isinstance(node, Params)
+
+    return jax.tree.map(lambda x: function(x) if is_params(x) else x, tree, is_leaf=is_params)
+
+
 def cast(params: Params, dtype: np.dtype | None) -> Params:
     """Quantised matrices stay as they are."""
     if dtype is None:
@@ -153,7 +162,7 @@ def init(
     """
     if not isinstance(config, Config):
         raise arguments.WrongType(f"config must be a jaxllm.Config, not a {type(config).__name__}")
-    dtype, quantize, flat = devices.weight_type(dtype), rounding.checked(quantize), {}
+    dtype, quantize, flat = dtypes.weight_type(dtype), rounding.checked(quantize), {}
     parallel = checked_parallel(config, dtype, mesh, quantize)
     key = key if mesh is None else random_key(key)
     for index, (name, shape) in enumerate(weight_shapes(config).items()):
@@ -200,7 +209,7 @@ def checked_parallel(
         "quantize='int4' and a 16-bit dtype": size(half, "int4"),
     }
     held = size(dtype, quantize), quantize or dtype.name
-    devices.check_weights_fit(total, *held, smaller, sharded=parallel.num_shards > 1)
+    memory.check_weights_fit(total, *held, smaller, sharded=parallel.num_shards > 1)
     return parallel
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import traverse_util
 from jax.sharding import PartitionSpec as P
 
-from jaxllm.models.config import Config
+from jaxllm.config.model import Config
 from jaxllm.models.decoder import Decoder
 from jaxllm.parallel.tensor_parallel import MODEL, ONE_DEVICE, TensorParallel
 from jaxllm.quant import leaves

@@ -11,16 +11,18 @@ from typing import Any, NamedTuple
 
 from jaxllm.prompt_files.fields import Record, named, spelling
 from jaxllm.prompt_files.text import BLANK, MAX_CHARACTERS, Text, checked
+from jaxllm.sampling import checks
+from jaxllm.sampling.options import OPTIONS
 
 SEPARATORS = ",;\t|"
 ONE_COLUMN = "\x1f"  # a separator that no text holds
 EMPTY = BLANK + SEPARATORS  # all that an empty row holds
 HEADER_WITHIN = 20  # lines
 PROMPT_COLUMNS = {"prompt", "messages", "token_ids", "input_context"}
-TEXT_COLUMNS = {"prompt", "input_context", "input_query", "task", "regex", "grammar"}
+TEXT_COLUMNS = {"prompt", "input_context", "input_query", "task"}
+TEXT_COLUMNS |= {name for name, option in OPTIONS.items() if option.check is checks.text}
 TEXT_OR_LIST_COLUMNS = {"stop", "outputs"}
-COUNTS = {"max_new_tokens", "min_new_tokens", "top_k", "seed", "n"}
-COUNTS |= {"top_logprobs", "prompt_logprobs_from"}
+COUNTS = {name for name, option in OPTIONS.items() if option.kind is int and not option.repeated}
 FLAGS = {"true": True, "yes": True, "false": False, "no": False}
 STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 SPACED_STRINGS = re.compile(rf"\[{STRING}(?:\s+{STRING})+\]")  # which Python would join into one

@@ -1,20 +1,20 @@
 """What changes the model's logits before the temperature: biases, penalties and a processor."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float32, Int
 
 from jaxllm import arguments
-from jaxllm.sampling.metadata import SamplingMetadata
+from jaxllm.sampling.metadata import SamplingMetadata, cond
 
 type Logits = Float32[Array, "rows vocab"]
 
 
-class Step(NamedTuple):
+class Progress(NamedTuple):
     """What a `logits_processor` knows of its sequence.
 
     Attributes:
@@ -28,57 +28,60 @@ class Step(NamedTuple):
     num_generated: Int[Array, "*rows"]
 
 
-class Texts(NamedTuple):
+class History(NamedTuple):
     """The texts that the rows of logits go on from.
 
     Attributes:
         counts: How often each token occurs in them, or with True in their generated part. It is a
             function, since only the penalties need the answer.
-        processor: The caller's function of one row's logits and its `Step`.
-        adjusts: False if it is known before tracing that no row has a bias or a penalty.
+        processor: The caller's function of one row's logits and its `Progress`.
     """
 
-    step: Step
+    progress: Progress
     counts: Callable[[bool], Int[Array, "rows vocab"]]
     processor: jax.tree_util.Partial | None = None
-    adjusts: bool = True
 
 
-def adjusted(logits: Logits, sampling: SamplingMetadata, texts: Texts) -> Logits:
+def adjusted(logits: Logits, sampling: SamplingMetadata, history: History) -> Logits:
     """In the order of transformers and vLLM. A stage that no row asks for is skipped."""
     rows, vocab = jnp.arange(len(logits))[:, None], logits.shape[1]
+    num_generated = history.progress.num_generated[:, None]
+
+    def setting(name: str) -> Float32[Array, "rows 1"]:
+        return sampling.get(name)[:, None]
 
     def biased(logits: Logits) -> Logits:
-        count = sampling.num_biases - (texts.step.num_generated > 0) * sampling.num_begin_biases
-        listed = jnp.arange(sampling.bias_ids.shape[1]) < count[:, None]
-        early = (texts.step.num_generated < sampling.min_new_tokens)[:, None]
+        count = setting("num_biases") - (num_generated > 0) * setting("num_begin_biases")
+        ids = jnp.where(jnp.arange(sampling.bias_ids.shape[1]) < count, sampling.bias_ids, vocab)
+        early = num_generated < setting("min_new_tokens")
         ends = jnp.where(early & (sampling.end_tokens >= 0), sampling.end_tokens, vocab)
-        ids = jnp.where(listed, sampling.bias_ids, vocab)
         logits = logits.at[rows, ids].add(sampling.bias_values, mode="drop")
         return logits.at[rows, ends].set(-jnp.inf, mode="drop")
 
     def less_repetition(logits: Logits) -> Logits:
-        factor = jnp.where(texts.counts(False) > 0, sampling.repetition_penalty[:, None], 1)
+        factor = jnp.where(history.counts(False) > 0, setting("repetition_penalty"), 1)
         return jnp.where(logits > 0, logits / factor, logits * factor)
 
     def less_presence_and_frequency(logits: Logits) -> Logits:
-        counts = texts.counts(True)
-        logits -= counts * sampling.frequency_penalty[:, None]
-        return logits - (counts > 0) * sampling.presence_penalty[:, None]
+        counts = history.counts(True)
+        logits -= counts * setting("frequency_penalty")
+        return logits - (counts > 0) * setting("presence_penalty")
 
     for asked, stage in (
         (sampling.asks_for("num_biases", "min_new_tokens"), biased),
         (sampling.asks_for("repetition_penalty"), less_repetition),
         (sampling.asks_for("presence_penalty", "frequency_penalty"), less_presence_and_frequency),
     ):
-        logits = lax.cond(asked, stage, lambda logits: logits, logits)
+        logits = cond(
+            asked, functools.partial(stage, logits), functools.partial(jnp.asarray, logits)
+        )
     return logits
 
 
-def processed(logits: Logits, texts: Texts) -> Logits:
-    if texts.processor is None:
+def processed(logits: Logits, history: History) -> Logits:
+    if history.processor is None:
         return logits
-    found = jax.vmap(texts.processor)(logits, texts.step)
+    found = jax.vmap(history.processor)(logits, history.progress)
     if (shape := getattr(found, "shape", (None,))[1:]) != logits.shape[1:]:
         raise ValueError(f"logits_processor must return {logits.shape[1]} logits, not {shape}")
     return jnp.minimum(found.astype(jnp.float32), 1e30)  # so that infinity forces a token

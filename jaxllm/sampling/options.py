@@ -1,84 +1,117 @@
-"""What a caller asks of one prompt's generation."""
+"""What a caller asks of one prompt's generation. Each option is declared here, once.
+
+Its array on the device, its argument of `rollout`, its flag, its column in a table of prompts and
+its field in the server's requests all follow from that.
+"""
 
 import dataclasses
-import json
+import functools
 import math
-import numbers
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from jaxllm import arguments
+from jaxllm.sampling import checks
+from jaxllm.sampling.checks import MAX_BIASES
 
 MAX_NEW_TOKENS = 256
 MAX_SAMPLES = 4096
 MAX_TOP_LOGPROBS = 64
-MAX_BIASES = 1024
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
+
+
+class Option(NamedTuple):
+    """
+    Attributes:
+        kind: The type of its value or, if it is `repeated`, of each. None if it has no plain type.
+        neutral: If the sampler reads it, as one number for each row, the value that does nothing.
+        flag: Whether the commands take it.
+    """
+
+    check: Callable[[str, Any], Any]
+    help: str
+    kind: type | None = None
+    neutral: float | None = None
+    repeated: bool = False
+    flag: bool = True
+
+
+def _option(*args: Any, **fields: Any) -> Any:
+    return dataclasses.field(default=None, metadata={"option": Option(*args, **fields)})
+
+
+def _integer(help: str, least: int = 1, most: int = 2**31 - 1, **fields: Any) -> Any:
+    return _option(
+        functools.partial(arguments.integer, least=least, most=most), help, int, **fields
+    )
+
+
+def _number(help: str, neutral: float, most: float = 1e30) -> Any:
+    """Above 0, or from 0 if that is neutral."""
+    check = functools.partial(arguments.number, zero=not neutral, most=most)
+    return _option(check, help, float, neutral)
+
+
+def _switch(help: str, flag: bool = True) -> Any:
+    return _option(arguments.flag, help, bool, flag=flag)
+
+
+def _token_ids(help: str) -> Any:
+    return _option(checks.token_ids, help, int, repeated=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sampling:
     """Sampling settings. What is left as None follows the checkpoint's generation config.
 
-    Attributes:
-        max_new_tokens: By default 256, or as many as the context allows.
-        temperature: 0 is greedy.
-        top_k: Keeps the k likeliest tokens; 0 keeps all.
-        top_p: Keeps the fewest likeliest tokens whose probabilities reach this sum.
-        min_p: Keeps tokens at least this fraction as likely as the likeliest.
-        repetition_penalty: Above 1, lowers the logits of tokens in the prompt or the output.
-        seed: Makes sampling repeatable, whatever else is in the batch.
-        n: How many completions to draw.
-        stop: Strings that end the text, and are left out of it.
-        stop_token_ids: Tokens that end it, besides the model's end tokens.
-        ignore_eos: Goes on past the model's end tokens.
-        logprobs: Reports each token's log-probability, after the penalties and the temperature
-            (1 when greedy) and before the filters.
-        skip_special_tokens: False keeps special tokens in the text, but for the one that ends it.
-        tools: What the model may call, as JSON schemas or functions, for the chat template.
-        chat_template_kwargs: Further variables of the chat template, such as `enable_thinking`.
-        min_new_tokens: No end token is drawn before this many tokens.
-        logit_bias: Is added to the logits of these token ids. `-inf` bans a token.
-        presence_penalty: Is taken from the logit of each token that has been generated.
-        frequency_penalty: Likewise, for each time that it has been.
-        top_logprobs: Reports this many of the likeliest tokens at each step.
-        prompt_logprobs: Reports the logprobs of the prompt's tokens, from `prompt_logprobs_from`
-            (1 by default) on. Only the tokens before that can come from the prefix cache.
-        json_schema: The text is JSON that fits this schema. Or it matches `regex`, is one of
-            `choices`, or follows `grammar`, in Lark or GBNF.
-        suppress_tokens: Are never drawn. `begin_suppress_tokens` are not drawn first.
-        cache_salt: Only requests with the same salt share pages of the prefix cache.
+    docs/generation.md describes them in full.
     """
 
-    max_new_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    n: int | None = None
-    stop: str | Sequence[str] | None = None
-    stop_token_ids: Sequence[int] | None = None
-    ignore_eos: bool | None = None
-    logprobs: bool | None = None
-    skip_special_tokens: bool | None = None
-    tools: Sequence[Any] | None = None
-    chat_template_kwargs: Mapping[str, Any] | None = None
-    min_new_tokens: int | None = None
-    logit_bias: Mapping[int, float] | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    top_logprobs: int | None = None
-    prompt_logprobs: bool | None = None
-    prompt_logprobs_from: int | None = None
-    json_schema: Mapping[str, Any] | str | None = None
-    regex: str | None = None
-    choices: Sequence[str] | None = None
-    grammar: str | None = None
-    suppress_tokens: Sequence[int] | None = None
-    begin_suppress_tokens: Sequence[int] | None = None
-    cache_salt: str | None = None
+    max_new_tokens: int | None = _integer("The most tokens to generate.")
+    temperature: float | None = _number("0 is greedy.", neutral=0)
+    top_k: int | None = _integer("Keep the k likeliest tokens.", least=0, neutral=0)
+    top_p: float | None = _number("Keep the likeliest tokens, up to this probability.", 1, most=1)
+    min_p: float | None = _number("Keep tokens at least this fraction as likely as the top.", 0, 1)
+    repetition_penalty: float | None = _number("Above 1, discourages repeats.", neutral=1)
+    seed: int | None = _integer("Makes sampling repeatable.", least=0, most=2**64 - 1)
+    n: int | None = _integer("How many completions to draw.", most=MAX_SAMPLES, flag=False)
+    stop: str | Sequence[str] | None = _option(
+        checks.stop_strings, "A string that ends the text.", str, repeated=True
+    )
+    stop_token_ids: Sequence[int] | None = _token_ids("A token that ends the text.")
+    ignore_eos: bool | None = _switch("Go on past the model's end tokens.")
+    logprobs: bool | None = _switch("Report each generated token's logprob.", flag=False)
+    skip_special_tokens: bool | None = _switch("Leave special tokens out, as by default.")
+    tools: Sequence[Any] | None = _option(checks.tools, "What the model may call.")
+    chat_template_kwargs: Mapping[str, Any] | None = _option(
+        checks.keywords, "Further variables of the chat template."
+    )
+    min_new_tokens: int | None = _integer("No end token comes before this many.", 0, neutral=0)
+    logit_bias: Mapping[int, float] | None = _option(checks.biases, "Added to these ids' logits.")
+    presence_penalty: float | None = _option(
+        checks.signed, "Lowers the logits of generated tokens.", float, neutral=0
+    )
+    frequency_penalty: float | None = _option(
+        checks.signed, "Lowers them for each time that they came.", float, neutral=0
+    )
+    top_logprobs: int | None = _integer(
+        "Report this many of the likeliest tokens.", 0, MAX_TOP_LOGPROBS, flag=False
+    )
+    prompt_logprobs: bool | None = _switch("Report the prompt's logprobs.", flag=False)
+    prompt_logprobs_from: int | None = _integer("The first token to score.", flag=False)
+    json_schema: Mapping[str, Any] | str | None = _option(
+        checks.schema, "The text is JSON that fits this schema.", str
+    )
+    regex: str | None = _option(checks.text, "The text matches this regular expression.", str)
+    choices: Sequence[str] | None = _option(
+        checks.choices, "A string that the whole text may be.", str, repeated=True
+    )
+    grammar: str | None = _option(checks.text, "The text follows this Lark or GBNF grammar.", str)
+    suppress_tokens: Sequence[int] | None = _token_ids("A token that is never drawn.")
+    begin_suppress_tokens: Sequence[int] | None = _token_ids("A token that is not drawn first.")
+    cache_salt: str | None = _option(
+        checks.text, "Only requests with equal salts share cached pages.", str, flag=False
+    )
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():
@@ -104,89 +137,10 @@ class Sampling:
         return {name: value for name, value in vars(self).items() if value is not None}
 
 
-FIELDS = tuple(field.name for field in dataclasses.fields(Sampling))
+OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in dataclasses.fields(Sampling)}
+FIELDS = tuple(OPTIONS)
+NEUTRAL = {name: o.neutral for name, o in OPTIONS.items() if o.neutral is not None}
 
 
 def check_option(name: str, value: Any) -> Any:
-    match name:
-        case "max_new_tokens" | "prompt_logprobs_from":
-            return arguments.integer(name, value)
-        case "n":
-            return arguments.integer(name, value, most=MAX_SAMPLES)
-        case "top_logprobs":
-            return arguments.integer(name, value, least=0, most=MAX_TOP_LOGPROBS)
-        case "presence_penalty" | "frequency_penalty":
-            return _signed(name, value)
-        case "logit_bias":
-            return {
-                token: _signed(f"the bias of {token}", x, bans=True) for token, x in by_token(value)
-            }
-        case "top_k" | "min_new_tokens":
-            return arguments.integer(name, value, least=0)
-        case "seed":
-            return arguments.integer(name, value, least=0, most=2**64 - 1)
-        case "temperature":
-            return arguments.number(name, value, zero=True, most=1e30)
-        case "top_p" | "min_p":
-            return arguments.number(name, value, zero=name == "min_p", most=1)
-        case "repetition_penalty":
-            return arguments.number(name, value, most=1e30)
-        case "stop":
-            strings = (value,) if isinstance(value, str) else _items(name, value)
-            if not all(isinstance(string, str) and string for string in strings):
-                raise ValueError(f"stop must hold non-empty strings, not {arguments.brief(value)}")
-            return strings
-        case "json_schema" if isinstance(value, Mapping):
-            try:
-                return json.dumps(value, allow_nan=False)
-            except (TypeError, ValueError, RecursionError) as error:
-                raise ValueError(f"json_schema is not JSON: {error}") from None
-        case "json_schema" | "regex" | "grammar" | "cache_salt":
-            if not isinstance(value, str):
-                kind = "a dict or a string" if name == "json_schema" else "a string"
-                raise arguments.WrongType(f"{name} must be {kind}, not {arguments.brief(value)}")
-            return value
-        case "choices":
-            strings = () if isinstance(value, str) else _items(name, value)
-            if not strings or not all(isinstance(string, str) for string in strings):
-                raise ValueError(f"choices must be a list of strings, not {arguments.brief(value)}")
-            return strings
-        case "stop_token_ids" | "suppress_tokens" | "begin_suppress_tokens":
-            return tuple(arguments.integer(f"each of {name}", i, 0) for i in _items(name, value))
-        case "tools":
-            tools = _items(name, value)
-            if not all(isinstance(tool, Mapping) or callable(tool) for tool in tools):
-                raise ValueError(
-                    f"tools must hold JSON schemas or functions, not {arguments.brief(value)}"
-                )
-            return tools
-        case "chat_template_kwargs":
-            if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
-                raise arguments.WrongType(f"{name} must be a dict, not {arguments.brief(value)}")
-            return dict(value)
-    return arguments.flag(name, value)
-
-
-def by_token(biases: Any) -> list[tuple[int, Any]]:
-    """JSON can only write the ids as strings."""
-    if not isinstance(biases, Mapping) or len(biases) > MAX_BIASES:
-        raise arguments.WrongType(
-            f"logit_bias must be a dict of up to {MAX_BIASES} ids, not {arguments.brief(biases)}"
-        )
-    ids = (int(key) if isinstance(key, str) and key.isdecimal() else key for key in biases)
-    checked = (arguments.integer("a token of logit_bias", token, least=0) for token in ids)
-    return list(zip(checked, biases.values(), strict=True))
-
-
-def _signed(name: str, value: Any, bans: bool = False) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise arguments.WrongType(f"{name} must be a number, not {arguments.brief(value)}")
-    if not (abs(value) <= 1e30 or (bans and value == -math.inf)):  # type: ignore[operator]
-        raise ValueError(f"{name} must be finite, not {arguments.brief(value)}")
-    return float(value)
-
-
-def _items(name: str, value: Any) -> tuple[Any, ...]:
-    if not isinstance(value, Iterable) or isinstance(value, dict | bytes):
-        raise arguments.WrongType(f"{name} must be a list, not {arguments.brief(value)}")
-    return tuple(value.tolist() if hasattr(value, "tolist") else value)
+    return OPTIONS[name].check(name, value)

@@ -1,9 +1,5 @@
-"""Draws tokens on the device, for the engine, for `rollout` and for the acceptance of drafts.
+"""Draws tokens on the device. A stage that no row asks for is skipped, and so takes no time."""
 
-A stage that no row asks for is skipped by a `cond`, and so takes no time.
-"""
-
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -11,9 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int, PRNGKeyArray
 
-from jaxllm.models.top_logprobs import TopLogprobs, greatest
-from jaxllm.sampling.adjustments import Logits, Texts, adjusted, processed
-from jaxllm.sampling.metadata import ADJUSTMENTS, SamplingMetadata
+from jaxllm.layers.lm_head import Scores
+from jaxllm.layers.top_logprobs import TopLogprobs, greatest
+from jaxllm.sampling.adjustments import History, Logits, adjusted, processed
+from jaxllm.sampling.metadata import ADJUSTMENTS, FILTERS, SamplingMetadata, cond
 from pallas_kernels.backends import Backend
 from pallas_kernels.sampling import thresholds
 
@@ -22,11 +19,8 @@ FLAT = 1e-4  # logits within this range, after the temperature, count as equally
 
 
 class Drawn(NamedTuple):
-    """The logprobs are those before the filters."""
-
     tokens: Int[Array, "*rows"]
-    logprobs: Float32[Array, "*rows"]
-    top: TopLogprobs | None
+    scores: Scores  # before the filters
 
 
 class Distribution(NamedTuple):
@@ -35,56 +29,38 @@ class Distribution(NamedTuple):
     scaled: Logits
     filtered: Logits  # the same, with -inf for the tokens that cannot be drawn
 
-    def drawn(self, tokens: Int[Array, " rows"], top: int) -> Drawn:
-        chosen = jnp.take_along_axis(self.scaled, tokens[:, None], axis=1)[:, 0]
-        total = jnp.log(jnp.exp(self.scaled).sum(axis=1))
-        return Drawn(tokens, chosen - total, _top(self.scaled, total, top))
+
+def scored(scaled: Logits, tokens: Int[Array, " rows"], top: int, entropy: bool = False) -> Drawn:
+    """The logprobs of `tokens` and of the `top` likeliest. Each row's greatest logit must be 0."""
+    total, best = jnp.log(jnp.exp(scaled).sum(axis=1)), None
+    if top:
+        values, likeliest = greatest(scaled, top)
+        best = TopLogprobs(values - total[:, None], likeliest)
+    spread = total - (jnp.exp(scaled - total[:, None]) * scaled).sum(axis=1) if entropy else None
+    chosen = jnp.take_along_axis(scaled, tokens[:, None], axis=1)[:, 0]
+    return Drawn(tokens, Scores(chosen - total, spread, best))
 
 
-@jax.named_scope("sampling")
-def sample(logits: Logits, sampling: SamplingMetadata, texts: Texts, top: int) -> Drawn:
-    """Draws each row's next token."""
-
-    def at_random() -> Drawn:
-        target = distribution(logits, sampling, texts, "xla")
-        return target.drawn(draw(target.filtered, sampling, texts.step.position + 1), top)
-
-    return unless_greedy(sampling, texts, at_random, lambda: greedy(logits, top))
-
-
-def unless_greedy[T](
-    sampling: SamplingMetadata, texts: Texts, at_random: Callable[[], T], argmax: Callable[[], T]
-) -> T:
-    """Takes the short way if every row simply wants the argmax of the model's logits."""
-    if texts.processor is not None:
-        return at_random()
-    return lax.cond(sampling.asks_for("temperature", *ADJUSTMENTS), at_random, argmax)
-
-
-@jax.named_scope("sampling")
 def greedy(logits: Logits, top: int) -> Drawn:
-    peak = logits.max(axis=1)
-    total = jnp.log(jnp.exp(logits - peak[:, None]).sum(axis=1))
-    return Drawn(logits.argmax(axis=1).astype(jnp.int32), -total, _top(logits, peak + total, top))
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    return scored(shifted, logits.argmax(axis=1).astype(jnp.int32), top)
 
 
 def distribution(
-    logits: Logits, sampling: SamplingMetadata, texts: Texts, backend: Backend
+    logits: Logits, sampling: SamplingMetadata, history: History, backend: Backend
 ) -> Distribution:
     """Applies the adjustments, the temperature and the filters. A greedy row keeps one token."""
 
     def plain() -> Logits:
-        return _shifted(processed(logits, texts))
+        return _shifted(processed(logits, history))
 
     def with_adjustments() -> Logits:
-        return _shifted(processed(adjusted(logits, sampling, texts), texts))
+        return _shifted(processed(adjusted(logits, sampling, history), history))
 
-    asked = sampling.asks_for(*ADJUSTMENTS)
-    shifted = lax.cond(asked, with_adjustments, plain) if texts.adjusts else plain()
+    shifted = cond(sampling.asks_for(*ADJUSTMENTS), with_adjustments, plain)
     likeliest = jnp.arange(shifted.shape[1]) == shifted.argmax(axis=1, keepdims=True)
-    kept = jnp.where(
-        sampling.temperature[:, None] == 0, likeliest, _kept(shifted, sampling, backend)
-    )
+    kept = sampling.asks_for(*FILTERS) is False or _kept(shifted, sampling, backend)
+    kept = jnp.where(sampling.get("temperature")[:, None] == 0, likeliest, kept)
     scaled = tempered(shifted, sampling)
     return Distribution(scaled, jnp.where(kept, scaled, -jnp.inf))
 
@@ -98,7 +74,8 @@ def draw(
 
 def tempered(logits: Logits, sampling: SamplingMetadata) -> Logits:
     """A greedy row's temperature counts as 1."""
-    return logits / jnp.where(sampling.temperature == 0, 1, sampling.temperature)[:, None]
+    temperature = sampling.get("temperature")[:, None]
+    return logits / jnp.where(temperature == 0, 1, temperature)
 
 
 def keys(
@@ -109,13 +86,6 @@ def keys(
     for part in (sampling.sample, positions, *purpose):
         found = jax.vmap(jax.random.fold_in)(found, jnp.broadcast_to(part, positions.shape))
     return found
-
-
-def _top(logits: Logits, log_total: Float32[Array, " rows"], k: int) -> TopLogprobs | None:
-    if not k:
-        return None
-    values, tokens = greatest(logits, k)
-    return TopLogprobs(values - log_total[:, None], tokens)
 
 
 def _shifted(logits: Logits) -> Logits:
@@ -132,11 +102,10 @@ def _kept(
     A high temperature rounds different logits to one probability. So top-k looks at the
     logits before the temperature, and where all probabilities are alike, top-p becomes a top-k.
     """
-    vocab = shifted.shape[1]
-    top_k = jnp.where(sampling.top_k > 0, jnp.minimum(sampling.top_k, vocab), vocab)
-    flat = shifted.min(axis=1) > -FLAT * sampling.temperature
-    top_k = jnp.where(flat, jnp.ceil(sampling.top_p * top_k), top_k).astype(jnp.float32)
-    top_p = jnp.where(flat, 1, sampling.top_p)
+    vocab, (top_k, top_p, min_p) = shifted.shape[1], map(sampling.get, FILTERS)
+    top_k = jnp.where(top_k > 0, jnp.minimum(top_k, vocab), vocab)
+    flat = shifted.min(axis=1) > -FLAT * sampling.get("temperature")
+    top_k, top_p = jnp.where(flat, jnp.ceil(top_p * top_k), top_k), jnp.where(flat, 1, top_p)
 
     def sort_keys() -> Logits:  # in the order of the logits, and from 0 to 1, as the search needs
         return 1 / (1 - shifted)
@@ -156,5 +125,5 @@ def _kept(
 
     least_key = lax.cond((top_k < vocab).any(), top_k_threshold, lambda: jnp.zeros_like(top_p))
     least = lax.cond((top_p < 1).any(), top_p_threshold, lambda: jnp.zeros_like(top_p))
-    least = jnp.maximum(least, sampling.min_p)
+    least = jnp.maximum(least, min_p)
     return (sort_keys() >= least_key[:, None]) & (probabilities(least_key) >= least[:, None])

@@ -11,8 +11,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
 import pallas_kernels
-from jaxllm import arguments, devices
-from jaxllm.models.config import Config
+from jaxllm import arguments, dtypes
+from jaxllm.config.model import Config
 from jaxllm.sparse.inputs import HEADS, CachedPrompt, Candidates
 from pallas_kernels.promotion import standard_promotion
 
@@ -93,7 +93,7 @@ class Policy(abc.ABC):
                 f"than window_size ({self.window_size})"
             )
         if self.kt_cache_dtype is not None:
-            dtype = devices.cache_type("kt_cache_dtype", self.kt_cache_dtype)
+            dtype = dtypes.cache_type("kt_cache_dtype", self.kt_cache_dtype)
             object.__setattr__(self, "kt_cache_dtype", dtype.name)
 
     @property
@@ -146,7 +146,7 @@ def checked_scores(name: str, scores: Any, count: int) -> Float32[Array, " n"]:
 
 
 @standard_promotion()
-def try_out(policy: Policy, config: Config, dtype: DTypeLike, budget: int) -> None:
+def check_score_functions(policy: Policy, config: Config, dtype: DTypeLike, budget: int) -> None:
     """Traces the scores, so that a faulty function fails now and not at the first long prompt."""
     heads, d = config.num_key_value_heads, config.head_dim
     group = config.num_attention_heads // heads

@@ -11,8 +11,8 @@ from jaxtyping import Array, Bool, Float32, Int
 
 from jaxllm.kv_cache.batch import ancestry
 from jaxllm.sampling import sampler
-from jaxllm.sampling.adjustments import Step, Texts, token_counts
-from jaxllm.sampling.metadata import SamplingMetadata
+from jaxllm.sampling.adjustments import History, Progress, token_counts
+from jaxllm.sampling.metadata import ADJUSTMENTS, SamplingMetadata, cond
 from jaxllm.speculative.drafter import NO_DRAFT, Drafts
 from jaxllm.speculative.tree import DraftTree
 from pallas_kernels.backends import Backend
@@ -32,37 +32,45 @@ def accept(
     drafts: Drafts,
     logits: Float32[Array, "batch nodes vocab"],
     sampling: SamplingMetadata,
-    texts: Texts,
+    history: History,
     top: int,
     backend: Backend,
+    samples: bool = False,
 ) -> Accepted:
-    """`texts` end with the roots. `top` is how many of the likeliest tokens to report."""
+    """It takes a short way if every row simply wants the argmax of the model's logits.
+
+    Args:
+        history: Ends with the roots.
+        top: How many of the likeliest tokens to report.
+        samples: The short way is known to be of no use.
+    """
     node_logits = logits.reshape(-1, logits.shape[2])  # a row for each node
 
     def at_random() -> Accepted:
         each_node = jax.tree.map(lambda x: x.repeat(tree.size, axis=0), sampling)
         targets = sampler.distribution(
-            node_logits, each_node, _of_nodes(tree, drafts, texts), backend
+            node_logits, each_node, _of_nodes(tree, drafts, history), backend
         )
-        return _sampled(tree, drafts, targets, sampling, texts.step.position, top)
+        return _sampled(tree, drafts, targets, sampling, history.progress.position, top)
 
     def argmax() -> Accepted:
         return _greedy(tree, drafts, sampler.greedy(node_logits, top))
 
-    return sampler.unless_greedy(sampling, texts, at_random, argmax)
+    known = samples or history.processor is not None
+    return cond(known or sampling.asks_for("temperature", *ADJUSTMENTS), at_random, argmax)
 
 
-def _of_nodes(tree: DraftTree, drafts: Drafts, texts: Texts) -> Texts:
+def _of_nodes(tree: DraftTree, drafts: Drafts, history: History) -> History:
     """A node's text goes on with the drafts on the path to it."""
 
     def counts(generated_only: bool) -> Int[Array, "batch*nodes vocab"]:
-        of_roots = texts.counts(generated_only).repeat(tree.size, axis=0)
+        of_roots = history.counts(generated_only).repeat(tree.size, axis=0)
         tokens, paths = drafts.tokens.repeat(tree.size, axis=0), ancestry(tree.parents)
         before = jnp.tile(paths.at[:, 0].set(False), (len(drafts.tokens), 1)) & (tokens != NO_DRAFT)
         return of_roots + token_counts(tokens, before, of_roots.shape[1])
 
-    later = [(x[:, None] + tree.depths.astype("int32")).ravel() for x in texts.step[1:]]
-    return texts._replace(step=Step(drafts.tokens.clip(0).ravel(), *later), counts=counts)
+    later = [(x[:, None] + tree.depths.astype("int32")).ravel() for x in history.progress[1:]]
+    return history._replace(progress=Progress(drafts.tokens.clip(0).ravel(), *later), counts=counts)
 
 
 def _greedy(tree: DraftTree, drafts: Drafts, likeliest: sampler.Drawn) -> Accepted:
@@ -101,7 +109,7 @@ def _sampled(
             token = vocab == drafts.tokens[rows, child][:, None]  # all False for no draft
             p, q = jax.nn.softmax(left), token.astype(jnp.float32)
             if source is not None:
-                drawn = (sampling.temperature > 0)[:, None]
+                drawn = (sampling.get("temperature") > 0)[:, None]
                 q = jnp.where(drawn, jax.nn.softmax(source, where=~tried), q)
             keys = sampler.keys(sampling, positions + level + 1, sampler.ACCEPT, child)
             undecided = counts == level + 1
@@ -116,7 +124,9 @@ def _sampled(
     tokens = on_path(drafts.tokens, jnp.roll(path, -1, axis=1)).at[rows, counts - 1].set(last)
     # Each node of the path is given the token that follows it. The other nodes do not matter.
     following = jnp.zeros_like(drafts.tokens).at[rows[:, None], path].set(tokens)
-    return Accepted(path, counts, _along(targets.drawn(following.ravel(), top), path))
+    return Accepted(
+        path, counts, _along(sampler.scored(targets.scaled, following.ravel(), top), path)
+    )
 
 
 def _along(drawn: sampler.Drawn, path: Int[Array, "batch levels"]) -> sampler.Drawn:

@@ -10,18 +10,16 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float32, Int
 
-from jaxllm.kv_cache.paged_model import run_batch
-from jaxllm.kv_cache.pools import Pools
-from jaxllm.models.execution import ExecutionConfig
+from jaxllm.kv_cache.batch import Batch
+from jaxllm.kv_cache.paged_cache import PagedCache
+from jaxllm.kv_cache.paged_model import run
 from jaxllm.models.params import Params, check_params
-from jaxllm.models.shards import replicated
+from jaxllm.models.sharding import replicated
 from jaxllm.sampling import sampler
 from jaxllm.speculative.drafter import Context, Drafter, Drafts
 from jaxllm.speculative.tree import DraftTree
 
-type _State = tuple[
-    Int[Array, "batch nodes"], Float32[Array, "batch nodes vocab"], tuple[Pools, ...]
-]
+type _State = tuple[Int[Array, "batch nodes"], Float32[Array, "batch nodes vocab"], PagedCache]
 
 
 class DraftModel(Drafter):
@@ -53,24 +51,22 @@ class DraftModel(Drafter):
         return self.params
 
     def draft(
-        self, context: Context, pools: tuple[Pools, ...], execution: ExecutionConfig
-    ) -> tuple[Drafts, tuple[Pools, ...]]:
+        self, context: Context, caches: tuple[PagedCache, ...]
+    ) -> tuple[Drafts, tuple[PagedCache, ...]]:
         """One pass for each level, and one that only caches the leaves.
 
         The draft model's cache then holds just what the target's will, so one rewind suits both.
         """
-        tree, next_slots = self.shape, context.next_slots
+        tree, sequences = self.shape, context.sequences
 
         def grow(level: Int[Array, ""], state: _State) -> _State:
-            tokens, logits, pools = state
+            tokens, logits, cache = state
             if tree.is_chain:
-                nodes, batches = (
-                    level[None],
-                    next_slots.after(level).batches(tokens[:, level, None]),
-                )
+                nodes = level[None]
+                batch = Batch.decode(sequences.advanced(level), tokens[:, nodes])
             else:  # a mask spans one call's tokens, so each pass takes the whole tree
-                nodes, batches = jnp.arange(tree.size), next_slots.batches(tokens, tree.parents)
-            found, pools = run_batch(self.params, pools, batches, execution)
+                nodes, batch = jnp.arange(tree.size), Batch.decode(sequences, tokens, tree.parents)
+            found, cache = run(self.params, cache, batch)
             found = found.reshape(len(tokens), len(nodes), -1)
             found, children = _children(found, context, nodes, level, max(tree.branching))
             parents = tree.parents.clip(0)
@@ -78,14 +74,14 @@ class DraftModel(Drafter):
             drawn = children[:, 0 if tree.is_chain else parents, rank.clip(0)]
             tokens = jnp.where(tree.depths == level + 1, drawn, tokens)
             made = (jnp.asarray(tree.depths)[nodes] == level)[:, None]
-            return tokens, logits.at[:, nodes].set(jnp.where(made, found, logits[:, nodes])), pools
+            return tokens, logits.at[:, nodes].set(jnp.where(made, found, logits[:, nodes])), cache
 
         tokens = jnp.pad(context.newest, ((0, 0), (0, tree.size - 1)))
         logits = jnp.zeros((*tokens.shape, self.params.config.vocab_size), jnp.float32)
-        tokens, logits, pools = lax.fori_loop(0, tree.depth + 1, grow, (tokens, logits, pools))
-        return Drafts(tokens, logits), pools
+        tokens, logits, cache = lax.fori_loop(0, tree.depth + 1, grow, (tokens, logits, *caches))
+        return Drafts(tokens, logits), (cache,)
 
-    def serving(self, target: Params) -> Self:
+    def for_target(self, target: Params) -> Self:
         """Checks the vocabulary, and keeps the drafter within the pages that the target holds."""
         ours, theirs = self.params, target
         if (size := ours.config.vocab_size) != theirs.config.vocab_size:
@@ -123,7 +119,7 @@ def _children(
     count: int,
 ) -> tuple[Float32[Array, "batch nodes vocab"], Int[Array, "batch nodes count"]]:
     """The logits after the temperature, and draws from them without replacement, in order."""
-    sampling, positions = context.sampling, context.next_slots.positions + level + 1
+    sampling, positions = context.sampling, context.sequences.positions + level + 1
     gaps = logits - logits.max(axis=2, keepdims=True)
     scaled = jax.vmap(sampler.tempered, (1, None), 1)(gaps, sampling)
 
@@ -131,7 +127,7 @@ def _children(
         keys = sampler.keys(sampling, positions, sampler.DRAFT, node)
         return jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[2:], jnp.float32))(keys)
 
-    greedy = (sampling.temperature == 0)[:, None, None]
+    greedy = (sampling.get("temperature") == 0)[:, None, None]
     scores, drawn = scaled + jnp.where(greedy, 0, jax.vmap(noise, out_axes=1)(nodes)), []
     for _ in range(count):
         drawn.append(scores.argmax(axis=2).astype(jnp.int32))

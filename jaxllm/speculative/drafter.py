@@ -1,4 +1,4 @@
-"""What the engine needs of a drafter, and the drafter that looks for repeats."""
+"""What the step needs of a drafter, and the drafter that looks for repeats."""
 
 import dataclasses
 import inspect
@@ -10,26 +10,26 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int
 
 from jaxllm import arguments
-from jaxllm.kv_cache.batch import NextSlots
-from jaxllm.kv_cache.pools import Pools
-from jaxllm.models.execution import ExecutionConfig
+from jaxllm.kv_cache.batch import Sequences
+from jaxllm.kv_cache.paged_cache import PagedCache
 from jaxllm.models.params import Params
 from jaxllm.sampling.metadata import SamplingMetadata
-from jaxllm.speculative.tree import DraftTree
+from jaxllm.sparse.policy import Policy
+from jaxllm.speculative.tree import NO_TREE, DraftTree
 
 NO_DRAFT = -1
 
 
 class Context(NamedTuple):
-    """The sequences of one step. `history[b, next_slots.positions[b]]` is the newest token."""
+    """The sequences of one step. `tokens[b, sequences.positions[b]]` is the newest token."""
 
-    history: Int[Array, "batch width"]
-    next_slots: NextSlots
+    tokens: Int[Array, "batch width"]
+    sequences: Sequences
     sampling: SamplingMetadata
 
     @property
     def newest(self) -> Int[Array, "batch 1"]:
-        return jnp.take_along_axis(self.history, self.next_slots.positions[:, None], axis=1)
+        return jnp.take_along_axis(self.tokens, self.sequences.positions[:, None], axis=1)
 
 
 class Drafts(NamedTuple):
@@ -64,26 +64,27 @@ class Drafter(flax.struct.PyTreeNode):
 
     @property
     def cached_model(self) -> Params | None:
-        """A model whose keys and values the engine must keep beside the target's."""
+        """A model whose keys and values must be kept beside the target's."""
         return None
 
-    def serving(self, target: Params) -> Self:
+    def for_target(self, target: Params) -> Self:
         """The drafter for this target. It raises if the two do not go together."""
         return self
 
     def draft(
-        self, context: Context, pools: tuple[Pools, ...], execution: ExecutionConfig
-    ) -> tuple[Drafts, tuple[Pools, ...]]:
-        found = jax.vmap(self.propose)(context.history, context.next_slots.positions + 1)
+        self, context: Context, caches: tuple[PagedCache, ...]
+    ) -> tuple[Drafts, tuple[PagedCache, ...]]:
+        """`caches` has that of `cached_model`, if there is one."""
+        found = jax.vmap(self.propose)(context.tokens, context.sequences.positions + 1)
         count = self.shape.size - 1
-        wanted = (len(context.history), count)
+        wanted = (len(context.tokens), count)
         if getattr(found, "shape", ()) != wanted or not jnp.issubdtype(found.dtype, jnp.integer):
             raise ValueError(
                 f"{type(self).__name__}.propose must return an array of {count} integers, one "
                 f"for each draft of the tree {self.shape.branching}"
             )
         tokens = jnp.concatenate([context.newest, found], axis=1, dtype=jnp.int32)
-        return Drafts(tokens, None), pools
+        return Drafts(tokens, None), caches
 
 
 class NGram(Drafter):
@@ -115,3 +116,16 @@ class NGram(Drafter):
         # A match near the end is a text that repeats itself.
         found = tokens[start + jnp.arange(self.num_drafts) % (length - start)]
         return jnp.where(matched > 0, found, NO_DRAFT)
+
+
+def check_drafter(draft: object, policy: Policy | None) -> DraftTree:
+    """Returns what a decode step appends to a sequence."""
+    if not isinstance(draft, Drafter | None):
+        raise arguments.WrongType(
+            "draft must be a drafter such as jaxllm.NGram() or jaxllm.DraftModel(params), "
+            f"not {arguments.brief(draft)}"
+        )
+    tree = NO_TREE if draft is None else draft.shape
+    if policy and not tree.is_chain:
+        policy.check_trees()
+    return tree

@@ -1,6 +1,6 @@
 """Paged, ragged and latent attention."""
 
-from pallas_kernels.attention.append_and_attend import paged_attention
+from pallas_kernels.attention.append_and_attend import paged_attention, split_mixed_batch
 from pallas_kernels.attention.merge import merge_attention
 from pallas_kernels.attention.ops import mla_decode, paged_decode, paged_prefill, ragged_attention
 from pallas_kernels.attention.support import latent_unsupported, paged_unsupported
@@ -14,4 +14,5 @@ __all__ = [
     "paged_prefill",
     "paged_unsupported",
     "ragged_attention",
+    "split_mixed_batch",
 ]

@@ -1,10 +1,12 @@
 """`paged_attention`: one call for a batch that mixes prompts and decodes."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Unpack
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import checks
 from pallas_kernels.attention.checks import check_appended, check_fused, check_paged
@@ -76,22 +78,37 @@ def paged_attention(
 def _mixed(
     call: Call, q: Float[Array, "tokens q_heads d"], keys: PagedKV, starts: Int[Array, " batch+1"]
 ) -> Attended:
-    """Each kernel sees the other's sequences as empty."""
-    single = jnp.diff(starts) == 1
+    def prefill(starts: Int[Array, " batch+1"], lens: Int[Array, " batch"]) -> Attended:
+        prompts = dataclasses.replace(keys, lens=lens)
+        return dispatch_attention("paged_prefill", call, q, prompts, starts)
+
+    def decode(q: Float[Array, "batch 1 q_heads d"], lens: Int[Array, " batch"]) -> Attended:
+        decodes = dataclasses.replace(keys, lens=lens)
+        return dispatch_attention("paged_decode", call, q, decodes, None)
+
+    if q.size == 0:
+        return prefill(starts, keys.lens)
+    return split_mixed_batch(q, starts, keys.lens, jnp.diff(starts) == 1, prefill, decode)
+
+
+def split_mixed_batch[T](
+    q: Float[Array, "tokens q_heads d"],
+    q_starts: Int[Array, " batch+1"],
+    kv_lens: Int[Array, " batch"],
+    decodes: Bool[Array, " batch"],
+    prefill: Callable[[Int[Array, " batch+1"], Int[Array, " batch"]], T],
+    decode: Callable[[Float[Array, "batch 1 q_heads d"], Int[Array, " batch"]], T],
+) -> T:
+    """Joins `prefill(q_starts, kv_lens)` and `decode(q, kv_lens)`, which see each other's
+    sequences as empty. Each of the `decodes` has one row."""
     # The prefill kernel spends a tile on every sequence that has rows. So the decodes that lead
     # the batch get no rows there, which makes theirs padding, and one tile covers much padding.
-    num_leading_decodes = jnp.cumprod(single).sum()
-    prefill_starts = jnp.maximum(starts, starts[num_leading_decodes])
-    prompts = dataclasses.replace(keys, lens=jnp.where(single, 0, keys.lens))
-    prefilled = dispatch_attention("paged_prefill", call, q, prompts, prefill_starts)
-    if q.size == 0:
-        return prefilled
-    decodes = dataclasses.replace(keys, lens=jnp.where(single, keys.lens, 0))
-    decoded = dispatch_attention("paged_decode", call, q[starts[:-1], None], decodes, None)
-    rows = jnp.where(single, starts[:-1], len(q))
+    first_prompt_row = q_starts[jnp.cumprod(decodes).sum()]
+    prefilled = prefill(jnp.maximum(q_starts, first_prompt_row), jnp.where(decodes, 0, kv_lens))
+    decoded = decode(q[q_starts[:-1], None], jnp.where(decodes, kv_lens, 0))
+    rows = jnp.where(decodes, q_starts[:-1], len(q))
 
-    def joined(whole: Array, part: Any) -> Array:
+    def joined(whole: Array, part: Array) -> Array:
         return whole.at[rows].set(part[:, 0], mode="drop", unique_indices=True)
 
-    lse = joined(prefilled[1], decoded[1]) if prefilled[1] is not None else None
-    return joined(prefilled[0], decoded[0]), lse
+    return jax.tree.map(joined, prefilled, decoded)

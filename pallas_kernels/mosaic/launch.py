@@ -16,7 +16,7 @@ def split_count(blocks: int, most: int, resident: int = RESIDENT) -> int:
     return max(1, min(resident * multiprocessors() // blocks, most))
 
 
-def indivisible(function: Callable[..., Any]) -> Callable[..., Any]:
+def as_one_op(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keeps a function that makes mutable arrays (`jax.new_ref`) in one piece.
 
     Under `grad`, `scan` and `checkpoint` would part such an array's making from its use, and fail.
@@ -27,7 +27,7 @@ def indivisible(function: Callable[..., Any]) -> Callable[..., Any]:
     @whole.def_vmap
     def _(size: int, batched: list[Any], *args: Any) -> tuple[Any, Any]:
         axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(batched))
-        out = indivisible(jax.vmap(function, axes, axis_size=size))(*args)
+        out = as_one_op(jax.vmap(function, axes, axis_size=size))(*args)
         return out, jax.tree.map(lambda _: True, out)
 
     return whole

@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 import jaxllm
-from jaxllm.checkpoint import shards
+from jaxllm.checkpoint import tensor_files
 from jaxllm.checkpoint.folder import Folder
 from jaxllm.checkpoint.quantized import rounding
 from jaxllm.checkpoint.save import convert
@@ -145,7 +145,7 @@ def test_w8a8_rounds_the_activations_of_large_steps_in_a_16_bit_model(folder):
 @pytest.mark.parametrize("quantize", ["fp8", "w8a8", "int4"])
 def test_converting_and_saving(folder, tmp_path, monkeypatch, quantize):
     small = jaxllm.load(folder, dtype="float32", quantize=quantize)
-    monkeypatch.setattr(shards, "SHARD_BYTES", 10_000)
+    monkeypatch.setattr(tensor_files, "SHARD_BYTES", 10_000)
     convert(folder, tmp_path / "a", quantize=quantize)
     convert(tmp_path / "a", tmp_path / "b", quantize=quantize)
     jaxllm.save(small, tmp_path / "c")
@@ -177,7 +177,7 @@ def test_refusals(small, kind, folder, tmp_path):
     with pytest.raises(ValueError, match=f"is in {kind} already"):
         jaxllm.load(tmp_path, quantize="w8a8" if kind == "int4" else "int4")
     lost = "head_scales" if kind == "fp8" else "layer_1.mlp.down.weight_zeros"
-    kept = shards.read(Folder(tmp_path), "weights", lost.__eq__, shards.QUANTIZED_TYPES)
+    kept = tensor_files.read(Folder(tmp_path), "weights", lost.__eq__, tensor_files.QUANTIZED_TYPES)
     tensors = {name: tensor.read() for name, tensor in kept.items()}
     safetensors.numpy.save_file(tensors, tmp_path / "weights.safetensors")
     with pytest.raises(ValueError, match=f"lacks {lost}"):
@@ -185,7 +185,7 @@ def test_refusals(small, kind, folder, tmp_path):
 
 
 def test_a_model_that_fits_only_when_quantized(folder, monkeypatch):
-    monkeypatch.setattr(jaxllm.devices, "memory_bytes", lambda: 50_000)
+    monkeypatch.setattr(jaxllm.memory, "memory_bytes", lambda: 50_000)
     with pytest.raises(ValueError, match="With quantize='fp8'"):
         jaxllm.load(folder, dtype="bfloat16")
-    assert jaxllm.devices.nbytes(jaxllm.load(folder, dtype="bfloat16", quantize="fp8")) < 50_000
+    assert jaxllm.memory.nbytes(jaxllm.load(folder, dtype="bfloat16", quantize="fp8")) < 50_000

@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 import jaxllm
-from jaxllm.checkpoint import shards
+from jaxllm.checkpoint import tensor_files
 from jaxllm.checkpoint.source import open_folder
 from jaxllm.quant import leaves
 from tests import models
@@ -39,8 +39,11 @@ def altered(tmp_path):
     def copy(name, change):
         path = shutil.copytree(FOLDER / name, tmp_path / name)
         config = json.loads((path / "config.json").read_text())
-        stored = shards.read(
-            open_folder(path, None, None, False), "model", lambda _: False, shards.QUANTIZED_TYPES
+        stored = tensor_files.read(
+            open_folder(path, None, None, False),
+            "model",
+            lambda _: False,
+            tensor_files.QUANTIZED_TYPES,
         )
         tensors = {key: tensor.read() for key, tensor in stored.items()}
         change(tensors, config["quantization_config"])

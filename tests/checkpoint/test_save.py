@@ -15,7 +15,7 @@ import safetensors.numpy
 import transformers
 
 import jaxllm
-from jaxllm.checkpoint import atomic, shards
+from jaxllm.checkpoint import atomic, tensor_files
 from jaxllm.checkpoint.save import convert
 from tests import models
 
@@ -41,7 +41,7 @@ def assert_equal(a, b):
 
 @pytest.mark.parametrize("name", models.WRITTEN_BY_TRANSFORMERS)
 def test_there_and_back_bit_for_bit(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 10_000)
+    monkeypatch.setattr(tensor_files, "SHARD_BYTES", 10_000)
     source, ours, back = models.REFERENCE / "models" / name, tmp_path / "ours", tmp_path / "back"
     convert(source, ours)
     convert(ours, back, format="hf")
@@ -105,14 +105,14 @@ def test_converting_holds_one_shard_at_a_time(tmp_path, monkeypatch):
     config = dataclasses.replace(params.config, num_hidden_layers=32)
     params = params.replace(weights=params.weights | layers, config=config)
     jaxllm.save(params, tmp_path / "source", format="hf")
-    monkeypatch.setattr(shards, "SHARD_BYTES", 2**20)
+    monkeypatch.setattr(tensor_files, "SHARD_BYTES", 2**20)
     convert(tmp_path / "source", tmp_path / "warm")
     tracemalloc.start()
     convert(tmp_path / "source", tmp_path / "ours")
     convert(tmp_path / "ours", tmp_path / "back", format="hf")
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < 2 * 2**20 < jaxllm.devices.nbytes(params) / 8
+    assert peak < 2 * 2**20 < jaxllm.memory.nbytes(params) / 8
 
 
 @pytest.mark.parametrize("exchange", [True, False])

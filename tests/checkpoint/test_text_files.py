@@ -10,7 +10,7 @@ import sentencepiece
 import tokenizers
 
 import jaxllm
-from jaxllm import tokenizer
+from jaxllm.text import tokenizer
 from tests import models
 
 CHAT = [{"role": "user", "content": "hi"}]

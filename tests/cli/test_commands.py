@@ -13,7 +13,7 @@ import jax
 import pytest
 
 import jaxllm
-from jaxllm import devices
+from jaxllm import devices, memory
 from jaxllm.entrypoints.cli import app, compilation_cache
 from jaxllm.entrypoints.cli.terminal import printable
 from jaxllm.evaluation import ceilings, speed
@@ -100,7 +100,7 @@ def test_bench_checks_before_it_times(cli, folder, monkeypatch, quick_ceilings):
 
 
 def test_bench_takes_a_shape_in_any_case(cli, monkeypatch):
-    monkeypatch.setattr(devices, "memory_bytes", lambda: 2**30)
+    monkeypatch.setattr(memory, "memory_bytes", lambda: 2**30)
     assert "8.0 billion weights take" in cli("bench", "Llama-3.1-8B").err
 
 

@@ -66,7 +66,7 @@ class FakeRunner:
             )
         for group, new_pages in enumerate(batch.cache.new_pages):
             for request, first, pages in new_pages:
-                assert max(pages, default=0) < limits.groups[group].num_pages
+                assert max(pages, default=0) < limits.pool_sizes[group]
                 table = self.rows[request.index].pages
                 table.update(((group, entry), page) for entry, page in enumerate(pages, first))
 
@@ -145,12 +145,12 @@ class FakeRunner:
         if not (every := self.limits.evict_every):
             return 99
         groups = zip(self.limits.groups, row.evicted, strict=True)
-        return min(g.prompt_budget + every - row.computed + n for g, n in groups if g.prompt_budget)
+        return min(g.budget + every - row.computed + n for g, n in groups if g.budget)
 
     def evict_when_full(self, row):
         """Keeps the latest tokens, in place."""
-        for group, limits in enumerate(self.limits.groups):
-            budget, every = limits.prompt_budget, limits.evict_every
+        for group, spec in enumerate(self.limits.groups):
+            budget, every = spec.budget, spec.evict_every
             if every and row.computed - row.evicted[group] >= budget + every:
                 self.check_queries(row.window, row.computed)
                 positions = range(row.computed - budget, row.computed)
@@ -161,12 +161,12 @@ class FakeRunner:
                 )
 
     def check_queries(self, buffer, length):
-        for position in range(max(length - self.limits.observation_window, 0), length):
+        for position in range(max(length - self.limits.groups[0].window_size, 0), length):
             assert self.queries[buffer][position % self.ring] == position
 
     @property
     def ring(self):
-        return self.limits.observation_window + self.limits.num_drafts
+        return self.limits.groups[0].window_size + self.limits.num_drafts
 
     def evicted(self, row, group):
         return row.evicted[group] if row.computed >= row.prompt_len else 0
@@ -189,8 +189,8 @@ class FakeRunner:
                 self.queries.setdefault(row.window, {})[position % self.ring] = position
 
     def read(self, row, text, start):
-        for group, limits in enumerate(self.limits.groups):
-            window = limits.window_left
+        for group, spec in enumerate(self.limits.groups):
+            window = getattr(spec, "window_left", -1)
             first = self.evicted(row, group) if window < 0 else max(start - window, 0)
             for position in range(first, len(text)):
                 found = self.memory[self.address(row, group, position)]

@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 
 import jaxllm
-from jaxllm.engine import constraints
+from jaxllm.engine import masks as masking
 from jaxllm.engine.kv_cache_manager import KVCacheManager
 from jaxllm.engine.request import Request
+from jaxllm.grammars import constraint as constraints
 from tests import models
 from tests.engine.test_grammars import chain
 from tests.models import EOS, SMALL_POOL, exhaustive, slow, tokens_of
@@ -171,7 +172,7 @@ def test_late_masks_change_no_token(params, name, monkeypatch):
     asked = {"regex": PATTERN, "n": 2, "logprobs": True}
     expected = jaxllm.Engine(params, **options).generate(models.prompts(20, 3, 9), **asked)
 
-    fill, rng = constraints._fill, np.random.default_rng(0)
+    fill, rng = masking._fill, np.random.default_rng(0)
 
     slide, slid = KVCacheManager.slide_window, {}
 
@@ -187,7 +188,7 @@ def test_late_masks_change_no_token(params, name, monkeypatch):
             masks.late[row] = request.constraint.late = True
 
     monkeypatch.setattr(KVCacheManager, "slide_window", note)
-    monkeypatch.setattr(constraints, "_fill", often_late)
+    monkeypatch.setattr(masking, "_fill", often_late)
     found = jaxllm.Engine(params, **options).generate(models.prompts(20, 3, 9), **asked)
     assert tokens_of(found) == tokens_of(expected)
     np.testing.assert_allclose(*([d.logprobs for d in x] for x in (found, expected)), atol=1e-4)
@@ -197,7 +198,7 @@ def test_a_vocabulary_may_fill_its_last_word_of_bits(params):
     wide = params.replace(config=dataclasses.replace(params.config, vocab_size=9 * 32))
     grammar = constraints.compiled(wide, jaxllm.Sampling(regex="[ab]"))
     request = Request([0], 1, constraint=constraints.for_samples(grammar, 1)[0])
-    masks = constraints.start_masks(wide, [request], 2, [], [], None)()
+    masks = masking.start_masks(wide, [request], 2, [], [], None)()
     assert masks.allowed.tolist() == [[0, 0, 0, 0b110, 0, 0, 0, 0, 0], [-1] * 9]
 
 

@@ -10,7 +10,7 @@ import jaxllm
 from jaxllm.grammars import lark
 from jaxllm.grammars.grammar import checked
 from jaxllm.grammars.vocabulary import vocabulary_of
-from jaxllm.tokenizer import Tokenizer
+from jaxllm.text.tokenizer import Tokenizer
 from tests import models
 from tests.models import EOS
 

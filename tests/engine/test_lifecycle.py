@@ -17,9 +17,9 @@ import pytest
 
 import jaxllm
 from jaxllm.engine import runner
+from jaxllm.engine.device_state import empty_state
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.sizing import choose_limits
-from jaxllm.engine.state import empty_state
 from tests import models
 from tests.models import tokens_of
 
@@ -171,7 +171,7 @@ def test_a_failed_step_keeps_its_pools_or_gets_new_ones(engine, monkeypatch):
             raise MemoryError
 
         with monkeypatch.context() as patch, pytest.raises(MemoryError):
-            patch.setattr(runner.Runner, "_call_step", step)
+            patch.setattr(runner.Runner, "_call", step)
             engine.generate(["a"])
         assert engine.stats.pages_in_use == 0
         return engine._loop.runner._caches
@@ -246,7 +246,7 @@ def test_a_dropped_engine_frees_its_pools_without_the_garbage_collector(params):
     engine = jaxllm.Engine(params, **OPTIONS)
     engine.generate(["compiled"], max_new_tokens=2)
     engine.add("live"), engine.step()
-    pool = weakref.ref(engine._loop.runner._caches[0][0].stored_k)
+    pool = weakref.ref(engine._loop.runner._caches[0].pools[0].stored_k)
     gc.disable()
     try:
         del engine
@@ -261,7 +261,7 @@ def test_a_small_pool_needs_no_room_for_the_whole_context(params):
 
 def test_sizes_that_follow_from_memory(params, monkeypatch):
     """A slot takes 256 bytes, and about 100,000 of them fit."""
-    monkeypatch.setattr(jaxllm.devices, "memory_bytes", lambda: 26 * 10**6)
+    monkeypatch.setattr(jaxllm.memory, "memory_bytes", lambda: 26 * 10**6)
     monkeypatch.setattr(jaxllm.devices, "on_cpu", lambda: True)
     for length in range(9000, 45_000, 997):
         limits = choose_limits(params, EngineOptions(max_seq_len=10**5, max_batch_size=1), [length])
@@ -272,11 +272,11 @@ def test_sizes_that_follow_from_memory(params, monkeypatch):
 
 
 def test_the_requests_tokens_count_against_the_pool(params, monkeypatch):
-    monkeypatch.setattr(jaxllm.devices, "memory_bytes", lambda: 10**9)
+    monkeypatch.setattr(jaxllm.memory, "memory_bytes", lambda: 10**9)
     options = EngineOptions(max_seq_len=131_072, kv_cache_fraction=1)
     limits = choose_limits(params, options)
-    state = jax.eval_shape(lambda: empty_state(256, limits.longest_text, limits.table_width))
-    assert 134e6 < jaxllm.devices.nbytes(state) < 10**9 - limits.num_pages * limits.page_size * 256
+    state = jax.eval_shape(lambda: empty_state(limits))
+    assert 134e6 < jaxllm.memory.nbytes(state) < 10**9 - limits.num_pages * limits.page_size * 256
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 
 import jaxllm
 from jaxllm import Sampling
-from jaxllm.models.top_logprobs import greatest
+from jaxllm.layers.top_logprobs import greatest
 from tests import models
 from tests.models import exhaustive
 

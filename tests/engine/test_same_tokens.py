@@ -4,8 +4,8 @@ import jax
 import pytest
 
 import jaxllm
+from jaxllm.core.step import LONG_STEP
 from jaxllm.engine.runner import Runner
-from jaxllm.engine.step import LONG_STEP
 from tests import models
 from tests.models import SMALL_POOL, slow, tokens_of
 
@@ -240,8 +240,8 @@ def test_how_a_batch_drains_compiles_nothing(params, compilations):
 def test_steps_shrink_with_the_batch_and_a_smaller_call_compiles_nothing(
     params, compilations, monkeypatch
 ):
-    rows, step = [], Runner._call_step
-    monkeypatch.setattr(Runner, "_call_step", lambda *a: rows.append(a[1].rows) or step(*a))
+    rows, step = [], Runner._call
+    monkeypatch.setattr(Runner, "_call", lambda *a: rows.append(a[1].rows) or step(*a))
     each = [jaxllm.Sampling(max_new_tokens=n) for n in [2] * 24 + [4] * 7 + [6]]
     jaxllm.generate(params, models.prompts(*[4] * 32), sampling=each, steps_per_launch=1)
     assert rows[1:] == [32, 8, 8, 1, 1]

@@ -8,7 +8,7 @@ from scipy import special, stats
 
 import jaxllm
 from jaxllm.sampling import sampler
-from jaxllm.sampling.adjustments import Step, Texts
+from jaxllm.sampling.adjustments import History, Progress
 from jaxllm.sampling.metadata import NEUTRAL
 from tests import models
 
@@ -17,10 +17,11 @@ DRAWS = 20_000
 
 def settings(rows, temperature=1.0, **given):
     numbers = {
-        n: jnp.full(rows, x) for n, x in (NEUTRAL | {"temperature": temperature} | given).items()
+        n: jnp.full(rows, x, "float32")
+        for n, x in (NEUTRAL | {"temperature": temperature} | given).items()
     }
     return sampler.SamplingMetadata(
-        **numbers,
+        settings=numbers,
         bias_ids=jnp.zeros((rows, 1), int),
         bias_values=jnp.zeros((rows, 1)),
         end_tokens=jnp.full((rows, 1), -1),
@@ -29,19 +30,22 @@ def settings(rows, temperature=1.0, **given):
     )
 
 
-def texts(logits):
+def history(logits):
     positions = jnp.arange(len(logits))
-    return Texts(Step(positions, positions, positions), lambda _: jnp.zeros(logits.shape, int))
+    return History(
+        Progress(positions, positions, positions), lambda _: jnp.zeros(logits.shape, int)
+    )
 
 
 @jax.jit
 def sample(logits, sampling):
-    return sampler.sample(logits, sampling, texts(logits), 0).tokens
+    filtered = sampler.distribution(logits, sampling, history(logits), "xla").filtered
+    return sampler.draw(filtered, sampling, jnp.arange(len(logits)))
 
 
 @jax.jit
 def kept_tokens(logits, sampling):
-    return sampler.distribution(logits, sampling, texts(logits), "xla").filtered > -jnp.inf
+    return sampler.distribution(logits, sampling, history(logits), "xla").filtered > -jnp.inf
 
 
 @pytest.mark.parametrize(

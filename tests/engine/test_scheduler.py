@@ -1,22 +1,37 @@
 """The loop, the scheduler and the KV cache manager, on a fake runner."""
 
+import dataclasses
+
 import hypothesis
 import hypothesis.strategies as st
 import pytest
 from hypothesis import stateful
 
-from jaxllm.engine.limits import LONGEST_WAIT, GroupSize, Limits, StepTime
+from jaxllm.engine.limits import LONGEST_WAIT, Limits, StepTime
 from jaxllm.engine.loop import EngineLoop
 from jaxllm.engine.page_pool import PagePool
 from jaxllm.engine.request import Request
+from jaxllm.kv_cache.groups import Evicting, Full, Window
 from tests.engine.fake_runner import END, POISON, FakeRunner, alone
 
-DEFAULTS = {"max_batch_size": 4, "max_seq_len": 64, "max_num_tokens": 16, "page_size": 4}
+DEFAULTS = {"max_batch_size": 4, "max_seq_len": 64, "max_num_tokens": 16}
+FULL = Full(layers=(0,))
+
+
+def limits_of(pools, page_size=4, **others):
+    """`pools` has the pages of each cache group, or is those of one full group."""
+    pools = pools if isinstance(pools, dict) else {FULL: pools}
+    groups = tuple(dataclasses.replace(group, page_size=page_size) for group in pools)
+    return Limits(groups=groups, pool_sizes=tuple(pools.values()), **DEFAULTS | others)
+
+
+def windowed(full_pages, window_left, pages):
+    return {FULL: full_pages, Window(layers=(1, 2, 3, 4, 5), window_left=window_left): pages}
 
 
 class Simulation:
-    def __init__(self, **limits):
-        self.limits = Limits(**DEFAULTS | limits)
+    def __init__(self, pools, **limits):
+        self.limits = limits_of(pools, **limits)
         self.loop, self.requests = EngineLoop(FakeRunner(self.limits)), []
         self.batches = self.loop.runner.batches
 
@@ -45,32 +60,28 @@ class Machine(stateful.RuleBasedStateMachine):
         page_size=st.integers(1, 4),
         max_num_tokens=st.integers(1, 12),
         steps_per_launch=st.sampled_from([1, 2, 5]),
-        window_left=st.sampled_from([-1, -1, 0, 2]),
+        window_left=st.sampled_from([None, None, None, 0, 1, 2, 5]),
         prefix_cache=st.sampled_from([True, True, False]),
-        prompt_budget=st.sampled_from([None, 3, 4]),
+        budgets=st.sampled_from([(), (None,), (None,), (3,), (4,), (4, 2)]),
         selects=st.booleans(),
         evict_every=st.sampled_from([None, 1, 3]),
-        two_groups=st.booleans(),
-        some_windowed=st.sampled_from([None, 1, 5]),
         drafts=st.sampled_from([(0, 1), (0, 1), (2, 3), (3, 2)]),
     )
-    def start(
-        self, prompt_budget, selects, evict_every, two_groups, some_windowed, drafts, **limits
-    ):
+    def start(self, num_pages, window_left, budgets, selects, evict_every, drafts, **limits):
         limits["num_drafts"], limits["max_tokens_per_step"] = drafts
         limits["max_num_tokens"] += drafts[0]
-        limits["num_pages"] += drafts[0] // limits["page_size"]
-        if limits["window_left"] < 0:
-            limits.update(prompt_budget=prompt_budget, observation_window=2, selects=selects)
-        if limits.get("prompt_budget"):
-            limits.update(evict_every=evict_every, num_pages=limits["num_pages"] + 2)
-            sizes = [(prompt_budget, limits["num_pages"], 1), (2, limits["num_pages"] - 1, 2)]
-            limits["cache_groups"] = tuple(GroupSize(*size) for size in sizes if two_groups)
-        if some_windowed and limits["window_left"] < 0:
-            full = limits.get("cache_groups") or [GroupSize(prompt_budget, limits["num_pages"], 1)]
-            windowed = GroupSize(None, limits["num_pages"] - 1, 3, some_windowed)
-            limits["cache_groups"] = (*full, windowed)
-        self.simulation, self.cancelled = Simulation(**limits), set()
+        num_pages += drafts[0] // limits["page_size"] + 2 * any(budgets)
+        policy = {"evict_every": evict_every, "window_size": 2, "max_drafts": drafts[0]}
+        groups = [
+            Evicting(layers=(0,), summary_size=selects, budget=budget, **policy)
+            if budget
+            else Full(layers=(0,), summary_size=selects)
+            for budget in budgets
+        ]
+        if window_left is not None or not groups:
+            groups.append(Window(layers=(1, 2), window_left=window_left or 0))
+        pools = {group: num_pages - bool(index) for index, group in enumerate(groups)}
+        self.simulation, self.cancelled = Simulation(pools, **limits), set()
 
     @stateful.rule(
         prompt=st.lists(st.integers(0, 1), min_size=1, max_size=14),
@@ -82,11 +93,12 @@ class Machine(stateful.RuleBasedStateMachine):
     def add(self, prompt, count, ends, samples, poisoned):
         limits = self.simulation.limits
 
-        def fits(group, length):
-            peak = group.moves_prompt(length) and group.pages(length) + group.survivor_pages(length)
-            return max(peak, group.pages_needed(length, length + count - 1)) <= group.num_pages
+        def fits(group, pages):
+            length, survivors = len(prompt), limits.survivor_pages(group, len(prompt))
+            peak = survivors and group.pages(length) + survivors
+            return max(peak, limits.pages_needed(group, length, length + count - 1)) <= pages
 
-        while not all(fits(group, len(prompt)) for group in limits.groups):
+        while not all(map(fits, limits.groups, limits.pool_sizes)):
             prompt, count = prompt[:-1] or prompt, max(count - 1, 1)
         prompt = [*prompt[:-1], POISON] if poisoned else prompt
         for _ in range(samples):
@@ -139,7 +151,7 @@ TestMachine.settings = hypothesis.settings(
 
 
 def test_a_long_prompt_never_stalls_a_decode():
-    simulation = Simulation(num_pages=32)
+    simulation = Simulation(32)
     simulation.add([1, 2], 9)
     simulation.add([3] * 40, 2)
     simulation.add([2] * 9, 2)
@@ -152,7 +164,7 @@ def test_a_long_prompt_never_stalls_a_decode():
 
 
 def test_the_newest_request_is_preempted():
-    simulation = Simulation(num_pages=6)
+    simulation = Simulation(6)
     old, new = simulation.add([1] * 3, 20), simulation.add([2] * 3, 20)
     while not simulation.loop.stats().preemptions:
         simulation.step()
@@ -162,18 +174,15 @@ def test_the_newest_request_is_preempted():
 
 
 def test_a_prompt_waits_until_its_survivors_have_room_too():
-    sizes = {"max_seq_len": 128, "page_size": 8, "num_pages": 24, "max_num_tokens": 32}
-    simulation = Simulation(**sizes, prompt_budget=64, observation_window=4)
+    sizes = {"max_seq_len": 128, "page_size": 8, "max_num_tokens": 32}
+    simulation = Simulation({Evicting(layers=(0,), budget=64, window_size=4): 24}, **sizes)
     simulation.add([1] * 5, 60)
     simulation.add([2] * 124, 3)
     assert simulation.drain().preemptions == 0
 
 
-WINDOWED = (GroupSize(None, 64, 1), GroupSize(None, 8, 5, window_left=4))
-
-
 def test_a_prefix_needs_only_the_last_pages_of_its_windowed_layers():
-    simulation = Simulation(num_pages=64, cache_groups=WINDOWED)
+    simulation = Simulation(windowed(64, 4, 8))
     simulation.add([1] * 50, 1)
     simulation.drain()
     later = simulation.add([1] * 50 + [2], 3)
@@ -181,15 +190,14 @@ def test_a_prefix_needs_only_the_last_pages_of_its_windowed_layers():
 
 
 def test_a_long_prompt_leaves_the_decodes_their_windowed_pages():
-    simulation = Simulation(num_pages=64, max_num_tokens=64, cache_groups=WINDOWED)
+    simulation = Simulation(windowed(64, 4, 8), max_num_tokens=64)
     simulation.add([2], 40)
     simulation.add([1] * 60, 2)
     assert simulation.drain().preemptions == 0
 
 
 def test_a_pool_with_room_for_every_window_runs_the_whole_batch():
-    groups = GroupSize(None, 256, 1), GroupSize(None, 8 * 3 + 1, 5, window_left=7)
-    simulation = Simulation(num_pages=256, max_batch_size=8, max_num_tokens=16, cache_groups=groups)
+    simulation = Simulation(windowed(256, 7, 8 * 3 + 1), max_batch_size=8)
     for number in range(8):
         simulation.add([number] * 8, 40)
     assert simulation.drain().preemptions == 0
@@ -198,17 +206,16 @@ def test_a_pool_with_room_for_every_window_runs_the_whole_batch():
 
 
 def test_samples_that_share_a_window_keep_a_page_each_to_grow_into():
-    groups = GroupSize(None, 256, 1), GroupSize(None, 12, 5, window_left=7)
-    simulation, prompt = Simulation(num_pages=256, max_batch_size=8, cache_groups=groups), [1] * 9
+    simulation, prompt = Simulation(windowed(256, 7, 12), max_batch_size=8), [1] * 9
     for sample in range(8):
         simulation.add(prompt, 40, sample=sample)
     simulation.step()
-    windowed = simulation.loop.scheduler.kv_cache.groups[1]
-    assert 1 < len(windowed.tables) <= windowed.pool.free + 1
+    group = simulation.loop.scheduler.kv_cache.groups[1]
+    assert 1 < len(group.tables) <= group.pool.free + 1
 
 
 def test_a_launch_runs_several_steps_unless_it_reads_a_prompt():
-    simulation = Simulation(num_pages=32, steps_per_launch=8)
+    simulation = Simulation(32, steps_per_launch=8)
     simulation.add([1, 2], 30)
     simulation.step(), simulation.step()
     simulation.add([3], 2)
@@ -218,7 +225,7 @@ def test_a_launch_runs_several_steps_unless_it_reads_a_prompt():
 
 
 def test_nothing_is_preempted_for_the_sake_of_a_longer_launch():
-    simulation = Simulation(num_pages=4, steps_per_launch=8)
+    simulation = Simulation(4, steps_per_launch=8)
     simulation.add([1] * 4, 5)
     simulation.add([2], 9)
     assert simulation.drain().preemptions == 0
@@ -228,7 +235,7 @@ def test_nothing_is_preempted_for_the_sake_of_a_longer_launch():
 @pytest.mark.parametrize("seconds", [1e-5, 1e-3, 4e-3, 8e-3, 0.02, 0.5])
 def test_two_launches_keep_a_new_request_waiting_no_longer_than_allowed(seconds):
     time = StepTime(seconds / 2, per_request=seconds / 40, per_slot=seconds / 4000)
-    steps = Limits(**DEFAULTS, num_pages=1, steps_per_launch=time).num_steps(10, 1000)
+    steps = limits_of(1, steps_per_launch=time).num_steps(10, 1000)
     assert steps == 1 or 2 * steps * seconds <= LONGEST_WAIT + seconds
     assert steps == 32 or 2 * (steps + 1) * seconds > LONGEST_WAIT + seconds
 
@@ -236,13 +243,13 @@ def test_two_launches_keep_a_new_request_waiting_no_longer_than_allowed(seconds)
 @pytest.mark.all_shapes
 def test_a_prompt_is_cut_rather_than_padded_far():
     sizes = {"max_seq_len": 8192, "max_num_tokens": 8192, "min_num_tokens": 256, "page_size": 512}
-    simulation = Simulation(**sizes, num_pages=16)
+    simulation = Simulation(16, **sizes)
     simulation.add([1] * 3250, 1)
     assert [simulation.step() for _ in range(3)] == [[(0, 2048)], [(0, 1024)], [(0, 178)]]
 
 
 def test_only_new_pages_are_sent():
-    simulation = Simulation(num_pages=32)
+    simulation = Simulation(32)
     simulation.add([1] * 6, 8)
     simulation.drain()
     sent = [
@@ -253,7 +260,7 @@ def test_only_new_pages_are_sent():
 
 
 def test_a_request_is_not_failed_for_the_nan_in_anothers_pages():
-    simulation = Simulation(num_pages=32)
+    simulation = Simulation(32)
     guilty, innocent = simulation.add([1] * 8 + [POISON], 3), simulation.add([1] * 9, 3)
     assert simulation.drain().prefix_hit_tokens == 8
     assert isinstance(guilty.error, FloatingPointError)

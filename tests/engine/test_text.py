@@ -11,11 +11,9 @@ import pytest
 import tokenizers
 
 import jaxllm
-from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.prompts import Submission
 from jaxllm.engine.request import Request
-from jaxllm.engine.sizing import choose_limits
-from jaxllm.tokenizer import Tokenizer
+from jaxllm.submission import Submission
+from jaxllm.text.tokenizer import Tokenizer
 from tests import models
 
 CHAT = [{"role": "user", "content": "hi"}]
@@ -104,7 +102,7 @@ def test_stop_strings(tokens, pieces, reason):
 
 def test_a_special_token_as_a_stop_string(params):
     work = Submission(params, "a", None, {"stop": ["</s>", "<0x41>", "a"]}, 256)
-    assert work.requests(choose_limits(params, EngineOptions(), [9]))[0].end_tokens == {models.EOS}
+    assert work.end_tokens == {models.EOS}
 
 
 def test_a_huge_text_is_refused_by_its_start(params):

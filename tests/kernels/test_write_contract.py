@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from jaxllm.kv_cache import write
-from jaxllm.kv_cache.pools import Pools
-from jaxllm.models.fused_qkv import FusedQKV
-from jaxllm.models.rope import Rotation
+from jaxllm.kv_cache.layer_cache import LayerCache
+from jaxllm.layers.fused_qkv import FusedQKV
+from jaxllm.layers.rope import Rotation
 from pallas_kernels import Norm
 from pallas_kernels.kv_cache import write_pages
 
-append = jax.jit(write.append, static_argnames="backend", donate_argnames="pools")
+append = jax.jit(write.append, static_argnames="backend", donate_argnames="layer")
 
 
 def new_heads(tokens, kv_heads, group, d, dtype):
@@ -47,7 +47,7 @@ def normalized(x, norm):
 def test_only_the_named_slots_change(backend, kv_heads, group, d, dtype):
     heads, shape = new_heads(5, kv_heads, group, d, dtype), (3, kv_heads, 16, d)
     pages, slots = np.array([2, 0, 1, 2, 3]), np.array([47, 16, -1, 0, 1])  # two have no place
-    pools = Pools(jnp.full(shape, 5, dtype), jnp.full(shape, 7, dtype), None, jnp.dtype(dtype))
+    pools = LayerCache(jnp.full(shape, 5, dtype), jnp.full(shape, 7, dtype), None, jnp.dtype(dtype))
     q, pools = append(pools, heads, np.where(slots < 0, -1, pages * 16 + slots % 16), backend)
 
     k, v = np.full(shape, 5.0), np.full(shape, 7.0)
@@ -71,7 +71,7 @@ def test_the_norms_come_before_rope(backend, kv_heads, group, d, offset):
         Norm(scales[0].astype(np.float32), 0.3, offset),
         Norm(scales[1].astype(half), 0.1, offset),
     )
-    pools = Pools(*(jnp.zeros((1, kv_heads, 16, d), half) for _ in "kv"), None, half)
+    pools = LayerCache(*(jnp.zeros((1, kv_heads, 16, d), half) for _ in "kv"), None, half)
     q, pools = append(pools, heads._replace(norms=norms), np.arange(3), backend)
 
     plain = heads.fused[:, :, :-2].reshape(3, -1, d), heads.fused[:, :, -2]
@@ -105,7 +105,7 @@ def test_only_the_named_pages_change(backend, dtype, shape):
 def test_summaries_follow(backend):
     half = jnp.dtype("bfloat16")
     empty = [jnp.zeros((1, 1, 16, 128), half) for _ in "kv"]
-    pools = Pools(*empty, None, half, jnp.zeros((1, 1, 4, 256), half), half)
+    pools = LayerCache(*empty, None, half, jnp.zeros((1, 1, 4, 256), half), half)
     _, pools = append(pools, new_heads(4, 1, 1, 128, half), np.arange(4), backend)
     keys = np.asarray(pools.k, np.float32)[0, 0, :4]
     assert keys.all()
@@ -115,7 +115,7 @@ def test_summaries_follow(backend):
 @pytest.mark.gpu
 def test_the_last_page_of_a_pool_above_two_billion_elements():
     half, heads = jnp.dtype("bfloat16"), new_heads(1, 8, 4, 128, "bfloat16")
-    pools = Pools(*(jnp.zeros((2**15 + 9, 8, 64, 128), half) for _ in "kv"), None, half)
+    pools = LayerCache(*(jnp.zeros((2**15 + 9, 8, 64, 128), half) for _ in "kv"), None, half)
     args = (pools, heads, np.array([(2**15 + 8) * 64 + 63]), "mosaic")
     assert append.lower(*args).compile().memory_analysis().temp_size_in_bytes < 2**20
     np.testing.assert_array_equal(append(*args)[1].v[-1, :, -1], heads.fused[0, :, -1])

@@ -9,9 +9,8 @@ import pytest
 
 import jaxllm
 from jaxllm.kv_cache import write
-from jaxllm.kv_cache.format import PoolFormat
-from jaxllm.models.fused_qkv import FusedQKV
-from jaxllm.models.rope import rotation
+from jaxllm.layers.fused_qkv import FusedQKV
+from jaxllm.layers.rope import rotation
 from pallas_kernels import apply_rope
 from tests import models
 
@@ -84,7 +83,7 @@ def test_fp8_cache_and_its_scales(params):
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
 def test_fp8_writes_saturate(params, dtype):
-    pools = PoolFormat.checked(params, dtype, None).empty([1], 4)[0]
+    pools = jaxllm.KVCache.create(params, 1, 4, page_size=4, dtype=dtype).pools[0]
     huge = jnp.array([1e6, -1e6])[:, None, None, None] * jnp.ones((2, 2, 3, 8))
     unrotated = rotation(params.config, jnp.zeros(2, int), jnp.int32(0))
     _, pools = write.append(pools, FusedQKV(huge, unrotated), jnp.arange(2), "xla")
@@ -128,7 +127,7 @@ def test_named_shapes_have_the_published_sizes():
 
 
 def test_a_model_too_large_is_refused_with_what_fits(monkeypatch):
-    monkeypatch.setattr(jaxllm.devices, "memory_bytes", lambda: 20 * 2**30)
+    monkeypatch.setattr(jaxllm.memory, "memory_bytes", lambda: 20 * 2**30)
     config = jaxllm.Config.named("llama-3.1-8b")
     with pytest.raises(ValueError, match=r"29.9 GiB in float32.*bfloat16' it takes 15.0 GiB"):
         jaxllm.init(config, jax.random.key(0), dtype="float32")

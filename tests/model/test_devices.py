@@ -9,10 +9,10 @@ import psutil
 import pytest
 
 import jaxllm
-from jaxllm import cgroups, devices
+from jaxllm import cgroups, devices, memory
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.sizing import choose_limits
-from jaxllm.models import uncached_attention
+from jaxllm.layers import uncached_attention
 from tests import models
 
 GIB = 2**30
@@ -24,9 +24,9 @@ def card(**fields):
 
 def test_an_allocator_without_statistics_gets_a_share_of_the_device(monkeypatch):
     monkeypatch.setattr(devices, "default_device", lambda: card(device_memory_bytes_limit=8 * GIB))
-    assert devices.memory_bytes() == 6 * GIB
+    assert memory.memory_bytes() == 6 * GIB
     with pytest.raises(ValueError, match=r"has 6\.0 GiB.* XLA_CLIENT_MEM_FRACTION sets the share"):
-        devices.check_weights_fit(8 * GIB, 8 * GIB, "float16", {}, sharded=False)
+        memory.check_weights_fit(8 * GIB, 8 * GIB, "float16", {}, sharded=False)
 
 
 V1, V2 = "cgroup cgroup rw,memory", "cgroup2 cgroup2 rw,nsdelegate"
@@ -57,7 +57,7 @@ def test_a_cgroup_limits_the_cpus_memory(monkeypatch, tmp_path, name):
     groups, root, kind, files = CGROUPS[name]
     monkeypatch.setattr(cgroups, "PROCESS", tmp_path)
     with jax.default_device("cpu"):
-        assert devices.memory_bytes() == psutil.virtual_memory().total  # as without Linux
+        assert memory.memory_bytes() == psutil.virtual_memory().total  # as without Linux
         (tmp_path / "cgroup").write_text(f"{groups}\n")
         (tmp_path / "mountinfo").write_text(
             "1 0 8:1 / / rw - ext4 /dev/sda1 rw\n"
@@ -67,7 +67,7 @@ def test_a_cgroup_limits_the_cpus_memory(monkeypatch, tmp_path, name):
         for file, limit in files.items():
             (path := tmp_path / "mount" / file).parent.mkdir(parents=True, exist_ok=True)
             path.write_text(f"{limit}\n")
-        assert devices.memory_bytes() == GIB
+        assert memory.memory_bytes() == GIB
 
 
 def test_xla_serves_an_amd_card(monkeypatch, params):

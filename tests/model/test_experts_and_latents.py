@@ -86,8 +86,8 @@ def test_the_named_shapes(name):
     params = jax.eval_shape(lambda: jaxllm.init(config, jax.random.key(0), dtype="bfloat16"))
     cache = jax.eval_shape(lambda params: jaxllm.KVCache.create(params, 1, 64), params)
     found = (
-        round(jaxllm.devices.nbytes(params) / 2e9, 1),
-        jaxllm.devices.nbytes(cache.pools[0]) / 128,
+        round(jaxllm.memory.nbytes(params) / 2e9, 1),
+        jaxllm.memory.nbytes(cache.pools[0]) / 128,
     )
     assert found == ((15.7, 576) if config.latent else (30.5, 1024))
 

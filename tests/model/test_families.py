@@ -13,7 +13,8 @@ import pytest
 import jaxllm
 from jaxllm import LayerSpec
 from jaxllm.checkpoint import hf_config
-from jaxllm.models import layer_spec, uncached_attention
+from jaxllm.config import layer_spec
+from jaxllm.layers import uncached_attention
 from tests import models
 from tests.checkpoint.test_quantize import assert_equal, widened
 from tests.models import exhaustive, slow

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +13,15 @@ import pytest
 
 import jaxllm
 from jaxllm import devices
-from jaxllm.engine import runner
-from jaxllm.engine.shapes import StepShape
-from jaxllm.engine.state import empty_state
-from jaxllm.engine.step import StepConfig, StepInputs
-from jaxllm.kv_cache.eviction import Sequences
-from jaxllm.kv_cache.format import PoolFormat
-from jaxllm.models import linear
+from jaxllm.core.state import Model
+from jaxllm.engine import programs
+from jaxllm.engine.buckets import Bucket
+from jaxllm.engine.launch import Inputs
+from jaxllm.engine.limits import Limits
+from jaxllm.kv_cache.eviction import Moves, evict_layer
+from jaxllm.kv_cache.paged_cache import allocate
+from jaxllm.kv_cache.spec import CacheSpec
+from jaxllm.layers import linear
 from jaxllm.models.params import cast
 from pallas_kernels import backends
 from pallas_kernels.gemm.ops import UNROUNDED_ROWS
@@ -36,27 +39,22 @@ GEMMA["qk_norm"] = True
 GEMMA["layers"] = [jaxllm.LayerSpec(windowed=True, norms="both"), jaxllm.LayerSpec(norms="both")]
 
 
-def abstract_step(config, pages, rows, tokens, dtype=None):
-    """The arguments of an engine's step, without their memory."""
-    params, ints = models.abstract(config), lambda *shape: np.zeros(shape, np.int32)
-    stored = PoolFormat.checked(params, dtype, None)
-    pools = jax.eval_shape(functools.partial(stored.empty, [pages] * len(stored.groups), 64))
-    state = jax.eval_shape(functools.partial(empty_state, rows, 2048, 32, len(stored.groups)))
-    inputs = StepInputs(ints(rows), *((ints(rows), None) if tokens else (None, ints())))
-    return (
-        params,
-        None,
-        (pools,),
-        state,
-        inputs,
-        StepShape(rows, tokens, None),
-        StepConfig(None, (stored.execution("mosaic", 64, traced=True),)),
-    )
+def abstract_step(
+    config, pages, rows, tokens, dtype=None, params=None, page_size=64, backend="mosaic"
+):
+    """The arguments of an engine's launch, without their memory."""
+    params, ints = params or models.abstract(config), lambda *shape: np.zeros(shape, np.int32)
+    spec = CacheSpec.create(params, dtype).resolve(page_size, backend, traced=True)
+    sizes = {"max_batch_size": rows, "max_seq_len": 2048, "max_num_tokens": 8192}
+    limits = Limits(groups=spec.groups, pool_sizes=(pages,) * len(spec.groups), **sizes)
+    arrays = programs.allocator(None).eval_shape((spec,), limits)
+    inputs = Inputs(ints(rows), *((ints(rows), None) if tokens else (None, ints())))
+    return Model(params), *arrays, inputs, Bucket(rows, tokens)
 
 
 def kernels_in(*args):
     """Lowers the step for CUDA, and names the functions in it that call a Mosaic kernel."""
-    text = runner.jitted_step().trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    text = programs.jitted_launch().trace(*args).lower(lowering_platforms=("cuda",)).as_text()
     functions = text.split("func.func private @")[1:]
     return {re.match(r"\w+?(?=(_\d+)?\()", f)[0] for f in functions if "@mosaic_gpu" in f}
 
@@ -66,6 +64,19 @@ def kernels_in(*args):
 def test_a_whole_step_lowers_for_cuda(tokens, own):
     args = abstract_step(jaxllm.Config.named("llama-3.1-8b"), 256, 8, tokens)
     assert kernels_in(*args) == {*own, "matmul", "paged_decode", "rope_and_append", "thresholds"}
+
+
+@pytest.mark.slow
+def test_attention_that_mosaic_cannot_serve_leaves_it_the_other_ops(monkeypatch):
+    h100 = types.SimpleNamespace(platform="gpu", compute_capability="9.0", core_count=132)
+    monkeypatch.setattr(backends, "default_device", lambda: h100)
+    config = dataclasses.replace(
+        jaxllm.Config.named("qwen3-30b-a3b"), num_hidden_layers=1, head_dim=512
+    )
+    with pytest.warns(UserWarning, match="runs in XLA.* not 512"):
+        arguments = abstract_step(config, 256, 8, None, backend="auto")
+    found = kernels_in(*arguments)
+    assert found >= {"matmul", "grouped_matmul", "thresholds"} and "paged_decode" not in found
 
 
 @pytest.mark.parametrize("tokens", [models.slow(None), models.exhaustive(512)])
@@ -343,7 +354,7 @@ def test_rollout_and_score_with_master_weights(on_mesh):
 def test_a_step_of_64_rows_lowers_with_the_matmul_kernels(quantize):
     config = jaxllm.Config.named("llama-3.1-8b")
     params = jax.eval_shape(lambda: jaxllm.init(config, KEY, dtype="bfloat16", quantize=quantize))
-    found = kernels_in(params, *abstract_step(config, 256, 64, None)[1:])
+    found = kernels_in(*abstract_step(config, 256, 64, None, params=params))
     expected = {None: {"matmul"}, "w8a8": {"w8a8_matmul", "matmul", "quantized_matmul"}}
     assert {name for name in found if "matmul" in name} == expected.get(
         quantize, {"quantized_matmul"}
@@ -423,7 +434,7 @@ def test_decode_temporaries_at_batch_64(dtype):
     def temporaries(pages):
         args = abstract_step(jaxllm.Config.named("llama-3.1-8b"), pages, 64, None, dtype)
         options = devices.compiler_options(jax.devices()[0], 64)
-        compiled = runner.jitted_step(tuple(options.items())).lower(*args).compile()
+        compiled = programs.jitted_launch(tuple(options.items())).lower(*args).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     small, large = temporaries(256), temporaries(4096)
@@ -435,8 +446,8 @@ def test_decode_temporaries_at_batch_64(dtype):
 def test_a_large_step_widens_one_layer_at_a_time():
     config = dataclasses.replace(jaxllm.Config.named("llama-3.1-8b"), num_hidden_layers=8)
     params = jax.eval_shape(lambda: jaxllm.init(config, KEY, dtype="bfloat16", quantize="int4"))
-    step = runner.jitted_step(tuple(devices.CUBLAS.items()))
-    compiled = step.lower(params, *abstract_step(config, 256, 8, 1024)[1:]).compile()
+    step = programs.jitted_launch(tuple(devices.CUBLAS.items()))
+    compiled = step.lower(*abstract_step(config, 256, 8, 1024, params=params)).compile()
     one_layer = 416 * 2**20
     assert compiled.memory_analysis().temp_size_in_bytes < one_layer
 
@@ -447,21 +458,18 @@ def test_a_large_step_widens_one_layer_at_a_time():
 def test_a_step_that_evicts_copies_no_pool(params, device):
     policy = jaxllm.SnapKV(prompt_budget=64, evict_every=16, kernel_size=3)
     own = jaxllm.Engine(params, sparse=policy, max_batch_size=2, num_pages=2**12)._loop.runner
-    shape = StepShape(2, None, None)
-    args = own.params, None, own._caches, own._state, own._inputs(shape, {}, 1), shape, own._config
-    memory = own._jitted(shape).lower(*args).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < own._caches[0][0].stored_k.nbytes // 4
+    bucket = Bucket(2, None)
+    args = own._model, own._caches, own._state, own._inputs(bucket, {}, 1), bucket
+    memory = own._jitted(bucket).lower(*args).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < own._caches[0].pools[0].stored_k.nbytes // 4
 
 
 @pytest.mark.parametrize("device", ["any", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_eviction_copies_no_pool(params, device):
     policy = jaxllm.RocketKV(prompt_budget=64)
-    stored = PoolFormat.checked(params, None, None, policy)
-    pools = jax.eval_shape(functools.partial(stored.empty, [2**14], 64, 1))[0]
-    args = 0, Sequences(np.arange(8)[None], *np.array([[500], [500], [0]]), np.arange(1)[None])
-    memory = (
-        runner.evict_layer.lower(policy, stored.execution("auto", 64), 64, pools, *args)
-        .compile()
-        .memory_analysis()
-    )
+    spec = CacheSpec.create(params, policy=policy).resolve(64, "auto")
+    pools = jax.eval_shape(lambda: allocate(spec, [2**14], 1)).pools[0]
+    moves = Moves(np.arange(8)[None], *np.array([[500], [500], [0]]), np.arange(1)[None])
+    lowered = evict_layer.lower(spec, spec.groups[0], False, pools, 0, moves)
+    memory = lowered.compile().memory_analysis()
     assert memory.temp_size_in_bytes < pools.stored_k.size // 4

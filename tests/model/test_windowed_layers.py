@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import jaxllm
-from jaxllm import LayerSpec, devices
+from jaxllm import LayerSpec, memory
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.sizing import choose_limits
-from jaxllm.kv_cache import ring
 from tests import models
 from tests.models import exhaustive
 
@@ -27,7 +26,7 @@ def mixed():
 @pytest.fixture(autouse=True)
 def short_rings(request, monkeypatch):
     if "mixed" in request.fixturenames:
-        monkeypatch.setattr(ring, "SLACK", 12)
+        monkeypatch.setattr("jaxllm.kv_cache.cache.RING_SLACK", 12)
 
 
 def assert_close(found, expected):
@@ -101,22 +100,22 @@ def gemma():
 
 def test_gemma_at_32k_holds_a_quarter_of_what_full_layers_would(gemma, monkeypatch):
     cache = jax.eval_shape(lambda params: jaxllm.KVCache.create(params, 1, 32_768), gemma)
-    assert devices.nbytes(cache.pools) <= FULL_BYTES / 4
+    assert memory.nbytes(cache.pools) <= FULL_BYTES / 4
 
-    monkeypatch.setattr(devices, "memory_bytes", lambda: 60 * 2**30)
+    monkeypatch.setattr(memory, "memory_bytes", lambda: 60 * 2**30)
     for batch in (1, 8):
         options = EngineOptions(max_batch_size=batch, max_seq_len=32_768, kv_cache_fraction=0.9)
-        full, windowed = choose_limits(gemma, options).cache_groups
-        assert full.num_pages == batch * 512
-        held = (8 * full.num_pages + 40 * windowed.num_pages) / (48 * batch * 512)
+        full, windowed = choose_limits(gemma, options).pool_sizes
+        assert full == batch * 512
+        held = (8 * full + 40 * windowed) / (48 * batch * 512)
         assert held <= 1 / 4
 
 
 def test_short_of_memory_the_groups_fit_and_hold_more_tokens(gemma, monkeypatch):
-    monkeypatch.setattr(devices, "memory_bytes", lambda: 60 * 2**30)
+    monkeypatch.setattr(memory, "memory_bytes", lambda: 60 * 2**30)
     options = EngineOptions(kv_cache_fraction=0.9)
     config = dataclasses.replace(GEMMA, layers=[LayerSpec(norms="both")], sliding_window=None)
     plain = choose_limits(gemma.replace(config=config), options).num_pages
-    full, windowed = choose_limits(gemma, options).cache_groups
-    assert 2 * plain < full.num_pages and plain / 2 < windowed.num_pages
-    assert 8 * full.num_pages + 40 * windowed.num_pages < 1.07 * 48 * plain
+    full, windowed = choose_limits(gemma, options).pool_sizes
+    assert 2 * plain < full and plain / 2 < windowed
+    assert 8 * full + 40 * windowed < 1.07 * 48 * plain

@@ -9,8 +9,8 @@ import pytest
 
 import jaxllm
 from jaxllm import lora
-from jaxllm.models import linear
-from jaxllm.models.execution import ExecutionConfig
+from jaxllm.layers import linear
+from jaxllm.layers.execution import ExecutionConfig
 from jaxllm.quant.leaves import LORA
 from tests import models
 from tests.checkpoint.test_quantize import assert_equal, widened

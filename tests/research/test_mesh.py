@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 import jaxllm
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.sizing import choose_limits
-from jaxllm.models.shards import bytes_per_device
+from jaxllm.models.sharding import bytes_per_device
 from tests import models
 from tests.models import exhaustive, tokens_of
 
@@ -184,7 +184,7 @@ def test_each_device_holds_its_share(wide, tmp_path, monkeypatch):
     ]
     assert_trees_close(*made, atol=0)
     assert sum(w.addressable_shards[1].data.nbytes for w in jax.tree.leaves(made[0])) == held
-    monkeypatch.setattr(jaxllm.devices, "memory_bytes", lambda: 2**24)
+    monkeypatch.setattr(jaxllm.memory, "memory_bytes", lambda: 2**24)
     pages = [choose_limits(p, EngineOptions()).num_pages for p in (one, several)]
     assert pages[1] >= 2 * pages[0]
 

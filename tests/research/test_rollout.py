@@ -1,5 +1,6 @@
 """Generation inside `jit`."""
 
+import dataclasses
 import functools
 import re
 
@@ -9,10 +10,11 @@ import numpy as np
 import pytest
 
 import jaxllm
-from jaxllm.core import chunked_prefill, steps
+from jaxllm.core import rollout_loop
 from tests import models
-from tests.models import exhaustive
-from tests.sparse.test_engine import ROCKET, SIZES
+from tests.models import exhaustive, slow
+from tests.sparse import oracle
+from tests.sparse.test_engine import ROCKET
 
 TOKENS, LENGTHS = np.array(models.prompts(21, 21, 21)), np.array([21, 8, 3])
 KEY = jax.random.key(1)
@@ -31,29 +33,116 @@ def assert_scores_agree(params, out, temperature):
         np.testing.assert_allclose(scores[row], expected, atol=1e-4, rtol=0)
 
 
+def expected_logits(params, text, prompt_len, sparse=None, kv_cache_dtype=None):
+    """After each token, from a model that shares no step with `rollout`."""
+    if sparse:
+        return oracle.run(params, text, prompt_len, sparse)[0]
+    padded = np.array([text + [0] * (128 - len(text))])
+    if kv_cache_dtype:
+        cache = jaxllm.KVCache.create(params, 1, 128, dtype=kv_cache_dtype)
+        return jaxllm.verify(params, cache, padded)[0][0, : len(text)]
+    return jaxllm.forward(params, padded)[0, : len(text)]
+
+
+def assert_right(params, out, ends=(), greedy=False, **model):
+    new = out.tokens.shape[1]
+    for row in (jax.tree.map(lambda x, i=i: np.asarray(x)[i], out) for i in range(len(out.tokens))):
+        start, count = int(row.prompt_lengths), int(row.lengths)
+        text, tokens = row.sequences[: start + count].tolist(), row.tokens[:count]
+        logprobs = jax.nn.log_softmax(np.asarray(expected_logits(params, text, start, **model)))
+        logprobs = np.asarray(logprobs)[start - 1 : -1]
+        expected = np.pad(logprobs[np.arange(count), tokens], (0, new - count))
+        np.testing.assert_allclose(row.logprobs, expected, atol=2e-4, rtol=0)
+        assert text[start:] == tokens.tolist() and not row.sequences[start + count :].any()
+        assert not np.isin(tokens[:-1], ends).any() and row.stopped == (tokens[-1] in ends)
+        assert (row.stopped or count == new) and not row.failed
+        assert not greedy or tokens.tolist() == logprobs.argmax(axis=1).tolist()
+
+
+def test_greedy_tokens_are_the_models(params):
+    out = rollout(params, TOKENS, LENGTHS, KEY, temperature=0)
+    assert_right(params, out, greedy=True)
+    assert out.sequences[::2, :3].tolist() == TOKENS[:, :3].tolist()
+
+
+def mixed_windows():
+    return models.tiny(
+        layers=[jaxllm.LayerSpec(windowed=True), jaxllm.LayerSpec()], sliding_window=7
+    )
+
+
+def drafter(params, **options):
+    return jaxllm.DraftModel(models.similar(params), **options)
+
+
+EVERY = dataclasses.replace(ROCKET, prompt_budget=(20, 12), evict_every=5)
+# Each gives a model and options.
+FORMS = {
+    "plain": lambda params: (params, {}),
+    "fp8": lambda params: (params, {"kv_cache_dtype": "fp8"}),
+    "policy": lambda params: (params, {"sparse": ROCKET}),
+    "evict_every": lambda params: (params, {"sparse": EVERY}),
+    "windows and a tree": lambda _: (own := mixed_windows(), {"draft": drafter(own, tree=(2, 1))}),
+    "policy and a chain": lambda params: (params, {"sparse": EVERY, "draft": jaxllm.NGram(2)}),
+    "one window": lambda _: (models.tiny(sliding_window=9), {"draft": jaxllm.NGram(2)}),
+    "latent": lambda _: (models.with_defaults(models.reference("deepseek_v3")[0]), {}),
+}
+
+
 @pytest.mark.parametrize(
-    ("n", "options"),
+    "form",
     [
-        (3, {"repetition_penalty": 1.7}),
-        models.slow(1, {"kv_cache_dtype": "fp8"}),
-        models.slow(3, {"sparse": ROCKET}),
+        "plain",
+        *map(slow, ["fp8", "policy", "evict_every", "windows and a tree"]),
+        *map(exhaustive, ["policy and a chain", "one window", "latent"]),
     ],
 )
-def test_greedy_tokens_are_those_of_generate(params, n, options, monkeypatch):
-    """The prompts take several passes, and the first one's window spans two of them."""
-    monkeypatch.setattr(chunked_prefill, "PREFILL_TOKENS", 1)
-    monkeypatch.setattr(chunked_prefill, "FEWEST_COLUMNS", 4)
-    prompts, lengths = np.array(models.prompts(41, 41, 41)), np.array([41, 8, 3])
-    asked = {"max_new_tokens": 12, "temperature": 0}
-    out = jaxllm.rollout(params, prompts, lengths, KEY, n=n, page_size=4, **asked, **options)
-    prompts = [row[:length].tolist() for row, length in zip(prompts, lengths, strict=True)]
-    sizes = SIZES if "sparse" in options else {}
-    expected = jaxllm.generate(params, prompts, logprobs=True, **asked, **sizes, **options)
-    assert out.tokens.tolist() == [done.token_ids for done in expected for _ in range(n)]
-    np.testing.assert_allclose(out.logprobs[::n], [done.logprobs for done in expected], atol=1e-4)
-    for row, done in zip(out.sequences[::n].tolist(), expected, strict=True):
-        tokens = done.prompt_token_ids + done.token_ids
-        assert row == tokens + [0] * (53 - len(tokens))
+def test_rows_are_refilled_and_the_batch_shrinks(params, form, monkeypatch):
+    """The prompts come in waves of two, in passes that end in mid-prompt."""
+    monkeypatch.setattr(rollout_loop, "PASS_TOKENS", 13)
+    monkeypatch.setattr(rollout_loop, "WAVE_TOKENS", 90)
+    monkeypatch.setattr(rollout_loop, "SMALLER_BATCHES", (2,) * (form == "plain"))
+    params, options = FORMS[form](params)
+    prompts, lengths = np.array(models.prompts(*[41] * 5)) % 64, np.array([41, 8, 3, 32, 1])
+    asked = {"max_new_tokens": 24, "n": 3, "stop_token_ids": range(8), "page_size": 4} | options
+    out = jaxllm.rollout(params, prompts, lengths, KEY, max_batch_size=4, **asked)
+    options.pop("draft", None)
+    assert_right(params, out, range(8), **options)
+    assert len(set(out.lengths.tolist())) > 4
+    if form == "plain":
+        at_once = jaxllm.rollout(params, prompts, lengths, KEY, **asked)
+        assert at_once.tokens.tolist() == out.tokens.tolist()
+
+
+@pytest.mark.slow
+def test_drafts_save_steps_and_stop_sequences_end_among_them(params, steps):
+    asked = {"max_new_tokens": 20, "temperature": 0, "hidden_layers": (1,), "top_logprobs": 2}
+    free = rollout(params, TOKENS, LENGTHS, KEY, **asked)
+    asked["stop_sequences"] = [free.tokens[0, 4:7].tolist()]
+    steps.clear()
+    out = rollout(params, TOKENS, LENGTHS, KEY, draft=jaxllm.DraftModel(params, 3), **asked)
+    assert out.lengths[0] <= 7 and out.stop_sequence[0] == 0 and out.lengths.max() == 20
+    jax.effects_barrier()
+    assert len(steps) == 5
+    kept = np.arange(20) < out.lengths[:, None]
+    for name in ("tokens", "logprobs", "hidden", "top_tokens", "top_logprobs"):
+        found, expected = (np.squeeze(getattr(each, name))[kept] for each in (out, free))
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_logits_that_are_not_finite_end_a_sample(params):
+    free = rollout(params, TOKENS, LENGTHS, KEY)
+    bad = next(t for t in free.tokens[0, 2:].tolist() if t not in TOKENS)
+    embedding = params.weights["embedding"].at[bad].set(np.nan)
+    out = rollout(
+        params.replace(weights={**params.weights, "embedding": embedding}), TOKENS, LENGTHS, KEY
+    )
+    for row, tokens in enumerate(free.tokens.tolist()):
+        count = tokens.index(bad) + 1 if bad in tokens else 12
+        assert (out.lengths[row], out.failed[row]) == (count, count < 12)
+        assert out.tokens[row].tolist() == tokens[:count] + [0] * (12 - count)
+        assert np.isnan(out.logprobs[row]).tolist() == [n == count for n in range(12)]
+    assert out.failed.any() and not out.failed.all() and not out.stopped.any()
 
 
 @pytest.mark.parametrize("name", ["dynamic", exhaustive("mistral"), exhaustive("longrope")])
@@ -82,18 +171,27 @@ def test_rows_end_at_their_end_tokens(params):
     np.testing.assert_array_equal(again.tokens, free.tokens)
 
 
+@pytest.fixture
+def steps(monkeypatch):
+    """A list that gains the rows of each decode step, and how many of them are live."""
+    found, step = [], rollout_loop.step
+
+    def counted(model, state, *args):
+        live = state.requests.live
+        jax.debug.callback(lambda count: found.append((len(live), int(count))), live.sum())
+        return step(model, state, *args)
+
+    monkeypatch.setattr(rollout_loop, "step", counted)
+    return found
+
+
 @pytest.mark.slow
-def test_the_loop_stops_when_every_row_has_ended(params, monkeypatch):
-    calls, decode = [], steps.decode
-
-    def counted(*args):
-        jax.debug.callback(lambda: calls.append(1))
-        return decode(*args)
-
-    monkeypatch.setattr(steps, "decode", counted)
-    out = rollout(params, TOKENS, LENGTHS, KEY, max_new_tokens=200, stop_token_ids=range(40))
+def test_finished_rows_cost_no_steps(params, steps):
+    out = rollout(params, TOKENS, LENGTHS, KEY, n=12, max_new_tokens=99, stop_token_ids=range(30))
     jax.effects_barrier()
-    assert out.stopped.all() and 0 < len(calls) == out.lengths.max() - 1 < 100
+    assert out.stopped.all() and len(steps) == out.lengths.max() - 1
+    assert set(steps) <= {(40 if live > 8 else 8, live) for live in range(1, 37)}
+    assert {rows for rows, _ in steps} == {40, 8}
 
 
 @pytest.mark.exhaustive
@@ -197,6 +295,11 @@ def test_other_settings_compile_nothing(params, compilations):
         ({"stop_token_ids": 5}, "stop_token_ids must be a list"),
         ({"dtype": "int8"}, "dtype must be one of"),
         ({"sparse": "rocketkv"}, "sparse must be a policy"),
+        ({"top_n": 3}, "unknown option 'top_n'; did you mean"),
+        ({"draft": "ngram"}, "draft must be a drafter"),
+        ({"draft": jaxllm.DraftModel(models.tiny(), tree=(2,)), "sparse": ROCKET}, "chains only"),
+        ({"max_batch_size": 0}, "max_batch_size must be at least 1"),
+        ({"resume": True}, "resume needs after"),
         ({"backend": ["xla"]}, "backend must be one of"),
     ],
 )

@@ -42,6 +42,30 @@ def test_two_turns(params):
     assert out.top_tokens[:2].tolist() == top[1].tolist() and not out.hidden[0][2:].any()
 
 
+@pytest.mark.slow
+def test_a_resumed_sample_goes_on_as_if_it_had_not_been_cut(params):
+    """Its penalties and its stop sequence reach back across the cut."""
+    asked = {"frequency_penalty": 2.0, "min_new_tokens": 3}
+    tokens, lengths = np.array(models.prompts(9, 9, 9)), np.array([9, 4, 1])
+    free = jaxllm.rollout(params, tokens, lengths, KEY, max_new_tokens=12, **asked)
+    asked["stop_sequences"] = [free.tokens[0, 5:8].tolist(), free.tokens[1, 1:3].tolist()]
+    first = jaxllm.rollout(params, tokens, lengths, KEY, max_new_tokens=6, **asked)
+    out = jaxllm.rollout(params, None, None, KEY, max_new_tokens=6, after=first, **asked)
+    assert (first.lengths.tolist(), out.lengths.tolist()) == ([6, 3, 6], [2, 0, 6])
+    kept = np.arange(21) < (lengths + np.array([8, 3, 12]))[:, None]
+    np.testing.assert_array_equal(out.sequences, free.sequences * kept)
+    np.testing.assert_array_equal(out.loss_mask, free.loss_mask * kept[:, 1:])
+    np.testing.assert_allclose(
+        out.sequence_logprobs, free.sequence_logprobs * kept[:, 1:], atol=1e-4
+    )
+
+    answers = np.full((3, 1), 50), np.array([0, 1, 0])
+    mixed = jaxllm.rollout(
+        params, *answers, KEY, max_new_tokens=6, after=first, resume=True, **asked
+    )
+    assert mixed.tokens[::2].tolist() == out.tokens[::2].tolist() and mixed.lengths[1] == 6
+
+
 def test_bad_input(params):
     for options, message in (
         ({"stop_sequences": [[]]}, "at least one token"),

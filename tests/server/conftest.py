@@ -19,7 +19,7 @@ import uvicorn
 import jaxllm
 from jaxllm.entrypoints.cli import serve
 from jaxllm.entrypoints.server import run
-from jaxllm.tokenizer import Tokenizer
+from jaxllm.text.tokenizer import Tokenizer
 from tests import models
 
 KEY = "a-key"

@@ -6,8 +6,8 @@ import jsonschema
 import numpy as np
 import pytest
 
-from jaxllm.engine.constraints import compiled
 from jaxllm.entrypoints.server.errors import ApiError
+from jaxllm.grammars.constraint import compiled
 from tests import models
 from tests.server.scripted import HELLO, chat, chunks, ids, model_with, prompt_of, reply
 

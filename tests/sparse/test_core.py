@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 import jaxllm
-from jaxllm import devices
-from jaxllm.kv_cache.format import PoolFormat
+from jaxllm import memory
 from tests import models, rocketkv
 from tests.models import exhaustive, slow
 from tests.sparse import oracle
@@ -124,9 +123,9 @@ def test_summaries_bound_the_stored_keys(params, dtype):
 @pytest.mark.parametrize("summary_dtype", [None, "float16", "fp8"])
 def test_planned_bytes_are_the_pytrees(params, dtype, summary_dtype):
     policy = dataclasses.replace(ROCKET, kt_cache_dtype=summary_dtype)
-    stored = PoolFormat.checked(params, dtype, None, policy)
-    planned = 5 * 8 * stored.bytes_per_slot + 3 * stored.bytes_per_query_buffer
-    assert devices.nbytes(stored.empty([5], 8, 3)) == planned
+    cache = jaxllm.KVCache.create(params, 3, 40, page_size=8, dtype=dtype, sparse=policy)
+    buffers = cache.spec.nbytes(cache.spec.groups[0], buffers=3)
+    assert memory.nbytes(cache.pools) == 3 * 40 * cache.spec.bytes_per_slot + buffers
 
 
 @pytest.mark.exhaustive

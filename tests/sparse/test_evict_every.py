@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxllm
-from jaxllm import devices
+from jaxllm import memory
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.sizing import choose_limits
 from tests import models
@@ -214,12 +214,12 @@ def test_an_fp8_engine_on_a_mesh_gives_what_a_rollout_gives_on_one_device(params
 
 
 def test_smaller_budgets_leave_memory_for_more_requests(params, monkeypatch):
-    monkeypatch.setattr(devices, "memory_bytes", lambda: 2**23)
+    monkeypatch.setattr(memory, "memory_bytes", lambda: 2**23)
 
     def pages(budget, **options):
         policy = jaxllm.KeyNorm(prompt_budget=budget, evict_every=8)
         limits = choose_limits(params, EngineOptions(sparse=policy, page_size=8, **options))
-        return [group.num_pages for group in limits.groups]
+        return limits.pool_sizes
 
     assert len(set(pages((24, 120), max_batch_size=2))) == 1  # memory is not short
     (equal,), (large, small) = pages(120), pages((24, 120))

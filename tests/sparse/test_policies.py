@@ -9,7 +9,6 @@ import pytest
 
 import jaxllm
 from jaxllm.entrypoints.cli.policies import describe, parse_policy
-from jaxllm.kv_cache.cache import groups_of, tables_of
 from tests import models, rocketkv
 from tests.models import slow
 
@@ -18,7 +17,7 @@ EXPECTED = json.loads((models.REFERENCE / "eviction.json").read_text())
 
 def keys_of(cache, layer, row=0):
     """A sequence's keys in one layer, as [kv_heads, slots, d]."""
-    groups = zip(groups_of(cache), tables_of(cache), strict=True)
+    groups = zip(cache.spec.groups, cache.tables, strict=True)
     ((table, kv_lens),) = [table for group, table in groups if layer in group.layers]
     pages = np.asarray(cache.pools[layer].k)[np.asarray(table[row])]
     return np.concatenate(pages, axis=1)[:, : int(kv_lens[row])]

@@ -9,7 +9,7 @@ import pytest
 import scipy.stats
 
 import jaxllm
-from jaxllm.engine import shapes
+from jaxllm.engine import buckets
 from jaxllm.speculative import acceptance
 from tests import models
 from tests.models import exhaustive
@@ -23,8 +23,8 @@ TEMPERATURE = 0.9
 @pytest.fixture(autouse=True)
 def little_padding(few_shapes, quick_compilation, monkeypatch):
     """Thousands of steps run here, and each has one short prompt at most."""
-    monkeypatch.setattr(shapes, "PROMPT_TOKENS", (128,))
-    monkeypatch.setattr(shapes, "DECODE_ROWS", (64,))
+    monkeypatch.setattr(buckets, "PROMPT_TOKENS", (128,))
+    monkeypatch.setattr(buckets, "DECODE_ROWS", (64,))
     jax.config.update("jax_disable_most_optimizations", False)
 
 

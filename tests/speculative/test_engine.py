@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxllm
-from jaxllm.engine import step
+from jaxllm.core import step
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.sizing import choose_limits
 from tests import models
@@ -40,11 +40,11 @@ def moved(monkeypatch):
     """A list that gains the number of rows that each rewind moves."""
     counts, keep_accepted = [], step.keep_accepted
 
-    def spy(pools, tables, nodes, path, accepted, execution):
+    def spy(cache, tables, nodes, path, accepted):
         places = np.arange(path.shape[1])
         moves = (places < accepted[:, None]) & (tables[0].kv_lens[:, None] > 0) & (path != places)
         jax.debug.callback(counts.append, moves.sum())
-        return keep_accepted(pools, tables, nodes, path, accepted, execution)
+        return keep_accepted(cache, tables, nodes, path, accepted)
 
     monkeypatch.setattr(step, "keep_accepted", spy)
     with models.traced_afresh():

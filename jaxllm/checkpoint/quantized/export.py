@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxllm.checkpoint.quantized import kv_scales
-from jaxllm.checkpoint.shards import Tensor
+from jaxllm.checkpoint.tensor_files import Tensor
 from jaxllm.models.params import KVScales
 from jaxllm.quant import leaves
 from pallas_kernels.gemm import QuantizedWeight, pack_int4, unpack_int4

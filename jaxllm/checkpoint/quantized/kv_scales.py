@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jaxllm.checkpoint.shards import Tensor, check_tensor
-from jaxllm.models.config import Config
+from jaxllm.checkpoint.tensor_files import Tensor, check_tensor
+from jaxllm.config.model import Config
 from jaxllm.models.params import KVScales
 
 NAME = "model.layers.{}.self_attn.{}_scale"

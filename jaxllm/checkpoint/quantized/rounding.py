@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from jaxllm.checkpoint.shards import Tensor
+from jaxllm.checkpoint.tensor_files import Tensor
 from jaxllm.quant import rounding
 from jaxllm.quant.leaves import VALUES
 from jaxllm.quant.rounding import Quantize

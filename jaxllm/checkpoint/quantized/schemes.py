@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NoReturn
 
 from jaxllm import arguments
-from jaxllm.checkpoint.shards import Tensor
+from jaxllm.checkpoint.tensor_files import Tensor
 from jaxllm.quant.rounding import Quantize
 
 REMEDY = (

@@ -9,9 +9,9 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from jaxllm import devices
+from jaxllm import dtypes
 from jaxllm.checkpoint.quantized.schemes import REMEDY, Scheme, Schemes
-from jaxllm.checkpoint.shards import Tensor, check_tensor
+from jaxllm.checkpoint.tensor_files import Tensor, check_tensor
 from jaxllm.quant.leaves import ORDER, SCALES, VALUES, ZEROS
 from pallas_kernels.gemm import CODES_PER_WORD, FP8, PACKED, pack_int4, unpack_int4
 
@@ -32,7 +32,7 @@ def unpacked(
     for module, shape in matrices.items():
         plain = rest.get(f"{module}.weight")
         stored = any(f"{module}.{key}" in rest for key in ("qweight", "weight_packed"))
-        if not stored and (plain is None or plain.dtype.name in devices.FLOATS):
+        if not stored and (plain is None or plain.dtype.name in dtypes.FLOATS):
             continue
         if module.endswith((".gate", ".router", ".router.layer")):
             raise ValueError(f"{label} has a quantised router, which is not supported. {REMEDY}")
@@ -89,7 +89,7 @@ class _Matrix:
         key = "weight_scale_inv" if self._has("weight_scale_inv") else "weight_scale"
         height = self.scheme.block[0] or self.outputs
         blocks = (-(-self.outputs // height), self.groups)
-        stored = self._take(key, blocks, devices.FLOATS)
+        stored = self._take(key, blocks, dtypes.FLOATS)
 
         def by_group(scales: np.ndarray) -> np.ndarray:
             return scales.reshape(blocks).repeat(height, axis=0)[: self.outputs].T
@@ -105,7 +105,7 @@ class _Matrix:
         if self._has("weight_shape"):
             self._take("weight_shape", (2,), ["int64", "int32"])
         words = self._take("weight_packed", (outputs, inputs // 8), ["int32"])
-        scales = self._take("weight_scale", (outputs, groups), devices.FLOATS)
+        scales = self._take("weight_scale", (outputs, groups), dtypes.FLOATS)
         leaves = {
             VALUES: words.map(_as_words, (outputs, inputs // CODES_PER_WORD), PACKED),
             SCALES: scales.map(lambda x: x.reshape(outputs, groups).T, (groups, outputs)),
@@ -140,7 +140,7 @@ class _Matrix:
         decode = {"awq": _awq_codes, "gptq_v2": _codes}.get(layout, _gptq_v1_zeros)
         return {
             VALUES: values,
-            SCALES: self._take("scales", (groups, outputs), devices.FLOATS),
+            SCALES: self._take("scales", (groups, outputs), dtypes.FLOATS),
             ZEROS: zeros.map(decode, (groups, outputs), np.uint8),
         }
 

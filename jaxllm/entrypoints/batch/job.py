@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxllm.arguments import WrongType
-from jaxllm.engine.constraints import ConstraintError
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.outputs import Completion
+from jaxllm.grammars.constraint import ConstraintError
 from jaxllm.prompt_files.rows import Row
 from jaxllm.sampling.options import Sampling
 

@@ -10,12 +10,12 @@ import jax
 
 from jaxllm import devices, progress
 from jaxllm.checkpoint.load import load
+from jaxllm.config.model import Config
+from jaxllm.config.named_shapes import SHAPES
 from jaxllm.engine.options import EngineOptions
 from jaxllm.entrypoints.cli import flags
 from jaxllm.evaluation import ceilings, speed
 from jaxllm.evaluation.profile import seconds_by_kind
-from jaxllm.models.config import Config
-from jaxllm.models.named_shapes import SHAPES
 from jaxllm.models.params import init, quantization_of
 from pallas_kernels.backends import default_device
 
@@ -70,7 +70,7 @@ def bench(
         raise ValueError(
             f"--prompt-len {prompt_len} and {new_tokens} new tokens exceed the context of {context}"
         )
-    slot_bytes = EngineOptions(**engine).pool_format(params).bytes_per_slot
+    slot_bytes = EngineOptions(**engine).cache_specs(params)[0].bytes_per_slot
     with progress.task("Measuring the ceilings", None, not quiet):
         bandwidth, flops = ceilings.read_bytes_per_second(), ceilings.flops_per_second(params.dtype)
     count = params.mesh.size if params.mesh else 1

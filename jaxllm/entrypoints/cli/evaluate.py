@@ -18,10 +18,10 @@ from jaxllm.entrypoints.cli.terminal import printable
 from jaxllm.evaluation import perplexity, quality, report, tasks
 from jaxllm.evaluation.question_files import read_questions
 from jaxllm.files import replacing
-from jaxllm.kv_cache.format import PoolFormat
+from jaxllm.kv_cache.spec import CacheSpec
 from jaxllm.models.params import Params, quantization_of
 from jaxllm.sparse.policy import Policy
-from jaxllm.tokenizer import MISSING
+from jaxllm.text.tokenizer import MISSING
 from pallas_kernels.backends import default_device
 
 # The default kernel of 63 suits a budget of 2,048. Here it would keep only three or four spans.
@@ -117,7 +117,7 @@ def evaluate(
         for text, sparse in chosen.items()
     }
     for text, run in runs.items():
-        _warn_if_nothing_is_evicted(text, run.pool_format, run.longest_prompt)
+        _warn_if_nothing_is_evicted(text, run.cache_spec, run.longest_prompt)
 
     answers = []
     try:
@@ -157,7 +157,7 @@ def _perplexity(
         cuts.append(perplexity.cut(params.tokenizer, text, length, most, str(source)))
     longest = perplexity.prompt_length(max(windows.shape[1] for windows in cuts))
     for name, sparse in chosen.items():
-        stored = PoolFormat.checked(params, None, None, sparse)  # a bad one fails before any runs
+        stored = CacheSpec.create(params, None, None, sparse)  # a bad one fails before any runs
         _warn_if_nothing_is_evicted(name, stored, longest)
 
     scored, total = [], len(chosen) * sum(map(len, cuts))
@@ -173,7 +173,7 @@ def _perplexity(
             _publish({out: write}, report.perplexity_table(summaries))
 
 
-def _warn_if_nothing_is_evicted(policy: str, stored: PoolFormat, longest_prompt: int) -> None:
+def _warn_if_nothing_is_evicted(policy: str, stored: CacheSpec, longest_prompt: int) -> None:
     """Such a policy would score as well as dense attention, and seem to lose nothing."""
     budgets = [group.budget for group in stored.groups if group.budget]
     if budgets and min(budgets) >= longest_prompt:

@@ -20,11 +20,21 @@ from jaxllm.engine.options import EngineOptions
 from jaxllm.entrypoints.cli import compilation_cache, policies
 from jaxllm.parallel.tensor_parallel import MODEL
 from jaxllm.quant import rounding
+from jaxllm.sampling import options
 from jaxllm.sampling.options import Sampling
 from jaxllm.speculative.draft_model import DraftModel
 from jaxllm.speculative.drafter import NGram
 
 type Values = dict[str, Any]
+
+
+def _flag(name: str, option: options.Option) -> Option:
+    flag = name.replace("_", "-")
+    if option.kind is bool:
+        return Option([f"--{flag}/--no-{flag}"], default=None, help=option.help)
+    help_ = option.help + " May be repeated." * option.repeated
+    return Option([f"--{flag}"], type=option.kind, multiple=option.repeated, help=help_)
+
 
 MODEL_HELP = "MODEL is a Hub id, a Hugging Face folder or a converted folder."
 QUIET = Option(["--quiet", "-q"], is_flag=True, help="Show no progress.")
@@ -37,39 +47,7 @@ LOADING = [
     Option(["--adapter"], help="A LoRA adapter to apply: a PEFT folder or Hub id."),
     Option(["--tensor-parallel-size"], type=int, help="Split the model over this many devices."),
 ]
-SAMPLING = [
-    Option(["--max-new-tokens"], type=int, help="The most tokens to generate."),
-    Option(["--temperature"], type=float, help="0 is greedy."),
-    Option(["--top-k"], type=int, help="Keep the k likeliest tokens."),
-    Option(["--top-p"], type=float, help="Keep the likeliest tokens, up to this probability."),
-    Option(
-        ["--min-p"],
-        type=float,
-        help="Keep tokens at least this fraction as likely as the likeliest.",
-    ),
-    Option(["--repetition-penalty"], type=float, help="Above 1, discourages repeats."),
-    Option(["--presence-penalty"], type=float, help="Lowers the logits of generated tokens."),
-    Option(["--frequency-penalty"], type=float, help="Lowers them for each time that they came."),
-    Option(["--min-new-tokens"], type=int, help="No end token comes before this many tokens."),
-    Option(["--json-schema"], help="The text is JSON that fits this schema."),
-    Option(["--regex"], help="The text matches this regular expression."),
-    Option(["--seed"], type=int, help="Makes sampling repeatable."),
-    Option(["--stop"], multiple=True, help="A string that ends the text. May be repeated."),
-    Option(
-        ["--stop-token-ids"],
-        type=int,
-        multiple=True,
-        help="A token that ends the text. May be repeated.",
-    ),
-    Option(
-        ["--ignore-eos/--no-ignore-eos"], default=None, help="Go on past the model's end tokens."
-    ),
-    Option(
-        ["--skip-special-tokens/--no-skip-special-tokens"],
-        default=None,
-        help="Leave special tokens out of the text, as by default.",
-    ),
-]
+SAMPLING = [_flag(name, own) for name, own in options.OPTIONS.items() if own.kind and own.flag]
 ENGINE = [
     Option(["--max-batch-size"], type=int, help="The most sequences at a time."),
     Option(["--max-seq-len"], type=int, help="The most tokens in a sequence, its output included."),

@@ -14,13 +14,13 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 
-from jaxllm.engine.constraints import ConstraintError
 from jaxllm.engine.engine import Engine, merged
 from jaxllm.engine.outputs import Stats, Update
-from jaxllm.engine.prompts import Prompt
 from jaxllm.entrypoints.server import workers
 from jaxllm.entrypoints.server.errors import ApiError, refusing
+from jaxllm.grammars.constraint import ConstraintError
 from jaxllm.sampling.options import Sampling
+from jaxllm.text.encode import Prompt
 
 CHUNKS_PER_LAUNCH = 64
 LONGEST_INTERVAL = 4  # tokens

@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import Response
 
 from jaxllm.arguments import WrongType
-from jaxllm.engine.prompts import TooLong
+from jaxllm.text.encode import TooLong
 
 TYPES = {
     401: "authentication_error",

@@ -4,7 +4,6 @@ import re
 from typing import Any
 
 from jaxllm.arguments import brief
-from jaxllm.chat_template import check_messages, join_instructions, with_plain_content
 from jaxllm.entrypoints.server.bodies import check_shape, loads
 from jaxllm.entrypoints.server.errors import ApiError
 from jaxllm.entrypoints.server.protocol import (
@@ -14,6 +13,7 @@ from jaxllm.entrypoints.server.protocol import (
     without_nulls,
 )
 from jaxllm.entrypoints.server.served import ServedModel
+from jaxllm.text.chat_template import check_messages, join_instructions, with_plain_content
 
 type Message = dict[str, Any]
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxllm.engine.detokenizer import Decode, Detokenizer
+from jaxllm.text.detokenizer import Decode, Detokenizer
 
 
 def continues(byte: int) -> bool:

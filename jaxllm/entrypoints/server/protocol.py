@@ -3,19 +3,18 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
 
 from jaxllm.entrypoints.server.errors import ApiError
-from jaxllm.sampling.options import CONSTRAINTS
+from jaxllm.sampling.options import CONSTRAINTS, OPTIONS
 
 MAX_CHOICES = 128  # of one request: its prompts times n
 MAX_MESSAGES = 4096
 MAX_GRAMMAR_BYTES = 2**16  # of a schema, a regex, a list of choices, a grammar, or the tools
-SAME_NAMES = (
-    *("temperature", "min_p", "repetition_penalty", "presence_penalty"),
-    *("frequency_penalty", "logit_bias", "n", "stop_token_ids", "ignore_eos"),
-    *("skip_special_tokens", "regex", "choices", "grammar", "cache_salt"),
-)
+# Sampling options that OpenAI's API spells otherwise. The others have fields of their own names.
+RENAMED = {"max_new_tokens", "min_new_tokens", "logprobs", "top_logprobs", "json_schema"}
+RENAMED |= {"prompt_logprobs", "prompt_logprobs_from"}
+SAME_NAMES = [name for name, option in OPTIONS.items() if option.kind and name not in RENAMED]
 
 
 def without_nulls(fields: Any) -> Any:
@@ -60,8 +59,18 @@ class ResponseFormat(Body):
     json_schema: JsonSchema | None = None
 
 
-class Generation(Request):
-    """What both routes that generate take."""
+def _field(name: str) -> Any:
+    kind: Any = OPTIONS[name].kind
+    return (Items[kind] if OPTIONS[name].repeated else kind) | None, None
+
+
+SamplingFields: Any = create_model(
+    "SamplingFields", __base__=Request, **{name: _field(name) for name in SAME_NAMES}
+)
+
+
+class Generation(SamplingFields):
+    """What both routes that generate take. A sampling option is listed only to narrow its range."""
 
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -71,7 +80,6 @@ class Generation(Request):
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     logit_bias: Fields[Annotated[float, Field(ge=-100, le=100)]] | None = None
-    seed: int | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
     response_format: ResponseFormat | None = None
     user: str | None = None
@@ -81,11 +89,6 @@ class Generation(Request):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     min_tokens: int | None = Field(None, ge=0)
     stop_token_ids: list[int] | None = Field(None, max_length=256)
-    ignore_eos: bool | None = None
-    skip_special_tokens: bool | None = None
-    regex: str | None = None
-    choices: Items[str] | None = None
-    grammar: str | None = None
     return_token_ids: bool | None = None
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
 
@@ -93,6 +96,7 @@ class Generation(Request):
         """Those of `Sampling`."""
         options = {name: getattr(self, name) for name in SAME_NAMES}
         options |= {"stop": self.stop or None, "min_new_tokens": self.min_tokens}
+        options["logit_bias"] = self.logit_bias
         options["top_k"] = self.top_k and max(self.top_k, 0)
         options["seed"] = self.seed and self.seed % 2**64
         options["top_p"] = None if self.top_p is None else max(self.top_p, 1e-9)

@@ -9,15 +9,15 @@ from typing import Any
 
 import uvicorn
 
-from jaxllm import chat_template
-from jaxllm.engine.constraints import vocabulary
 from jaxllm.engine.engine import Engine
 from jaxllm.entrypoints.server.app import create_app
 from jaxllm.entrypoints.server.async_engine import AsyncEngine
 from jaxllm.entrypoints.server.replies import tool_format_of
 from jaxllm.entrypoints.server.served import ServedModel
+from jaxllm.grammars.constraint import vocabulary
 from jaxllm.models.generation_config import GenerationConfig
 from jaxllm.models.params import Params
+from jaxllm.text import chat_template
 
 DRAIN_SECONDS = 600  # for which running requests may go on after SIGTERM
 MASK_TIMEOUT = 0.05  # seconds for which one client's grammar may hold up a step of the others

@@ -5,14 +5,15 @@ import functools
 from typing import Any
 
 from jaxllm.arguments import brief
-from jaxllm.engine.constraints import vocabulary
-from jaxllm.engine.detokenizer import Decode
-from jaxllm.engine.prompts import Prompt, Submission
 from jaxllm.entrypoints.server.errors import ApiError
 from jaxllm.entrypoints.server.replies import FORMATS, ReplyParser
+from jaxllm.grammars.constraint import vocabulary
 from jaxllm.models.params import Params
 from jaxllm.sampling.options import Sampling
-from jaxllm.tokenizer import Tokenizer
+from jaxllm.submission import Submission
+from jaxllm.text.detokenizer import Decode
+from jaxllm.text.encode import Prompt
+from jaxllm.text.tokenizer import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)

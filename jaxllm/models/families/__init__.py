@@ -1,7 +1,8 @@
 """The model families: each is one file, with its fields in config.json and its tensors' names."""
 
 from jaxllm import arguments
-from jaxllm.models.blocks import Block
+from jaxllm.config.layer_spec import BLOCKS
+from jaxllm.layers.blocks import Block
 from jaxllm.models.families import (
     deepseek,
     gemma,
@@ -15,7 +16,6 @@ from jaxllm.models.families import (
     smollm,
 )
 from jaxllm.models.families.family import Family
-from jaxllm.models.layer_spec import BLOCKS
 
 BUILT_IN = (
     *(llama.LLAMA, llama.MISTRAL, qwen.QWEN2, qwen.QWEN3, gemma.GEMMA2, gemma.GEMMA3),

@@ -4,10 +4,10 @@ import dataclasses
 from typing import Any
 
 from jaxllm import arguments
-from jaxllm.models.block_configs import LatentConfig, MoEConfig
-from jaxllm.models.config import Config
+from jaxllm.config.blocks import LatentConfig, MoEConfig
+from jaxllm.config.layer_spec import LayerSpec
+from jaxllm.config.model import Config
 from jaxllm.models.families.family import Family, Modules, Values, read_biases
-from jaxllm.models.layer_spec import LayerSpec
 
 LATENT = [field.name for field in dataclasses.fields(LatentConfig)]
 MODULES: Modules = {

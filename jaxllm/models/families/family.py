@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from jaxllm import arguments
-from jaxllm.models.block_configs import MoEConfig
-from jaxllm.models.config import Config
-from jaxllm.models.layer_spec import LayerSpec
-from jaxllm.models.rope_scaling import ORIGINAL
+from jaxllm.config.blocks import MoEConfig
+from jaxllm.config.layer_spec import LayerSpec
+from jaxllm.config.model import Config
+from jaxllm.config.rope_scaling import ORIGINAL
 
 type Values = Mapping[str, Any]  # those of config.json
 

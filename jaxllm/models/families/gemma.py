@@ -6,10 +6,10 @@ Gemma 2 caps its attention scores. Gemma 3 has a QK norm instead, and another Ro
 from typing import Any
 
 from jaxllm import arguments
-from jaxllm.models.config import Config
+from jaxllm.config.layer_spec import LayerSpec
+from jaxllm.config.model import Config
 from jaxllm.models.families import family
 from jaxllm.models.families.family import Family, Values
-from jaxllm.models.layer_spec import LayerSpec
 
 GELU = "gelu_pytorch_tanh"
 CAPS = ("attn_logit_softcapping", "final_logit_softcapping")

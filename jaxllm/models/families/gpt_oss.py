@@ -3,10 +3,10 @@
 from typing import Any
 
 from jaxllm import arguments
-from jaxllm.models.config import Config
+from jaxllm.config.layer_spec import LayerSpec
+from jaxllm.config.model import Config
 from jaxllm.models.families import family
 from jaxllm.models.families.family import Family, Stacked, Values
-from jaxllm.models.layer_spec import LayerSpec
 
 YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, family.ORIGINAL: 4096}
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxllm.models.config import Config
+from jaxllm.config.model import Config
 from jaxllm.models.families.family import Family, Stacked, read_experts, write_experts
 from jaxllm.models.families.llama import LLAMA
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from jaxllm.models.config import Config
+from jaxllm.config.layer_spec import LayerSpec
+from jaxllm.config.model import Config
 from jaxllm.models.families import family
 from jaxllm.models.families.family import Family, Values
-from jaxllm.models.layer_spec import LayerSpec
 
 DEFAULTS = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-5}
 FULL = LayerSpec(norms="after")

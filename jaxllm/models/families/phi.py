@@ -3,9 +3,9 @@
 from typing import Any
 
 from jaxllm import arguments
-from jaxllm.models.config import Config
+from jaxllm.config.model import Config
+from jaxllm.config.rope_scaling import ORIGINAL
 from jaxllm.models.families.family import Family, Values, read_rope
-from jaxllm.models.rope_scaling import ORIGINAL
 
 
 def read(values: Values) -> dict[str, Any]:

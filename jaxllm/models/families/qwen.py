@@ -3,9 +3,9 @@
 from typing import Any
 
 from jaxllm import arguments
-from jaxllm.models.config import Config
+from jaxllm.config.layer_spec import LayerSpec
+from jaxllm.config.model import Config
 from jaxllm.models.families.family import Family, Values, read_biases, read_windows, write_windows
-from jaxllm.models.layer_spec import LayerSpec
 
 DEFAULTS = {"num_key_value_heads": 32, "max_position_embeddings": 32_768, "sliding_window": 4096}
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from jaxllm import arguments
-from jaxllm.models.config import Config
+from jaxllm.config.layer_spec import LayerSpec
+from jaxllm.config.model import Config
 from jaxllm.models.families.family import Family, Values, read_biases, read_experts, write_experts
-from jaxllm.models.layer_spec import LayerSpec
 
 
 def read(values: Values) -> dict[str, Any]:

@@ -3,10 +3,10 @@
 from typing import Any
 
 from jaxllm import arguments
-from jaxllm.models.config import Config
+from jaxllm.config.layer_spec import LayerSpec
+from jaxllm.config.model import Config
 from jaxllm.models.families.family import Family, Values, read_windows, write_windows
 from jaxllm.models.families.llama import LLAMA
-from jaxllm.models.layer_spec import LayerSpec
 
 
 def read(values: Values) -> dict[str, Any]:

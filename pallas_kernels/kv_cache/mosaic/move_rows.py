@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int, Shaped
 
 from pallas_kernels.kv_cache.support import rewind_heads
-from pallas_kernels.mosaic.launch import indivisible, make_kernel
+from pallas_kernels.mosaic.launch import as_one_op, make_kernel
 from pallas_kernels.mosaic.pages import Ref, Scalar, div, rem
 
 POOLS = 16  # each takes a copy descriptor among the launch's parameters
@@ -54,7 +54,7 @@ def _launch(
         interpret=interpret,
     )
 
-    @indivisible
+    @as_one_op
     def run(pools: list[Array], *moves: Array) -> list[Array]:
         refs = [jax.new_ref(pool) for pool in pools]
         kernel(refs, *moves)

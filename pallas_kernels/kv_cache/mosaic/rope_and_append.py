@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels.gemm import Norm
-from pallas_kernels.mosaic.launch import indivisible, make_kernel
+from pallas_kernels.mosaic.launch import as_one_op, make_kernel
 from pallas_kernels.mosaic.pages import Ref, div, rem
 from pallas_kernels.mosaic.softmax import scale_rows
 from pallas_kernels.slots import Pool
@@ -49,7 +49,7 @@ def rope_and_append(
         interpret=interpret,
     )
 
-    @indivisible
+    @as_one_op
     def run(k_pages: Pool, v_pages: Pool, *inputs: Array) -> tuple[Array, Pool, Pool]:
         k_ref, v_ref = jax.new_ref(k_pages), jax.new_ref(v_pages)
         q = kernel(*inputs, k_ref, v_ref)

@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Int, Shaped
 
-from pallas_kernels.mosaic.launch import indivisible, make_kernel
+from pallas_kernels.mosaic.launch import as_one_op, make_kernel
 from pallas_kernels.mosaic.pages import Ref
 
 PART = 8192  # values, at most
@@ -37,7 +37,7 @@ def write_pages(
         interpret=interpret,
     )
 
-    @indivisible
+    @as_one_op
     def run(pools: list[Array], new: list[Array], pages: Array) -> list[Array]:
         refs = [jax.new_ref(pool.reshape(len(pool), parts, -1)) for pool in pools]
         kernel(refs, [x.reshape(len(x), parts, -1) for x in new], pages)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxllm.grammars.grammar import EXACT, JSON_STYLE
-from jaxllm.tokenizer import Tokenizer
+from jaxllm.text.tokenizer import Tokenizer
 
 type Schema = dict[str, Any]
 

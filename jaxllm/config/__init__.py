@@ -1,0 +1,1 @@
+"""What describes a model, apart from its weights."""

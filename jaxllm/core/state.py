@@ -1,0 +1,84 @@
+"""What the step knows of the requests that it runs."""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Int32
+
+from jaxllm.kv_cache.batch import GroupTable, Sequences
+from jaxllm.kv_cache.paged_cache import PagedCache
+from jaxllm.kv_cache.spec import CacheSpec
+from jaxllm.models.params import Params
+from jaxllm.sampling.metadata import SamplingMetadata
+from jaxllm.speculative.drafter import Drafter
+
+
+class Model(NamedTuple):
+    """What no step changes."""
+
+    params: Params
+    drafter: Drafter | None = None
+    logits_processor: jax.tree_util.Partial | None = None
+
+
+class Requests(NamedTuple):
+    """A row for each request. One has ended when its `length` is its `max_length`."""
+
+    text: Int32[Array, " rows"]  # its row of `State.tokens`
+    length: Int32[Array, " rows"]  # of the prompt and the output so far
+    max_length: Int32[Array, " rows"]
+    num_computed: Int32[Array, " rows"]  # positions whose keys and values are cached
+    prompt_len: Int32[Array, " rows"]
+    output_start: Int32[Array, " rows"]  # for the sampler; within the prompt, for a resumed sample
+    num_evicted: Int32[Array, "rows groups"]  # tokens, as they count once the prompt is complete
+    query_buffer: Int32[Array, " rows"]  # where the request leaves its last queries, or -1
+    page_tables: tuple[Int32[Array, "rows width"], ...]  # one for each cache group
+    sampling: SamplingMetadata
+
+    @property
+    def live(self) -> Bool[Array, " rows"]:
+        return self.length < self.max_length
+
+    @property
+    def past_prompt(self) -> Bool[Array, " rows"]:
+        return self.num_computed >= self.prompt_len
+
+    def take(self, rows: Int32[Array | np.ndarray, " some"]) -> Self:
+        return jax.tree.map(lambda field: field[rows], self)
+
+    def sequences(
+        self, spec: CacheSpec, decode_only: bool, selection_width: int | None
+    ) -> Sequences:
+        """A request that decodes under `evict_every` uses only the first entries of its page table,
+        and both attention and eviction are faster without the others."""
+        tables, computed = [], jnp.where(self.live, self.num_computed, 0)
+        for index, (group, table) in enumerate(zip(spec.groups, self.page_tables, strict=True)):
+            if decode_only and group.evict_every:
+                table = table[:, : group.pages(group.slots(0, table.shape[1] * group.page_size))]
+            evicted = (self.live & self.past_prompt) * self.num_evicted[:, index]
+            tables.append(GroupTable(table, computed - evicted))
+        buffers: Array | None = self.query_buffer
+        if not spec.evict_every:  # a request gives its buffer up once its prompt is complete
+            buffers = None if decode_only else jnp.where(self.past_prompt, -1, self.query_buffer)
+        return Sequences(tuple(tables), computed, computed, self.live, buffers, selection_width)
+
+
+class State(NamedTuple):
+    caches: tuple[PagedCache, ...]  # the target's, and then a draft model's
+    tokens: Int32[Array, "texts positions"]
+    requests: Requests
+
+
+def cache_specs(
+    target: CacheSpec, drafter: Drafter | None, dtype: DTypeLike | None
+) -> tuple[CacheSpec, ...]:
+    """Those of `State.caches`. `dtype` is the one that was asked for, if any."""
+    if not (drafter and (model := drafter.cached_model)):
+        return (target,)
+    try:
+        return target, target.of_draft_model(model, dtype)
+    except ValueError as error:
+        raise ValueError(f"the draft model shares the target's options, and {error}") from None

@@ -1,0 +1,21 @@
+"""The static options of a step. The scheduler names them too, so this imports no JAX."""
+
+from typing import NamedTuple
+
+
+class Wants(NamedTuple):
+    """What a step is compiled to do. Whatever is not asked for costs nothing.
+
+    Attributes:
+        selection_width: The entries of the page table that a sparse policy selects among.
+        samples: Some request is known not to be greedy.
+        teacher_forcing: The next token of each text is given, and is scored instead of drawn.
+    """
+
+    top_logprobs: int = 0
+    prompt_logprobs: bool = False
+    selection_width: int | None = None
+    hidden_layers: tuple[int, ...] = ()
+    stop_sequences: tuple[tuple[int, ...], ...] = ()
+    samples: bool = False
+    teacher_forcing: bool = False

@@ -1,0 +1,99 @@
+"""The few sizes that steps are padded to, and which of them to compile ahead of time.
+
+Each size takes seconds to compile, so they lie close together only where padding costs time. On a
+GPU, a step of up to about 200 tokens takes no longer than reading the weights does.
+"""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from jaxllm.core.wants import Wants
+from jaxllm.engine.limits import Limits, power_of_two
+from jaxllm.engine.request import Request
+
+DECODE_ROWS = (1, 8, 32, 64, 128, 192, 256, 384, 512, 768, 1024)
+PROMPT_ROWS = (8, 64, 256)
+PROMPT_TOKENS = (32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
+MOST_PADDING = 128  # tokens; more than this costs more than leaving some for the next step
+FEWEST_SLOTS = 512  # that an eviction or a selection is compiled for
+
+
+class Bucket(NamedTuple):
+    """What a launch is compiled for."""
+
+    rows: int  # requests
+    tokens: int | None  # of a step that reads prompts; None if the launch only decodes
+    wants: Wants = Wants()
+    # A step with constrained requests runs in two halves, so that the host can make their masks.
+    half: Literal["model", "sampler"] | None = None
+
+
+def padded(count: int, sizes: Iterable[int]) -> int:
+    """The smallest of `sizes` that holds `count`. Beyond them come the powers of two."""
+    return next((size for size in sizes if size >= count), power_of_two(count))
+
+
+def decode_rows(limits: Limits, requests: int) -> int:
+    return min(padded(requests, DECODE_ROWS), power_of_two(limits.max_batch_size))
+
+
+def prompt_rows(limits: Limits, requests: int) -> int:
+    return min(padded(requests, PROMPT_ROWS), decode_rows(limits, limits.max_batch_size))
+
+
+def token_sizes(limits: Limits) -> list[int]:
+    """Those of a step that reads prompts, from the smallest up."""
+    least, most = limits.min_num_tokens, limits.max_num_tokens
+    return [*(size for size in PROMPT_TOKENS if least <= size < most), most]
+
+
+def token_budget(limits: Limits, decodes: int, prompt_tokens: int) -> int:
+    """The most tokens that a step should take: `max_num_tokens`, unless that pads it far.
+
+    Then it ends at the size below, and leaves the rest of the prompts for the next step. With
+    decodes that step runs anyway. Without them it is an extra one, so more padding is put up with.
+    """
+    tokens, sizes = decodes + prompt_tokens, token_sizes(limits)
+    size = padded(tokens, sizes)
+    below = max((smaller for smaller in sizes if smaller < size), default=0)
+    tolerated = MOST_PADDING if decodes else max(MOST_PADDING, limits.min_num_tokens)
+    cuts = size - tokens > tolerated and below >= decodes + MOST_PADDING
+    return below if cuts else limits.max_num_tokens
+
+
+def selection_width(limits: Limits, requests: Iterable[Request]) -> int | None:
+    """Selection takes time for every entry of the page table, so it gets only those in use."""
+    if not limits.selects:
+        return None
+    group = limits.groups[0]
+    slots = [group.slots(len(r.prompt), r.max_computed + limits.num_drafts) for r in requests]
+    slots += [FEWEST_SLOTS, 2 * (group.budget or 0)]
+    return min(power_of_two(group.pages(max(slots))), limits.table_width)
+
+
+def top_logprobs(requests: Iterable[Request]) -> int:
+    most = max((request.sampling.top_logprobs or 0 for request in requests), default=0)
+    return most and power_of_two(most, least=8)
+
+
+def decode_buckets(limits: Limits, requests: int, wants: Wants) -> list[Bucket]:
+    """Those that a batch of this many requests shrinks through."""
+    sizes = {decode_rows(limits, count) for count in range(1, requests + 1)}
+    return [Bucket(size, None, wants) for size in sorted(sizes, reverse=True)]
+
+
+def prompt_buckets(limits: Limits, rows: int, wants: Wants) -> list[Bucket]:
+    return [Bucket(rows, tokens, wants) for tokens in token_sizes(limits)]
+
+
+def likely_buckets(limits: Limits, bucket: Bucket, requests: int, on_cpu: bool) -> list[Bucket]:
+    """The buckets that may follow this one, soonest first."""
+    most = min(requests, limits.max_batch_size)
+    decodes = decode_buckets(limits, most, bucket.wants._replace(prompt_logprobs=False))
+    decodes = [own._replace(half=bucket.half) for own in decodes]
+    if bucket.tokens is None or requests == most or on_cpu:  # a CPU has no cores to spare
+        return decodes
+    # Requests that wait for a row will start, a few at a time, beside a full batch.
+    return [
+        bucket._replace(tokens=n) for n in token_sizes(limits) if most < n <= 4 * most
+    ] + decodes

@@ -1,0 +1,66 @@
+"""One layer's keys and values, in pages."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Self
+
+import flax.struct
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Float32, Int, Shaped
+
+
+@flax.struct.dataclass
+class LayerCache:
+    """For an fp8 `dtype`, real = stored * scale.
+
+    On the CPU fp8 is held as uint8, because XLA would copy an fp8 pool there at every write.
+
+    A layer with latent attention has its rows in `k`, as one KV head. Its `v` has no channels.
+
+    A sparse policy adds arrays:
+    - A summary is the least and then the greatest stored key of some consecutive slots. It is
+      written with the last of them, and means nothing until then.
+    - A query buffer holds the last queries of a sequence that is still to be evicted. It is a ring,
+      in which each lies at its token's index in the text, modulo the buffer's size.
+    - Under `evict_every`, each query buffer comes with the indices in the text of the tokens that
+      the last eviction kept.
+    """
+
+    stored_k: Shaped[Array, "pages kv_heads page_size d"]
+    stored_v: Shaped[Array, "pages kv_heads page_size d"]
+    scales: Float32[Array, " 2"] | None  # of keys and of values; None for 1
+    dtype: np.dtype = flax.struct.field(pytree_node=False)
+    stored_summaries: Shaped[Array, "pages kv_heads rows 2*d"] | None = None
+    summary_dtype: np.dtype | None = flax.struct.field(pytree_node=False, default=None)
+    query_buffers: Float[Array, "buffers size q_heads d"] | None = None
+    kept_positions: Int[Array, "buffers kv_heads budget"] | None = None
+
+    @property
+    def k(self) -> Float[Array, "pages kv_heads page_size d"]:
+        return self.stored_k.view(self.dtype)
+
+    @property
+    def v(self) -> Float[Array, "pages kv_heads page_size d"]:
+        return self.stored_v.view(self.dtype)
+
+    @property
+    def summaries(self) -> Float[Array, "pages kv_heads rows 2*d"] | None:
+        stored = self.stored_summaries
+        return None if stored is None else stored.view(self.summary_dtype)
+
+    @property
+    def page_size(self) -> int:
+        return self.stored_k.shape[2]
+
+    def map_pages(self, function: Callable[[Array], Array]) -> Self:
+        """Applies `function` to every array whose first axis is the page."""
+        return self._map(function, "stored_k", "stored_v", "stored_summaries")
+
+    def map_buffers(self, function: Callable[[Array], Array]) -> Self:
+        """Applies `function` to every array whose first axis is the query buffer."""
+        return self._map(function, "query_buffers", "kept_positions")
+
+    def _map(self, function: Callable[[Array], Array], *names: str) -> Self:
+        changes = jax.tree.map(function, {name: getattr(self, name) for name in names})
+        return dataclasses.replace(self, **changes)

@@ -1,0 +1,108 @@
+"""A cache's arrays. On a mesh, each device holds the shard of them that their specs name."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from jaxllm import devices
+from jaxllm.kv_cache.groups import ArraySpec, GroupSpec
+from jaxllm.kv_cache.layer_cache import LayerCache
+from jaxllm.kv_cache.spec import CacheSpec
+from jaxllm.parallel.tensor_parallel import TensorParallel
+
+type Layers = tuple[LayerCache, ...]
+
+
+@flax.struct.dataclass
+class PagedCache:
+    """It does not know who holds which page. That is up to whoever writes the page tables."""
+
+    pools: Layers
+    spec: CacheSpec = flax.struct.field(pytree_node=False, repr=False)
+
+    def map_groups(
+        self,
+        function: Callable[[GroupSpec, Layers, Any], Sequence[LayerCache]],
+        each: Sequence[Any],
+    ) -> Self:
+        """Replaces each group's layers by `function(group, layers, its item of each)`. It skips a
+        group whose item is None, and one in which a draft model has no layer."""
+        pools = dict(enumerate(self.pools))
+        for group, item in zip(self.spec.groups, each, strict=True):
+            if group.layers and item is not None:
+                layers = function(group, tuple(pools[n] for n in group.layers), item)
+                pools.update(zip(group.layers, layers, strict=True))
+        return dataclasses.replace(self, pools=tuple(pools.values()))
+
+    def map_shards(
+        self, function: Callable[[GroupSpec, Layers, Any], Layers], each: Sequence[Any]
+    ) -> Self:
+        """Like `map_groups`, with `function` running on each device's shard."""
+        return self.map_groups(functools.partial(over_heads, self.spec.parallel, function), each)
+
+    def partition_specs(self) -> Layers:
+        """`pools`, with each array's `PartitionSpec` in its place."""
+        shard = functools.partial(_partition_specs, self.spec.parallel)
+        groups = self.spec.groups
+        return self.map_groups(lambda group, layers, _: shard(group, layers), groups).pools
+
+
+def allocate(spec: CacheSpec, pages: Sequence[int], num_query_buffers: int = 0) -> PagedCache:
+    """`pages` has the size of each group's pools."""
+
+    def zeros(array: ArraySpec) -> Array:
+        dtype = jnp.dtype(array.dtype or "int32")
+        held = jnp.uint8 if dtype.itemsize == 1 and devices.on_cpu() else dtype
+        sharding = spec.parallel.sharding(spec.parallel.spec(array.head_axis))
+        return _zeros_on(sharding, array.shape, held)
+
+    def layer(index: int, group: GroupSpec, pages: int) -> LayerCache:
+        scales = None if spec.scales is None else jnp.array(spec.scales[index], jnp.float32)
+        arrays = group.arrays(pages, num_query_buffers)
+        return LayerCache(
+            **{name: zeros(array) for name, array in arrays.items()},
+            scales=spec.parallel.place(scales),
+            dtype=spec.dtype,
+            summary_dtype=group.summary_dtype,
+        )
+
+    sized = zip(spec.groups, pages, strict=True)
+    layers = {n: layer(n, group, count) for group, count in sized for n in group.layers}
+    return PagedCache(tuple(layers[n] for n in sorted(layers)), spec)
+
+
+def over_heads(
+    parallel: TensorParallel,
+    function: Callable[[GroupSpec, Layers, Any], Layers],
+    group: GroupSpec,
+    layers: Layers,
+    given: Any,
+) -> Layers:
+    """Calls `function` with each device's shard of a group's layers, and with all of `given`."""
+    specs = _partition_specs(parallel, group, layers)
+    return parallel.run(functools.partial(function, group), (layers, given), (specs, P()), specs)
+
+
+def _partition_specs(parallel: TensorParallel, group: GroupSpec, layers: Layers) -> Layers:
+    specs = {name: parallel.spec(array.head_axis) for name, array in group.arrays(0, 0).items()}
+
+    def of(path: Any, _: Array) -> P:
+        return specs.get(path[-1].name, P())
+
+    return jax.tree.map_with_path(of, layers)
+
+
+@jax.jit(static_argnums=(0, 1, 2))
+def _zeros_on(sharding: NamedSharding | None, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """No device ever holds more than its shard."""
+    zeros = jnp.zeros(shape, dtype)
+    return zeros if sharding is None else jax.device_put(zeros, sharding)

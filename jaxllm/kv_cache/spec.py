@@ -1,0 +1,202 @@
+"""The one description of a model's cache: its groups, how they are stored, and what reads them."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from numpy.typing import ArrayLike
+
+from jaxllm import arguments, dtypes
+from jaxllm.config.model import Config
+from jaxllm.kv_cache.groups import Evicting, Full, GroupSpec, Latent, Window
+from jaxllm.models.params import KVScales, Params
+from jaxllm.models.sharding import tensor_parallel
+from jaxllm.parallel.tensor_parallel import TensorParallel
+from jaxllm.sparse.policy import Policy, check_policy, check_score_functions
+from pallas_kernels.attention import latent_unsupported, paged_unsupported
+from pallas_kernels.backends import Backend, Unsupported, choose_backend
+from pallas_kernels.sparse import selection_unsupported_reason
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheSpec:
+    """
+    Attributes:
+        groups: One for each budget of the full layers, the largest first, and then the windowed.
+        scales: For fp8, each layer's of keys and of values.
+        backend: Of the matmuls, the experts and the sampler. Each group has its own for attention.
+    """
+
+    config: Config
+    model_dtype: np.dtype
+    dtype: np.dtype
+    scales: KVScales | None
+    policy: Policy | None
+    parallel: TensorParallel
+    max_drafts: int
+    groups: tuple[GroupSpec, ...] = ()
+    backend: Backend = "xla"
+
+    @classmethod
+    def create(
+        cls,
+        params: Params,
+        dtype: DTypeLike | None = None,
+        scales: ArrayLike | None = None,
+        policy: Policy | None = None,
+        max_drafts: int = 0,
+    ) -> Self:
+        """Its page size and its backends are yet to be chosen, by `resolve`."""
+        config, windowed = params.config, params.config.windowed_layers
+        stored = params.dtype if dtype is None else dtypes.cache_type("the cache's dtype", dtype)
+        scales, policy = checked_scales(params, scales, stored), check_policy(policy, config)
+        spec = cls(
+            config, params.dtype, stored, scales, policy, tensor_parallel(params), max_drafts
+        )
+        full = [n for n in range(config.num_hidden_layers) if n not in windowed]
+        budgets = (policy and policy.budgets(len(full))) or (0,) * len(full)
+        if policy:
+            check_score_functions(policy, config, params.dtype, max(budgets))
+        groups = [
+            spec._full(tuple(n for n, own in zip(full, budgets, strict=True) if own == b), b)
+            for b in sorted(set(budgets), reverse=True)
+        ]
+        if windowed:
+            groups.append(spec._window(windowed, config.window_left))
+        return dataclasses.replace(spec, groups=tuple(groups))
+
+    def of_draft_model(self, params: Params, dtype: DTypeLike | None) -> Self:
+        """A draft model shares the target's page tables. Its windowed layers use that of the
+        target's windowed layers, if there is one, and its other layers that of the first group."""
+        config, first = params.config, self.groups[0]
+        windowed = config.windowed_layers if self.config.windowed_layers else ()
+        if check_policy(self.policy, config) and config.windowed_layers != windowed:
+            raise ValueError("under a sparse policy it may have a sliding window only if that has")
+        spec = self.create(params, dtype, max_drafts=self.max_drafts)
+        spec = dataclasses.replace(spec, policy=self.policy)
+        full = tuple(n for n in range(config.num_hidden_layers) if n not in windowed)
+        groups = (
+            spec._window(windowed, group.window_left)
+            if isinstance(group, Window)
+            else spec._full(full if group is first else (), group.budget)
+            for group in self.groups
+        )
+        return dataclasses.replace(spec, groups=tuple(groups))
+
+    def keeping_all(self) -> Self:
+        """All layers as one group that forgets nothing, whatever their window."""
+        layers = tuple(range(self.config.num_hidden_layers))
+        return dataclasses.replace(self, groups=(self._full(layers, None),))
+
+    def resolve(self, page_size: int, asked: Backend, traced: bool = False) -> Self:
+        """Sets the page size, and gives each op the best backend that can serve it."""
+
+        def choose(unsupported: Unsupported) -> Backend:
+            return choose_backend(asked, unsupported, traced=traced)
+
+        def resolved(group: GroupSpec) -> GroupSpec:
+            group = dataclasses.replace(group, page_size=page_size)
+            if not group.layers:
+                return group
+            unsupported = self._unsupported(group)
+            if group.summary_size:
+                reason = self._selection_unsupported(group) or unsupported.mosaic
+                selection = choose(unsupported._replace(mosaic=reason))
+                group = dataclasses.replace(group, selection_backend=selection)
+            return dataclasses.replace(group, backend=choose(unsupported))
+
+        groups = tuple(map(resolved, self.groups))
+        return dataclasses.replace(self, groups=groups, backend=choose(Unsupported(None, None)))
+
+    @property
+    def evict_every(self) -> int | None:
+        return self.policy.evict_every if self.policy else None
+
+    @property
+    def sampler_backend(self) -> Backend:
+        """The sampler runs outside `shard_map`, where a kernel cannot span devices."""
+        on_kernels = self.backend == "mosaic" and not self.parallel.mesh
+        return "mosaic" if on_kernels else "xla"
+
+    @property
+    def bytes_per_slot(self) -> int:
+        """Of all layers and devices, with the slot's part of a summary."""
+        return sum(-(-self.nbytes(g, pages=1, whole=True) // g.page_size) for g in self.groups)
+
+    def nbytes(
+        self, group: GroupSpec, pages: int = 0, buffers: int = 0, whole: bool = False
+    ) -> int:
+        """What each device holds of a group of this size, or all of them together."""
+        shards = self.parallel.num_shards if self.parallel.mesh and not whole else 1
+        arrays = group.arrays(pages, buffers).values()
+        sizes = (x.nbytes // (1 if x.head_axis is None else shards) for x in arrays)
+        return len(group.layers) * sum(sizes)
+
+    def _full(self, layers: tuple[int, ...], budget: int | None) -> GroupSpec:
+        fields, policy = self._storage(layers), self.policy
+        if self.config.latent:
+            return Latent(**fields)
+        if policy and policy.topk:
+            fields["page_size"] = fields["summary_size"] = policy.page_size
+            fields["summary_dtype"] = jnp.dtype(policy.kt_cache_dtype or self.model_dtype)
+        if not (policy and budget):
+            return Full(**fields)
+        return Evicting(
+            **fields,
+            budget=budget,
+            evict_every=policy.evict_every,
+            window_size=policy.window_size,
+            q_heads=self.config.num_attention_heads,
+            query_dtype=self.model_dtype,
+            max_drafts=self.max_drafts,
+        )
+
+    def _window(self, layers: tuple[int, ...], window_left: int) -> Window:
+        return Window(**self._storage(layers), window_left=window_left)
+
+    def _storage(self, layers: tuple[int, ...]) -> dict[str, Any]:
+        heads, d, _ = self.config.cached_shape
+        return {"layers": layers, "kv_heads": heads, "head_dim": d, "dtype": self.dtype}
+
+    def _unsupported(self, group: GroupSpec) -> Unsupported:
+        q_type, latent = query_type(self.model_dtype, self.dtype), self.config.latent
+        if not latent:
+            return paged_unsupported(q_type, group.head_dim, group.page_size)
+        decode = latent_unsupported(q_type, group.head_dim, group.page_size, latent.kv_lora_rank)
+        sizes = latent.qk_nope_head_dim + self.config.head_dim, group.page_size, latent.v_head_dim
+        prefill = paged_unsupported(self.model_dtype, *sizes)
+        return decode._replace(mosaic=decode.mosaic or prefill.mosaic)
+
+    def _selection_unsupported(self, group: GroupSpec) -> str | None:
+        if group.page_size % group.summary_size:
+            raise ValueError(
+                f"the policy's page_size ({group.summary_size}), the tokens in a summary, must "
+                f"divide the cache's page_size ({group.page_size})"
+            )
+        types = self.dtype, group.summary_dtype
+        q_type = query_type(self.model_dtype, self.dtype)
+        return selection_unsupported_reason(q_type, group.head_dim, *types, group.summary_size)
+
+
+def checked_scales(params: Params, scales: ArrayLike | None, stored: np.dtype) -> KVScales | None:
+    """Without `scales`, an fp8 cache has those of the checkpoint, if it brought any."""
+    if scales is None and stored.itemsize == 1:
+        scales = params.kv_scales
+    if scales is None:
+        return None
+    if stored.itemsize > 1:
+        raise ValueError(f"kv_scales belong to an fp8 cache, and this one is {stored}")
+    table, shape = np.asarray(scales, np.float32), (params.config.num_hidden_layers, 2)
+    if table.shape not in (shape, (2,)) or not (np.isfinite(table) & (table > 0)).all():
+        raise ValueError(
+            f"kv_scales must be positive numbers: a (key, value) pair, or one for each of the "
+            f"{shape[0]} layers, not {arguments.brief(scales)}"
+        )
+    return tuple((key, value) for key, value in np.broadcast_to(table, shape).tolist())
+
+
+def query_type(model_dtype: np.dtype, cache_dtype: np.dtype) -> np.dtype:
+    """The kernels take queries of the pool's type, or of any type beside an fp8 pool."""
+    return model_dtype if cache_dtype.itemsize == 1 else cache_dtype

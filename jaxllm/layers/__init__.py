@@ -1,0 +1,1 @@
+"""What a decoder is built from: attention, MLPs, experts, norms, RoPE and the LM head."""

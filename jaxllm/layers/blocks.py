@@ -1,0 +1,95 @@
+"""The two blocks of a layer, attention and the MLP.
+
+Matrices are `[outputs, inputs]`, as in Hugging Face checkpoints. The fused ones are laid out so
+that a shard of the heads, or of the MLP's width, is a plain slice of one axis.
+"""
+
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxllm.config.model import Config
+from jaxllm.layers.execution import ExecutionConfig
+from jaxllm.layers.linear import Linear
+from pallas_kernels.gemm import Norm
+
+type Hidden = Float[Array, "*tokens hidden"]
+type Heads = Float[Array, "*tokens kv_heads group+2 d"]  # each KV head's queries, key and value
+
+
+class Block(nn.Module):
+    """Computes `residual + f(norm(x))`, where `norm` and `residual` may be None.
+
+    It hands those to its first and its last linear layer, since one kernel may do a matmul along
+    with them. On a mesh, `config` has one device's share of the heads and of `intermediate_size`.
+    """
+
+    config: Config
+    execution: ExecutionConfig
+
+    def linear(
+        self, name: str, *features: int, bias: bool = False, row_parallel: bool = False
+    ) -> Linear:
+        """`row_parallel` is for inputs of which each device has a share: their sums are added."""
+        return Linear(features, bias, self.execution, row_parallel, name=name)
+
+    def norm(self, name: str, *shape: int) -> Norm:
+        return RMSNorm(self.config, shape, name=name)()
+
+
+class RMSNorm(nn.Module):
+    config: Config
+    shape: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self) -> Norm:
+        scale = self.param("scale", nn.initializers.ones, self.shape)
+        return Norm(scale, self.config.rms_norm_eps, self.config.rms_norm_offset)
+
+
+class Attention(Block):
+    @nn.compact
+    def __call__(
+        self,
+        x: Hidden,
+        norm: Norm | None,
+        residual: Hidden | None,
+        attend: Callable[..., Float[Array, "*tokens q_heads d"]],
+    ) -> Hidden:
+        """`attend` applies the `norms`, RoPE and the config's settings for the scores."""
+        config, tokens = self.config, x.shape[:-1]
+        kv_heads, d = config.num_key_value_heads, config.head_dim
+        group = config.num_attention_heads // kv_heads
+        qkv = self.linear("qkv", kv_heads, group + 2, d, bias=config.qkv_bias)(x, norm)
+        qkv = qkv.reshape(*tokens, kv_heads, group + 2, d)
+        norms = None
+        if config.qk_norm and config.qk_norm_across_heads:
+            q, k, v = jnp.split(qkv, [group, group + 1], axis=-2)
+            q, k = self._across_heads("q_norm", q), self._across_heads("k_norm", k)
+            qkv = jnp.concatenate([q, k, v], axis=-2)
+        elif config.qk_norm:
+            norms = self.norm("q_norm", d), self.norm("k_norm", d)
+        out = self.linear("out", config.hidden_size, bias=config.out_bias, row_parallel=True)
+        attended = attend(qkv, norms=norms)
+        return out(attended.reshape(*tokens, kv_heads * group * d), residual=residual)
+
+    def _across_heads(
+        self, name: str, x: Float[Array, "*tokens kv_heads n d"]
+    ) -> Float[Array, "*tokens kv_heads n d"]:
+        norm, parallel = self.norm(name, *x.shape[-3:]), self.execution.parallel
+        wide = x.astype(jnp.float32)
+        squares = parallel.all_reduce(jnp.mean(wide * wide, axis=(-3, -2, -1), keepdims=True))
+        wide *= lax.rsqrt(squares / parallel.num_shards + norm.epsilon)
+        return (wide * norm.gain).astype(x.dtype)
+
+
+class MLP(Block):
+    @nn.compact
+    def __call__(self, x: Hidden, norm: Norm | None, residual: Hidden | None) -> Hidden:
+        config = self.config
+        gate_up = self.linear("gate_up", 2, config.intermediate_size, bias=config.mlp_bias)
+        down = self.linear("down", config.hidden_size, bias=config.mlp_bias, row_parallel=True)
+        return down(gate_up(x, norm, gate=config.activation), residual=residual)

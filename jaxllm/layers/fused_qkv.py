@@ -1,0 +1,42 @@
+"""What a layer hands to its `attend`."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxllm.layers.rope import Rotation
+from pallas_kernels.gemm import Norm
+from pallas_kernels.kv_cache import split_and_rotate
+
+
+class FusedQKV(NamedTuple):
+    """Each KV head's rows are its group's queries, then its key, then its value.
+
+    RoPE and the `norms` before it, of each query and each key, are not yet applied, since a kernel
+    may do that as it writes the cache. The other fields are the layer's options of attention, as
+    the kernels name them.
+    """
+
+    fused: Float[Array, "*tokens kv_heads group+2 d"]
+    rotate: Rotation
+    norms: tuple[Norm, Norm] | None = None
+    window_left: int = -1
+    logits_soft_cap: float | None = None
+    sinks: Float[Array, " q_heads"] | None = None
+
+    def with_queries_times(self, factor: float) -> "FusedQKV":
+        if factor == 1:
+            return self
+        if self.norms:  # the norm would undo a factor that came before it
+            q_norm, k_norm = self.norms
+            scaled = Norm(q_norm.gain.astype(jnp.float32) * factor, q_norm.epsilon)
+            return self._replace(norms=(scaled, k_norm))
+        rows = self.fused.shape[-2]
+        factors = jnp.where(jnp.arange(rows)[:, None] < rows - 2, factor, 1)
+        fused = self.fused.astype(jnp.float32) * factors
+        return self._replace(fused=fused.astype(self.fused.dtype))
+
+    def apart(self) -> tuple[Float[Array, "*tokens _ d"], ...]:
+        """The queries and the keys after their norms and RoPE, and the values."""
+        return split_and_rotate(self.fused, self.norms, *self.rotate)
