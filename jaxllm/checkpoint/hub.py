@@ -1,6 +1,7 @@
 """A checkpoint's files on the Hugging Face Hub, and in its cache."""
 
 import contextlib
+import json
 import warnings
 from pathlib import Path, PurePosixPath
 
@@ -84,10 +85,14 @@ class HubFolder(Folder):
     def _files_of(self, snapshot: Path) -> list[str]:
         """What a cached commit has on the Hub. An interrupted download may have left fewer.
 
-        jaxllm and `hf download` keep such a list. transformers only notes what it found absent.
+        jaxllm and `hf download` keep such a list, and jaxllm 0.2 kept one among the Hub's assets.
+        transformers only notes what it found absent.
         """
         with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
             return [f.path for f in hub.get_cached_repo_tree(self._repo, revision=snapshot.name)]
+        assets = Path(hub.constants.HF_ASSETS_CACHE, "jaxllm", self._repo.replace("/", "--"))
+        with contextlib.suppress(OSError):
+            return json.loads((assets / snapshot.name / "files.json").read_text())
         files = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
         has_tokenizer = self._prefix + "tokenizer.json" in files
 

@@ -70,6 +70,7 @@ def hub(monkeypatch, tmp_path):
             "ENDPOINT": endpoint,
             "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
             "HF_HUB_CACHE": str(server.cache),
+            "HF_ASSETS_CACHE": str(tmp_path / "assets"),
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
             "HF_HUB_DISABLE_TELEMETRY": True,
             "HF_HUB_OFFLINE": False,
@@ -157,6 +158,21 @@ def test_what_transformers_cached_of_a_gated_model_is_complete(hub, monkeypatch)
     hub.gated = True
     for constants.HF_HUB_OFFLINE in (False, True):
         assert jaxllm.load("me/tiny").tokenizer == models.byte_tokenizer()
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_version_0_2_cached_loads_offline(hub, monkeypatch):
+    """Only its list of files says that the repository has no generation config or template."""
+    monkeypatch.delitem(FILES, "generation_config.json")
+    for name, content in models.byte_tokenizer().files.items():
+        monkeypatch.setitem(FILES, name, content)
+    for name in FILES:
+        huggingface_hub.hf_hub_download("me/tiny", name)
+    root = constants.HF_ASSETS_CACHE
+    assets = huggingface_hub.cached_assets_path("jaxllm", "me/tiny", COMMIT, assets_dir=root)
+    (assets / "files.json").write_text(json.dumps(list(FILES)))
+    constants.HF_HUB_OFFLINE = True
+    assert jaxllm.load("me/tiny").tokenizer == models.byte_tokenizer()
 
 
 def test_a_busy_hub_is_asked_again(hub):
