@@ -19,7 +19,7 @@ type Message = Mapping[str, Any]
 READS_PARTS = re.compile(r"""\bfor\s+\w+\s+in\s[^%]*content|content['"\]]*\[0\][.\[]""")
 
 INSTRUCTIONS = ("system", "developer")  # roles
-MARKER = re.compile(r"jaxllm-message-(\d+)")
+MARKER = re.compile(r"jaxllm-(\d+)-message")
 
 _importing = threading.Lock()
 
@@ -132,7 +132,7 @@ def _left_out(
     """Renders the chat with a marker for the text of each message in doubt, and looks for those."""
     sure = ("user", "assistant", "tool") if "tool" in template else ("user", "assistant")
     marked = {
-        index: _marked(message, f"jaxllm-message-{index}")
+        index: _marked(message, f"jaxllm-{index}-message")
         for index, message in enumerate(messages)
         if isinstance(message, Mapping) and message.get("content")
         if message.get("role") not in sure and (index, message.get("role")) != (0, "system")

@@ -182,6 +182,8 @@ def test_no_message_is_left_out_in_silence():
     assert free.render_chat([system, developer]) == "[system]a[developer]b"
     assert picky.render_chat([system, developer, *CHAT]) == "[system]a\n\nb[user]hi"
     assert picky.render_chat([developer, *CHAT]) == "[system]b[user]hi"
+    bare = with_template(chat_template="{% for m in messages %}{{ m.content }}{% endfor %}")
+    assert bare.render_chat([developer, {"role": "user", "content": "1"}, developer]) == "b1b"
     for role in ("User", "system", "tool"):
         with pytest.raises(ValueError, match=f"leave out the '{role}' message 'hi'"):
             picky.render_chat([*CHAT, {"role": role, "content": "hi"}])
