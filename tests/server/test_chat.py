@@ -111,8 +111,19 @@ def test_a_reply_can_be_sent_back(message, written):
     assert prompt_of(model_with(HERMES), [message, *HELLO]) == f"[assistant]{written}[user]Hello"
 
 
-def test_calls_that_the_template_would_drop():
-    model = model_with("{# <tool_call> #}" + models.TEMPLATE)
+@pytest.mark.parametrize(("arguments", "written"), [('{"a":"é"}', '{"a": "é"}'), ("", "{}")])
+def test_a_template_that_takes_arguments_as_text(arguments, written):
+    model = model_with(CALLS.replace("c.function.arguments | tojson", "'' + c.function.arguments"))
+    asking = said("assistant", tool_calls=[call("add", arguments)])
+    assert prompt_of(model, [asking]) == f"[assistant]add{written}"
+
+
+@pytest.mark.parametrize(
+    "template",
+    [models.TEMPLATE, CALLS.replace("m.tool_calls", "m.tool_calls if m.content is none")],
+)
+def test_calls_that_the_template_would_drop(template):
+    model = model_with("{# <tool_call> #}" + template)
     found = prompt_of(model, [said("assistant", "So.", tool_calls=[call("now")])])
     assert 'So.\n<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>' in found
 

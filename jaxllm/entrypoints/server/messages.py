@@ -1,7 +1,10 @@
 """From OpenAI's messages and tools to those that a chat template takes."""
 
+import contextlib
+import functools
+import json
 import re
-from typing import Any
+from typing import Any, Literal
 
 from jaxllm.arguments import brief
 from jaxllm.entrypoints.server.bodies import check_shape, loads
@@ -14,6 +17,7 @@ from jaxllm.entrypoints.server.protocol import (
 )
 from jaxllm.entrypoints.server.served import ServedModel
 from jaxllm.text.chat_template import check_messages, join_instructions, with_plain_content
+from jaxllm.text.tokenizer import Tokenizer
 
 type Message = dict[str, Any]
 
@@ -32,7 +36,10 @@ def for_template(body: Conversation, model: ServedModel) -> tuple[list[Message],
     messages = [dict(message) for message in join_instructions(messages)]
     for index in (index for index, own in enumerate(messages) if "tool_calls" in own):
         messages[index] = dict(with_plain_content(messages[index]))
-    if "tool_calls" not in (model.tokenizer.tool_template or ""):
+    if (form := _form_of_arguments(model.tokenizer)) == "text":
+        for message in messages:
+            _arguments_to_text(message)
+    if form is None:
         messages = [_with_calls_as_content(message, model) for message in messages]
     elif model.parser.ONE_CALL_PER_MESSAGE:
         messages = _one_call_each(messages)
@@ -90,9 +97,30 @@ def _function(function: dict[str, Any]) -> dict[str, Any]:
     return function | {"arguments": {} if arguments is None else arguments}
 
 
+@functools.cache
+def _form_of_arguments(tokenizer: Tokenizer) -> Literal["object", "text"] | None:
+    """How the template takes an earlier call's arguments. None if it leaves the call out."""
+    function = {"name": "jaxllm_probe", "arguments": {}}
+    call = {"id": "123456789", "type": "function", "function": function}  # Mistral's kind of id
+    calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+    chat = [{"role": "user", "content": "Hello"}, calling]
+    for form in ("object", "text"):
+        with contextlib.suppress(ValueError):
+            if "jaxllm_probe" in tokenizer.render_chat(chat, tools=[]):
+                return form
+        _arguments_to_text(calling)
+    return None
+
+
+def _arguments_to_text(message: Message) -> None:
+    for function in (call["function"] for call in message.get("tool_calls", ())):
+        if not isinstance(function["arguments"], str):
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+
+
 def _with_calls_as_content(message: Message, model: ServedModel) -> Message:
     """For a template that would leave them out."""
-    functions = [call["function"] for call in message.get("tool_calls", ())]
+    functions = [call["function"] for call in message.pop("tool_calls", ())]
     calls = [model.parser.written(own["name"], own["arguments"]) for own in functions]
     lines = filter(None, [message["content"], *calls])
     return message | {"content": "\n".join(lines)} if calls else message
