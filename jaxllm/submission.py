@@ -86,11 +86,11 @@ def _over_defaults(params: Params, asked: Mapping[str, Any], prompt_len: int) ->
     defaults = {"max_new_tokens": MAX_NEW_TOKENS, **suggested}
     if asked.keys() & CONSTRAINTS:  # it decides where the text ends
         defaults.pop("min_new_tokens", None)
-    if "max_new_tokens" not in asked:  # a default gives way to what the caller asks for
-        if isinstance(most := defaults["max_new_tokens"], int):
-            defaults["max_new_tokens"] = max(most, asked.get("min_new_tokens", most))
-    elif isinstance(least := defaults.get("min_new_tokens"), int):
-        defaults["min_new_tokens"] = min(least, asked["max_new_tokens"])
+    if isinstance(most := defaults["max_new_tokens"], int):  # a default gives way to the caller
+        defaults["max_new_tokens"] = max(most, asked.get("min_new_tokens", most))
+    least, most = defaults.get("min_new_tokens"), {**defaults, **asked}["max_new_tokens"]
+    if isinstance(least, int) and isinstance(most, int):
+        defaults["min_new_tokens"] = min(least, most)
     try:
         return Sampling(**{**defaults, **asked})
     except (arguments.WrongType, ValueError) as error:

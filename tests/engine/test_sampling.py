@@ -198,3 +198,5 @@ def test_the_checkpoints_min_length_counts_the_prompt(params):
     strict = models.with_defaults(params, min_length=12, eos_token_id=7, bad_words_ids=[[7]])
     done = jaxllm.generate(strict, models.prompts(9, 20), logit_bias={7: 100})
     assert [len(each.token_ids) for each in done] == [4, 1]
+    short = models.with_defaults(params, min_length=50, max_new_tokens=5, eos_token_id=7)
+    assert len(jaxllm.generate(short, models.prompts(9), logit_bias={7: 100})[0].token_ids) == 5
