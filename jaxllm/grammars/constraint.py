@@ -1,6 +1,7 @@
 """Follows a sample's output through its grammar."""
 
 import functools
+import math
 import threading
 from collections.abc import Sequence
 from concurrent import futures
@@ -56,8 +57,9 @@ def compiled(params: Params, sampling: Sampling) -> Grammar | None:
     """Raises if the constraint cannot be enforced."""
     if (kind := sampling.constraint) is None:
         return None
+    bans = any(bias == -math.inf for _, bias in sampling.biases())  # perhaps of the usual tokens
     try:
-        return checked(_vocabulary(params), kind, getattr(sampling, kind))
+        return checked(_vocabulary(params), kind, getattr(sampling, kind), any_split=bans)
     except ValueError as error:
         raise ValueError(f"{kind} cannot be enforced: {str(error).strip()[:500]}") from None
 

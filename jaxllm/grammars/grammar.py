@@ -59,10 +59,14 @@ def _on_a_large_stack[T](task: Callable[[], T]) -> T:
 
 
 @functools.lru_cache(128)
-def checked(vocabulary: Vocabulary, kind: str, constraint: Any) -> Grammar:
-    """`kind` is the name of a sampling option. Raises if the constraint cannot be enforced."""
+def checked(vocabulary: Vocabulary, kind: str, constraint: Any, any_split: bool = False) -> Grammar:
+    """`kind` is the name of a sampling option. Raises if the constraint cannot be enforced.
+
+    Fixed text must be split into tokens as the tokenizer would split it, unless `any_split`.
+    """
     try:
-        grammar = Grammar(vocabulary.tokens, _source(vocabulary, kind, constraint))
+        source = _source(vocabulary, kind, constraint)
+        grammar = Grammar(vocabulary.tokens, _with_any_split(source) if any_split else source)
     except RecursionError:  # in reading JSON or GBNF
         raise ValueError(TOO_DEEP) from None
     matcher = grammar.matcher()
@@ -86,3 +90,11 @@ def _source(vocabulary: Vocabulary, kind: str, constraint: Any) -> str:
             checked_work(sum(map(len, constraint)) + len(constraint))
             return f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, constraint))}"
     return lark.prepare(constraint, dict(vocabulary.tags))
+
+
+def _with_any_split(source: str) -> str:
+    """Only a grammar in Lark can have options."""
+    if source.startswith("{"):
+        (own,) = json.loads(source)["grammars"]
+        source = own["lark_grammar"] or f"start: %json {json.dumps(own['json_schema'])}"
+    return source + '\n%llguidance {"no_forcing": true}'

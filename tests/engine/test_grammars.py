@@ -8,11 +8,13 @@ import tokenizers
 
 import jaxllm
 from jaxllm.grammars import lark
+from jaxllm.grammars.constraint import compiled
 from jaxllm.grammars.grammar import checked
 from jaxllm.grammars.vocabulary import vocabulary_of
 from jaxllm.text.tokenizer import Tokenizer
 from tests import models
 from tests.models import EOS
+from tests.server import scripted
 
 THINK, END_THINK, CHANNEL = 258, 259, 260
 
@@ -219,3 +221,25 @@ def test_keywords_that_constrain_nothing_are_taken(schema, good, bad):
 def test_keywords_that_do_constrain_are_never_dropped(schema, message):
     with pytest.raises(ValueError, match=message):
         grammar(json_schema=schema)
+
+
+@pytest.mark.parametrize("ban", ["suppress_tokens", "begin_suppress_tokens", "logit_bias"])
+@pytest.mark.parametrize(
+    ("asked", "text"),
+    [
+        ({"regex": "cat dog"}, "cat dog"),
+        ({"choices": ["cat dog"]}, "cat dog"),
+        ({"grammar": 'root ::= "cat dog"'}, "cat dog"),
+        ({"grammar": '%llguidance {}\nstart: "cat dog" # the end'}, "cat dog"),
+        ({"json_schema": {"const": "cat dog"}}, '"cat dog"'),
+    ],
+)
+def test_fixed_text_can_be_spelt_without_a_banned_token(asked, text, ban):
+    model, tokens = scripted.model_with(), []
+    banned = scripted.ids(model, "cat dog")
+    asked = asked | {ban: dict.fromkeys(banned, -np.inf) if ban == "logit_bias" else banned}
+    matcher = compiled(model.params, jaxllm.Sampling(**asked)).matcher()
+    while not matcher.is_accepting():
+        tokens.append(int(np.setdiff1d(allowed(matcher), banned)[-1]))
+        matcher.consume_token(tokens[-1])
+    assert model.tokenizer.decode(tokens) == text
