@@ -102,7 +102,7 @@ def _form_of_arguments(tokenizer: Tokenizer) -> Literal["object", "text"] | None
     """How the template takes an earlier call's arguments. None if it leaves the call out."""
     function = {"name": "jaxllm_probe", "arguments": {}}
     call = {"id": "123456789", "type": "function", "function": function}  # Mistral's kind of id
-    calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+    calling: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
     chat = [{"role": "user", "content": "Hello"}, calling]
     for form in ("object", "text"):
         with contextlib.suppress(ValueError):
