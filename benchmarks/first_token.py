@@ -2,7 +2,7 @@
 
 python benchmarks/first_token.py [--shape llama-3.1-8b]
 
-It runs twice on one persistent compilation cache, which is empty at first.
+It runs twice on one cache of programs, which is empty at first.
 """
 
 import argparse
@@ -41,10 +41,7 @@ def main() -> None:
     if args.started:
         return first_token(args.shape, args.started)
     with tempfile.TemporaryDirectory() as folder:
-        cache = {
-            "JAX_COMPILATION_CACHE_DIR": folder,
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        }
+        cache = {"XDG_CACHE_HOME": folder}
         for name in ("empty", "filled"):
             print(f"{name} cache: ", end="", flush=True)
             command = [

@@ -17,7 +17,6 @@ from pathlib import Path
 import jax
 
 import jaxllm
-from jaxllm.entrypoints.cli import compilation_cache
 from jaxllm.entrypoints.cli.policies import parse_policy
 from jaxllm.evaluation import quality, report, tasks
 from jaxllm.files import replacing
@@ -125,7 +124,6 @@ def main() -> None:
     if args.answers.exists() and (saved := json.loads(args.answers.read_text()))["setup"] != setup:
         parser.error(f"{args.answers} is from {saved['setup']}; delete it, or name other --answers")
     if missing := [name for name in policies if name not in saved["cells"]]:
-        compilation_cache.turn_on()
         params = jaxllm.load(args.model, dtype=args.dtype)
         if params.tokenizer is None:
             parser.error("the model needs a tokenizer")

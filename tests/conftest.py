@@ -11,9 +11,9 @@ import jax
 import pytest
 
 import jaxllm
-from jaxllm import precompile
 from jaxllm.engine import buckets
 from jaxllm.entrypoints.cli import main
+from jaxllm.programs import program
 from tests import models
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -25,7 +25,8 @@ HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
 
 def pytest_configure(config):
     """Compiling takes most of the time. So the workers, the commands that they start and later
-    runs all share one compilation cache, which `--cache-clear` empties."""
+    runs all share one compilation cache, which `--cache-clear` empties. It is JAX's, since a
+    program that jaxllm had stored would not see a test's patches."""
     settings = {
         "jax_compilation_cache_dir": str(config.cache.mkdir("xla")),
         "jax_persistent_cache_min_compile_time_secs": 0,
@@ -90,7 +91,7 @@ def room_for_machine_code(recent_compilations):
     maps = Path("/proc/self/maps")
     if recent_compilations and maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
         jax.clear_caches()
-        precompile._started.clear()
+        program._compilations.clear()
     recent_compilations.clear()
 
 
@@ -122,8 +123,8 @@ def compiled_names():
 @pytest.fixture
 def compilations():
     """A list that gains the name of everything that XLA compiles."""
-    for compilation in list(precompile._started.values()):  # those that other tests left running
-        precompile.wait(compilation)
+    for compilation in list(program._compilations.values()):  # that other tests left running
+        compilation.wait()
     with compiled_names() as names:
         yield names
 

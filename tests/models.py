@@ -12,8 +12,7 @@ import pytest
 import tokenizers
 
 import jaxllm
-from jaxllm import precompile
-from jaxllm.engine import programs
+from jaxllm.engine import jitted
 from jaxllm.models.generation_config import GenerationConfig
 from jaxllm.models.weight_layout import nest, weight_shapes
 from jaxllm.text.tokenizer import Tokenizer
@@ -124,13 +123,14 @@ def swap_weights(engine, steps):
 @contextlib.contextmanager
 def traced_afresh():
     """The engine's step is traced again inside, so that it sees a patch, and nowhere else."""
-    launch = programs.launch
+    launch = jitted.launch
     with (
-        mock.patch.object(programs, "launch", functools.wraps(launch)(lambda *args: launch(*args))),
         mock.patch.object(
-            programs, "jitted_launch", functools.cache(programs.jitted_launch.__wrapped__)
+            jitted,
+            "launch",
+            functools.wraps(launch)(lambda *args, bucket: launch(*args, bucket=bucket)),
         ),
-        mock.patch.object(precompile, "_started", {}),
+        mock.patch.object(jitted, "launcher", functools.cache(jitted.launcher.__wrapped__)),
     ):
         yield
 

@@ -1,6 +1,8 @@
 """From a checkpoint to `Params`."""
 
 import warnings
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -61,13 +63,8 @@ def load(
             stacklevel=2,
         )
     tuning = None if adapter is None else peft.read(config, adapter, None, None)
-    parallel, weights = TensorParallel.checked(config, mesh), {}
     with bars.task("Loading the weights", checkpoint.nbytes, progress) as advance:
-        for name, weight in checkpoint.weights.items():
-            leaf, spec = shardable(config, parallel, name, weight.read())
-            # Waiting keeps host copies from piling up behind a slow transfer.
-            weights[name] = _put(leaf, parallel.sharding(spec)).block_until_ready()
-            advance(weight.nbytes)
+        weights = _upload(checkpoint, TensorParallel.checked(config, mesh), advance)
     params = Params(
         nest(weights),
         config,
@@ -88,8 +85,27 @@ def check_that_it_fits(
     return lambda config, stored: checked_parallel(config, sized_as, mesh, stored or quantize)
 
 
-def _put(weight: np.ndarray, sharding: NamedSharding | None) -> jax.Array:
+def _upload(
+    checkpoint: formats.Checkpoint, parallel: TensorParallel, advance: Callable[[float], None]
+) -> dict[str, jax.Array]:
+    """Reads a tensor while the one before is copied to the device, so the host holds just two."""
+    uploads, device = dict[str, Future[jax.Array]](), jax.config.jax_default_device
+    with ThreadPoolExecutor(1) as thread:
+        for name, weight in checkpoint.weights.items():
+            leaf, spec = shardable(checkpoint.config, parallel, name, weight.read())
+            if uploads:
+                next(reversed(uploads.values())).result()
+            uploads[name] = thread.submit(_put, leaf, parallel.sharding(spec), device)
+            advance(weight.nbytes)
+    return {name: upload.result() for name, upload in uploads.items()}
+
+
+def _put(
+    weight: np.ndarray, sharding: NamedSharding | None, device: jax.Device | None
+) -> jax.Array:
     """Each process fills its own devices, without hearing from the others."""
     if sharding is None:
-        return jax.device_put(weight)
-    return jax.make_array_from_callback(weight.shape, sharding, weight.__getitem__)
+        with jax.default_device(device):
+            return jax.device_put(weight).block_until_ready()
+    placed = jax.make_array_from_callback(weight.shape, sharding, weight.__getitem__)
+    return placed.block_until_ready()

@@ -1,10 +1,12 @@
 """Tensors in safetensors files: one file, or several that an index lists."""
 
 import contextlib
+import functools
 import json
 import math
 import struct
 from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ from jax.typing import DTypeLike
 from jaxllm.checkpoint.folder import Folder
 
 SHARD_BYTES = 2**30
+READ_BYTES, READERS = 2**23, 8  # in one read, and the threads that read a tensor
 TYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32}
 QUANTIZED_TYPES = TYPES | {"F8_E4M3": jnp.float8_e4m3fn, "U8": jnp.uint8, "U16": jnp.uint16}
 QUANTIZED_TYPES |= {"I8": jnp.int8, "I32": jnp.int32, "I64": jnp.int64}
@@ -137,17 +140,9 @@ def _header(
 ) -> dict[str, Tensor]:
     path, remedy = folder.path(file_name), folder.remedy(file_name)
 
-    def reader(name: str, dtype: np.dtype) -> Callable[[], np.ndarray]:
-        def read() -> np.ndarray:
-            with _open(path, remedy) as file:  # anew each time, so that no mapping piles up
-                if file.get_slice(name).get_dtype() == "F8_E4M3":
-                    return _bytes_of(name, path).view(dtype)
-                return file.get_tensor(name).view(dtype)
-
-        return read
-
     tensors = {}
-    with _open(path, remedy) as file:
+    with _open(path, remedy) as file:  # which checks the header against the file
+        offsets = _offsets(path)
         for name in filter(wanted, file.keys()):
             entry = file.get_slice(name)
             if (stored := entry.get_dtype()) not in types:
@@ -155,18 +150,36 @@ def _header(
                     f"{name} in {path} is stored as {stored}, and jaxllm reads {', '.join(types)}; "
                     "a quantised checkpoint needs a supported quantization_config in config.json"
                 )
-            dtype = jnp.dtype(types[stored])
-            tensors[name] = Tensor(tuple(entry.get_shape()), dtype, reader(name, dtype))
+            shape, dtype = tuple(entry.get_shape()), jnp.dtype(types[stored])
+            read = functools.partial(_read, path, offsets[name], shape, dtype, remedy)
+            tensors[name] = Tensor(shape, dtype, read)
     return tensors
 
 
-def _bytes_of(name: str, path: Path) -> np.ndarray:
-    """For fp8, which safetensors cannot read into NumPy."""
+def _offsets(path: Path) -> dict[str, int]:
+    """Where each tensor starts in the file."""
     with path.open("rb") as file:
-        (header_size,) = struct.unpack("<Q", file.read(8))
-        entry = json.loads(file.read(header_size))[name]
-        start, stop = entry["data_offsets"]
-        return np.fromfile(file, np.uint8, stop - start, offset=start).reshape(entry["shape"])
+        (size,) = struct.unpack("<Q", file.read(8))
+        header = json.loads(file.read(size))
+    header.pop("__metadata__", None)
+    return {name: 8 + size + entry["data_offsets"][0] for name, entry in header.items()}
+
+
+def _read(
+    path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype, remedy: str
+) -> np.ndarray:
+    """safetensors would read it in one thread, and cannot read fp8 into NumPy."""
+    data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+
+    def fill(start: int) -> None:
+        with path.open("rb") as file:
+            file.seek(offset + start)
+            if file.readinto(part := data[start : start + READ_BYTES].data) < len(part):
+                raise ValueError(f"{path} is truncated; {remedy}")
+
+    with ThreadPoolExecutor(READERS) as threads:
+        list(threads.map(fill, range(0, len(data), READ_BYTES)))
+    return data.view(dtype).reshape(shape)
 
 
 @contextlib.contextmanager

@@ -15,8 +15,9 @@ from jaxllm.inputs import check_tokens, concrete, integers
 from jaxllm.layers import uncached_attention
 from jaxllm.layers.execution import ExecutionConfig
 from jaxllm.layers.lm_head import LMHead
-from jaxllm.models.params import Params, cast, check_params
+from jaxllm.models.params import Params, cast, check_params, without_text
 from jaxllm.models.sharding import over_rows, run_model, tensor_parallel
+from jaxllm.programs.program import Program
 from jaxllm.sampling.metadata import as_setting
 from jaxllm.sparse.policy import Policy, check_policy
 from pallas_kernels.backends import Backend
@@ -92,7 +93,10 @@ def forward(
         tokens = inputs.embeddings(tokens, inputs_embeds, params.config.hidden_size)
     positions = inputs.positions_of(tokens, positions)
     return _forward(
-        params, (tokens, positions), settings, arguments.flag("return_hidden", return_hidden)
+        without_text(params),
+        (tokens, positions),
+        settings=settings,
+        return_hidden=arguments.flag("return_hidden", return_hidden),
     )
 
 
@@ -167,9 +171,14 @@ def score(
             raise ValueError("remat is for gradients, and score has none under a sparse policy")
         dtype = None if dtype is None else dtypes.float_type(dtype)
         arguments.choice("backend", backend, get_args(Backend))
-        found = sparse_score(params, rows, divisor, policy, dtype, backend)
+        found = sparse_score(
+            without_text(params), rows, divisor, policy=policy, dtype=dtype, backend=backend
+        )
     else:
-        found = _score(params, rows, divisor, _checked(params, remat, dtype, backend), *also)
+        settings = _checked(params, remat, dtype, backend)
+        found = _score(
+            without_text(params), rows, divisor, settings=settings, entropy=also[0], greedy=also[1]
+        )
     return (found[0], *itertools.compress(found[1:], also)) if any(also) else found[0]
 
 
@@ -201,8 +210,8 @@ def _run(
     return run_model(cast(params, settings.dtype), execution, *inputs)[0]
 
 
-@jax.jit(static_argnames=("settings", "return_hidden"))
-def _forward(params: Params, rows: Any, settings: _Settings, return_hidden: bool) -> Any:
+@Program
+def _forward(params: Params, rows: Any, *, settings: _Settings, return_hidden: bool) -> Any:
     def run(params: Params, rows: Any) -> Logits | tuple[Logits, Hidden]:
         tokens, positions = rows
         if positions is None:
@@ -213,11 +222,12 @@ def _forward(params: Params, rows: Any, settings: _Settings, return_hidden: bool
     return over_rows(run, params, rows)
 
 
-@jax.jit(static_argnames=("settings", "entropy", "greedy"))
+@Program
 def _score(
     params: Params,
     rows: Any,
     temperature: Float32[Array, ""],
+    *,
     settings: _Settings,
     entropy: bool,
     greedy: bool,

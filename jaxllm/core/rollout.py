@@ -22,8 +22,9 @@ from jaxllm.core.state import Model
 from jaxllm.core.wants import Wants
 from jaxllm.kv_cache.groups import PAGE_SIZE
 from jaxllm.kv_cache.spec import checked_scales
-from jaxllm.models.params import Params, cast, check_params, map_params
+from jaxllm.models.params import Params, cast, check_params, map_params, without_text
 from jaxllm.models.sharding import over_rows
+from jaxllm.programs.program import Program
 from jaxllm.sampling.adjustments import checked_processor
 from jaxllm.sampling.checks import by_token
 from jaxllm.sampling.metadata import FILTERS, as_setting
@@ -177,7 +178,13 @@ def rollout(
     compiler = {} if devices.tracing() else devices.compiler_options(default_device(), rows)
     sampling = Settings(settings, {} if logit_bias is None else _biases(logit_bias, vocab))
     out = _jitted(tuple(compiler.items()))(
-        model, (tokens, lengths, after), inputs.random_key(key), sampling, plan, dtype, resume
+        without_text(model),
+        (tokens, lengths, after),
+        inputs.random_key(key),
+        sampling,
+        plan=plan,
+        dtype=dtype,
+        resume=resume,
     )
     if not arguments.flag("prompt_logprobs", prompt_logprobs):
         return out
@@ -195,11 +202,8 @@ def _biases(biases: Mapping[int, Number], vocab_size: int) -> dict[int, Any]:
 
 
 @functools.cache
-def _jitted(compiler_options: tuple[tuple[str, Any], ...]) -> Callable[..., Rollout]:
-    static = "plan", "dtype", "resume"
-    return jax.jit(
-        _rollout, static_argnames=static, compiler_options=dict(compiler_options) or None
-    )
+def _jitted(compiler_options: tuple[tuple[str, Any], ...]) -> Program:
+    return Program(_rollout, compiler_options=dict(compiler_options) or None)
 
 
 def _rollout(
@@ -207,6 +211,7 @@ def _rollout(
     rows: tuple[Int[Array, "batch length"], Int[Array, " batch"], Rollout | None],
     key: PRNGKeyArray,
     settings: Settings,
+    *,
     plan: Plan,
     dtype: np.dtype | None,
     resume: bool,

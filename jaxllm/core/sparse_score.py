@@ -13,15 +13,17 @@ from jaxllm.core.state import Model
 from jaxllm.core.wants import Wants
 from jaxllm.models.params import Params, cast
 from jaxllm.models.sharding import over_rows
+from jaxllm.programs.program import Program
 from jaxllm.sparse.policy import Policy
 from pallas_kernels.backends import Backend
 
 
-@jax.jit(static_argnames=("policy", "dtype", "backend"))
+@Program
 def sparse_score(
     params: Params,
     rows: Any,
     temperature: Float32[Array, ""],
+    *,
     policy: Policy,
     dtype: np.dtype | None,
     backend: Backend,

@@ -1,5 +1,6 @@
 """What the device knows of the running requests, and how the host tells it of changes."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from jaxllm.core.state import Requests
 from jaxllm.engine.limits import MAX_END_TOKENS, Limits
 from jaxllm.engine.request import Request
 from jaxllm.engine.scheduler import SchedulerOutput
+from jaxllm.programs.program import Program
 from jaxllm.sampling import options
 from jaxllm.sampling.checks import MAX_BIASES
 from jaxllm.sampling.metadata import NEUTRAL, SamplingMetadata, in_float32
@@ -82,11 +84,12 @@ def updated(state: DeviceState, changes: Sequence[Change], limits: Limits) -> De
         ),
     )
     for first in range(0, writes.shape[1], at_once):
-        state = write(state, writes[:, first : first + at_once])
+        some = writes[:, first : first + at_once]
+        state = write.compilation(state, some).result()(state, some)
     return state
 
 
-@jax.jit(donate_argnames="state")
+@functools.partial(Program, donate_argnames="state")
 def write(state: DeviceState, writes: Int32[Array, "4 writes"]) -> DeviceState:
     """Each write is the number of a field, a row, a column and the bits of a value."""
     fields, rows, columns, bits = writes

@@ -45,7 +45,7 @@ class DeviceOutput(NamedTuple):
 
 @standard_promotion()
 def launch(
-    model: Model, caches: Caches, held: DeviceState, inputs: Inputs, bucket: Bucket
+    model: Model, caches: Caches, held: DeviceState, inputs: Inputs, *, bucket: Bucket
 ) -> tuple[Caches, DeviceState | None, DeviceOutput | Proposal]:
     chunks = None
     if bucket.tokens and inputs.num_tokens is not None:  # drafts are verified apart from prompts

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int32
 
-from jaxllm import precompile
 from jaxllm.engine.request import Request
 from jaxllm.engine.row_outputs import InFlight, new_tokens
 from jaxllm.grammars.constraint import ConstraintError, PromptGrammar, vocabulary
 from jaxllm.models.params import Params
+from jaxllm.programs.program import submit
 
 # One thread, so that masks which Ctrl-C has abandoned are done before the next ones begin.
 _collecting = futures.ThreadPoolExecutor(1, "jaxllm-masks")
@@ -56,7 +56,7 @@ def start_masks(
             _fill(masks, row, request)
         return masks
 
-    return made.result if (made := precompile.submit(_collecting, collect)) else collect
+    return made.result if (made := submit(_collecting, collect)) else collect
 
 
 def _tasks(requests: Collection[Request]) -> set[futures.Future[None]]:
@@ -81,7 +81,7 @@ def _start_tasks(
 
     started = []
     for shared, samples in work.items():
-        if task := precompile.submit(_matching, functools.partial(advance, shared)):
+        if task := submit(_matching, functools.partial(advance, shared)):
             started.append(task)
         else:
             advance(shared)

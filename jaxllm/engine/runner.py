@@ -1,7 +1,6 @@
 """Launches scheduled batches on the device. It alone holds the pools and the state there."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -11,10 +10,10 @@ import numpy as np
 from jax.sharding import Mesh, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
-from jaxllm import devices, precompile
+from jaxllm import devices
 from jaxllm.core.state import Model
 from jaxllm.core.wants import Wants
-from jaxllm.engine import buckets, device_state, programs, row_outputs
+from jaxllm.engine import buckets, device_state, jitted, row_outputs
 from jaxllm.engine.buckets import Bucket
 from jaxllm.engine.kv_cache_manager import Eviction
 from jaxllm.engine.launch import Caches, Inputs
@@ -27,8 +26,10 @@ from jaxllm.engine.scheduler import LaunchOutput, SchedulerOutput
 from jaxllm.kv_cache.eviction import Moves, evict_prompts
 from jaxllm.kv_cache.fork import NOWHERE
 from jaxllm.kv_cache.groups import GroupSpec
-from jaxllm.models.params import Params
+from jaxllm.models.params import Params, without_text
 from jaxllm.models.sharding import specs, tensor_parallel
+from jaxllm.programs import keys
+from jaxllm.programs.program import Compilation
 from pallas_kernels.backends import default_device
 
 COPIES = 8  # of pages, in one call
@@ -46,16 +47,13 @@ class Runner:
         self._parallel, self._device = tensor_parallel(params), _device_of(params)
         self._sharding = None if params.mesh else make_single_device_sharding(self._device)
         processor: Any = options.logits_processor
-        self._model = self._put(Model(params, options.drafter(params), processor))
+        self._model = self._put(without_text(Model(params, options.drafter(params), processor)))
         self._launched: tuple[SchedulerOutput, list[InFlight]] | None = None
-        self._compilations: dict[Bucket, precompile.Compilation] = {}
+        self._compilations: dict[tuple[Bucket, Any], Compilation] = {}
         self._met: set[tuple[Bucket, int]] = set()  # each with a size of the batch
         self._fewest_prompt_rows = 1
+        self.set_params(params)
         self._allocate()
-
-    @property
-    def params(self) -> Params:
-        return self._model.params
 
     def run(self, batch: SchedulerOutput | None) -> LaunchOutput | None:
         """Launches `batch`, and only then waits for the launch before and returns its output."""
@@ -67,7 +65,9 @@ class Runner:
         return LaunchOutput(before, itertools.chain.from_iterable(map(row_outputs.rows, calls)))
 
     def set_params(self, params: Params) -> None:
-        self._model = self._model._replace(params=self._put(params))
+        self.params = self._put(params)
+        self._model = self._model._replace(params=without_text(self.params))
+        self._compilations.clear()  # other hooks or another adapter need other programs
 
     def reset(self) -> None:
         """Forgets the launch in flight. If an exception has lost some arrays, the others go too."""
@@ -85,7 +85,7 @@ class Runner:
 
     def wait_for_compiler(self) -> None:
         for compilation in list(self._compilations.values()):
-            precompile.wait(compilation)
+            compilation.wait()
 
     def warmup(self, constrained: bool) -> None:
         """Runs every bucket empty. To keep them few, prompts from now on take all rows."""
@@ -95,9 +95,8 @@ class Runner:
         every = buckets.prompt_buckets(limits, rows, wants)
         every += buckets.decode_buckets(limits, limits.max_batch_size, wants)
         every += [bucket._replace(half="model") for bucket in every if constrained]
-        self._precompile(every)
+        self._start_compiling(every)
         for bucket in every:
-            precompile.wait(self._compilations[bucket])
             self._run_bucket(bucket, {}, 1, [], [])
         self._update_state([("length", limits.max_batch_size, 0, [0])])
         self._copy([[(0, 0)]] * len(limits.groups), [(0, 0)] * bool(limits.evict_every))
@@ -144,8 +143,7 @@ class Runner:
 
         if (key := (bucket, buckets.decode_rows(limits, most))) not in self._met:
             likely = buckets.likely_buckets(limits, bucket, batch.num_requests, devices.on_cpu())
-            self._precompile([bucket, *likely])
-            precompile.wait(self._compilations[bucket])
+            self._start_compiling([bucket, *likely])
             self._met.add(key)
         output = self._run_bucket(bucket, work, batch.num_steps, before, batch.decodes)
         return InFlight(work, scored, jax.copy_to_host_async(output))
@@ -182,43 +180,35 @@ class Runner:
         return Inputs(rows, _padded(list(work.values()), bucket.rows), None)
 
     def _call(self, bucket: Bucket, inputs: Inputs) -> Any:
-        """Each array that a call takes or returns costs the host time, so a half gets few."""
-        model, caches, jitted = self._model, self._caches, self._jitted(bucket)
-        if bucket.half == "sampler":  # it needs the pools only to rewind or to evict
-            if not (model.drafter or self.limits.evict_every):
-                caches = tuple(dataclasses.replace(cache, pools=()) for cache in caches)
-            model = model._replace(params=dataclasses.replace(model.params, weights={}))
-        caches, state, output = jitted(model, caches, self._state, inputs, bucket)
+        program = self._compilation(bucket, inputs).result()
+        caches, state, output = program(*self._arguments(bucket), inputs)
         if caches[0].pools:
             self._caches = caches
         if bucket.half != "model":  # which only reads the state
             self._state = state
         return output
 
-    def _jitted(self, bucket: Bucket) -> Any:
-        tokens = bucket.tokens or bucket.rows * (1 + self.limits.num_drafts)
-        options = devices.compiler_options(self._device, tokens)
-        return programs.jitted_launch(
-            tuple(options.items()), self._sharding, bucket.half != "model"
-        )
+    def _arguments(self, bucket: Bucket) -> tuple[Model, Caches, device_state.DeviceState]:
+        """Each array that a call takes or returns costs the host time, so a half gets few."""
+        model, caches = self._model, self._caches
+        if bucket.half == "sampler":  # it needs the pools only to rewind or to evict
+            if not (model.drafter or self.limits.evict_every):
+                caches = tuple(dataclasses.replace(cache, pools=()) for cache in caches)
+            model = model._replace(params=dataclasses.replace(model.params, weights={}))
+        return model, caches, self._state
 
-    def _precompile(self, wanted: list[Bucket]) -> None:
-        model, arrays = self._model, (self._caches, self._state)
+    def _compilation(self, bucket: Bucket, inputs: Inputs | None = None) -> Compilation:
+        if (key := (bucket, keys.settings())) not in self._compilations:
+            tokens = bucket.tokens or bucket.rows * (1 + self.limits.num_drafts)
+            options = tuple(devices.compiler_options(self._device, tokens).items())
+            launcher = jitted.launcher(options, self._sharding, bucket.half != "model")
+            arguments = *self._arguments(bucket), inputs or self._inputs(bucket, {}, 1)
+            self._compilations[key] = launcher.compilation(*arguments, bucket=bucket)
+        return self._compilations[key]
 
-        def lower(bucket: Bucket) -> jax.stages.Lowered:
-            # By now the arrays may have been donated, which leaves only their shapes.
-            stand_ins = jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), arrays
-            )
-            return self._jitted(bucket).lower(
-                model, *stand_ins, self._inputs(bucket, {}, 1), bucket
-            )
-
-        engine = jax.tree.structure(model), self._specs, self.limits, self._device
+    def _start_compiling(self, wanted: list[Bucket]) -> None:
         for bucket in wanted:
-            self._compilations[bucket] = precompile.start(
-                (engine, bucket), functools.partial(lower, bucket)
-            )
+            self._compilation(bucket).start()
 
     def _update_state(self, changes: list[device_state.Change]) -> None:
         if changes:
@@ -246,12 +236,12 @@ class Runner:
         """`pages` has the sources and targets of each cache group."""
         for first in range(0, max(map(len, pages)), COPIES):
             some = [_copies(own[first : first + COPIES]) for own in pages]
-            self._caches = programs.copy_pages(self._caches, some)
+            self._caches = jitted.copy_pages(self._caches, some)
         for pairs in itertools.batched(buffers, COPIES):
-            self._caches = programs.copy_query_buffers(self._caches, _copies(pairs))
+            self._caches = jitted.copy_query_buffers(self._caches, _copies(pairs))
 
     def _allocate(self) -> None:
-        caches, state = programs.allocator(self._sharding)(self._specs, self.limits)
+        caches, state = jitted.allocator(self._sharding)(specs=self._specs, limits=self.limits)
         layout = tuple(cache.replace(pools=cache.partition_specs()) for cache in caches)
         self._caches, self._state = self._parallel.place((caches, state), (layout, P()))
 

@@ -20,6 +20,7 @@ from jaxllm.kv_cache.groups import GroupSpec
 from jaxllm.kv_cache.layer_cache import LayerCache
 from jaxllm.kv_cache.paged_cache import Layers, PagedCache, over_heads
 from jaxllm.kv_cache.spec import CacheSpec
+from jaxllm.programs.program import Program
 from jaxllm.sparse.inputs import HEADS, LOWEST, CachedPrompt
 from pallas_kernels.backends import Backend
 from pallas_kernels.kv_cache import gather_pages, write_pages
@@ -57,22 +58,23 @@ def evict_prompts[C: PagedCache](
     """
 
     def of_group(group: GroupSpec, layers: Layers, moves: Moves) -> list[LayerCache]:
-        evict = functools.partial(evict_layer, cache.spec, group, new_pools)
+        evict = functools.partial(evict_layer, spec=cache.spec, group=group, new_pools=new_pools)
         return [evict(layer, n, moves) for layer, n in zip(layers, group.layers, strict=True)]
 
     return cache.map_groups(of_group, moves)
 
 
-@jax.jit(static_argnames=("spec", "group", "new_pools"), donate_argnames="layer")
+@functools.partial(Program, donate_argnames="layer")
 @jax.named_scope("eviction")
 @standard_promotion()
 def evict_layer(
-    spec: CacheSpec,
-    group: GroupSpec,
-    new_pools: bool,
     layer: LayerCache,
     index: Int[Array, ""] | int,
     moves: Moves,
+    *,
+    spec: CacheSpec,
+    group: GroupSpec,
+    new_pools: bool,
 ) -> LayerCache:
     def move(group: GroupSpec, layers: Layers, given: tuple[Array, Moves]) -> Layers:
         (layer,), (index, moves) = layers, given

@@ -138,6 +138,12 @@ def map_params[T](function: Callable[[Params], Params], tree: T) -> T:
     return jax.tree.map(lambda x: function(x) if is_params(x) else x, tree, is_leaf=is_params)
 
 
+def without_text[T](tree: T) -> T:
+    """No program reads the tokenizer or the generation config, so none should depend on them."""
+    none: dict[str, Any] = {"tokenizer": None, "generation_config": GenerationConfig()}
+    return map_params(lambda params: dataclasses.replace(params, **none), tree)
+
+
 def cast(params: Params, dtype: np.dtype | None) -> Params:
     """Quantised matrices stay as they are."""
     if dtype is None:

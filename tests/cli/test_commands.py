@@ -3,9 +3,7 @@ import importlib.metadata
 import os
 import re
 import runpy
-import subprocess
 import sys
-import warnings
 from unittest import mock
 
 import click
@@ -14,7 +12,7 @@ import pytest
 
 import jaxllm
 from jaxllm import devices, memory
-from jaxllm.entrypoints.cli import app, compilation_cache
+from jaxllm.entrypoints.cli import app
 from jaxllm.entrypoints.cli.terminal import printable
 from jaxllm.evaluation import ceilings, speed
 
@@ -192,49 +190,3 @@ def test_fp8_weights(cli, folder, tmp_path):
     assert len(converted.out) == 5
     assert converted.out == cli("generate", folder, *asked, "--quantize", "fp8").out
     assert "quantize must be one of" in cli("generate", folder, *asked, "--quantize", "int3").err
-
-
-@pytest.mark.exhaustive
-def test_a_second_command_reuses_what_the_first_compiled(folder, tmp_path):
-    def run(home, **env):
-        env = {k: v for k, v in os.environ.items() if "COMPILATION_CACHE" not in k} | env
-        env |= {"XDG_CACHE_HOME": str(home), "JAX_LOG_COMPILES": "1"}
-        command = [sys.executable, "-m", "jaxllm", "generate", folder, "a", "--max-new-tokens", "1"]
-        return subprocess.run(command, env=env, capture_output=True, text=True, check=True)
-
-    hit = "Persistent compilation cache hit for 'jit_step'"
-    first = run(tmp_path)
-    (damaged,) = tmp_path.glob("jaxllm/jit_write*")
-    damaged.write_bytes(damaged.read_bytes()[:100])
-    second = run(tmp_path)
-    assert hit not in first.stderr and hit in second.stderr and first.stdout == second.stdout
-    assert "Warning" not in second.stderr and damaged.stat().st_size > 100
-
-
-def test_where_compilations_are_kept(tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    compilation_cache.turn_on()  # the tests have named a folder through JAX's own setting
-    assert not list(tmp_path.iterdir())
-    settings = {"jax_compilation_cache_dir": None, "jax_enable_compilation_cache": True}
-    monkeypatch.setattr(compilation_cache, "jax", mock.Mock(config=mock.Mock(**settings)))
-    (tmp_path / "jaxllm").touch()
-    compilation_cache.turn_on()
-    assert "Compilations are not kept" in capsys.readouterr().err
-
-
-def test_a_damaged_compilation_is_dropped(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    config = mock.Mock(jax_compilation_cache_dir=None, jax_enable_compilation_cache=True)
-    monkeypatch.setattr(compilation_cache, "jax", mock.Mock(config=config))
-    with warnings.catch_warnings(action="always"):
-        warnings.showwarning = shown = mock.Mock()
-        compilation_cache.turn_on()
-        for name in ("jit_step-1", "jit_write-1"):
-            (tmp_path / "jaxllm" / name).touch()
-        warnings.warn(
-            "Error reading persistent compilation cache entry for 'jit_step'", stacklevel=1
-        )
-        warnings.warn("another warning", stacklevel=1)
-    config.update.assert_any_call("jax_compilation_cache_dir", str(tmp_path / "jaxllm"))
-    assert [path.name for path in (tmp_path / "jaxllm").iterdir()] == ["jit_write-1"]
-    assert [str(call.args[0]) for call in shown.call_args_list] == ["another warning"]

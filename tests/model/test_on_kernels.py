@@ -14,7 +14,7 @@ import pytest
 import jaxllm
 from jaxllm import devices
 from jaxllm.core.state import Model
-from jaxllm.engine import programs
+from jaxllm.engine import jitted
 from jaxllm.engine.buckets import Bucket
 from jaxllm.engine.launch import Inputs
 from jaxllm.engine.limits import Limits
@@ -47,14 +47,21 @@ def abstract_step(
     spec = CacheSpec.create(params, dtype).resolve(page_size, backend, traced=True)
     sizes = {"max_batch_size": rows, "max_seq_len": 2048, "max_num_tokens": 8192}
     limits = Limits(groups=spec.groups, pool_sizes=(pages,) * len(spec.groups), **sizes)
-    arrays = programs.allocator(None).eval_shape((spec,), limits)
+    arrays = jitted.allocator(None).jitted.eval_shape(specs=(spec,), limits=limits)
     inputs = Inputs(ints(rows), *((ints(rows), None) if tokens else (None, ints())))
     return Model(params), *arrays, inputs, Bucket(rows, tokens)
 
 
+def traced(arguments, compiler_options=()):
+    *arrays, bucket = arguments
+    return jitted.launcher(tuple(dict(compiler_options).items())).jitted.trace(
+        *arrays, bucket=bucket
+    )
+
+
 def kernels_in(*args):
     """Lowers the step for CUDA, and names the functions in it that call a Mosaic kernel."""
-    text = programs.jitted_launch().trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    text = traced(args).lower(lowering_platforms=("cuda",)).as_text()
     functions = text.split("func.func private @")[1:]
     return {re.match(r"\w+?(?=(_\d+)?\()", f)[0] for f in functions if "@mosaic_gpu" in f}
 
@@ -434,7 +441,7 @@ def test_decode_temporaries_at_batch_64(dtype):
     def temporaries(pages):
         args = abstract_step(jaxllm.Config.named("llama-3.1-8b"), pages, 64, None, dtype)
         options = devices.compiler_options(jax.devices()[0], 64)
-        compiled = programs.jitted_launch(tuple(options.items())).lower(*args).compile()
+        compiled = traced(args, options).lower().compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     small, large = temporaries(256), temporaries(4096)
@@ -446,8 +453,9 @@ def test_decode_temporaries_at_batch_64(dtype):
 def test_a_large_step_widens_one_layer_at_a_time():
     config = dataclasses.replace(jaxllm.Config.named("llama-3.1-8b"), num_hidden_layers=8)
     params = jax.eval_shape(lambda: jaxllm.init(config, KEY, dtype="bfloat16", quantize="int4"))
-    step = programs.jitted_launch(tuple(devices.CUBLAS.items()))
-    compiled = step.lower(*abstract_step(config, 256, 8, 1024, params=params)).compile()
+    compiled = (
+        traced(abstract_step(config, 256, 8, 1024, params=params), devices.CUBLAS).lower().compile()
+    )
     one_layer = 416 * 2**20
     assert compiled.memory_analysis().temp_size_in_bytes < one_layer
 
@@ -458,9 +466,7 @@ def test_a_large_step_widens_one_layer_at_a_time():
 def test_a_step_that_evicts_copies_no_pool(params, device):
     policy = jaxllm.SnapKV(prompt_budget=64, evict_every=16, kernel_size=3)
     own = jaxllm.Engine(params, sparse=policy, max_batch_size=2, num_pages=2**12)._loop.runner
-    bucket = Bucket(2, None)
-    args = own._model, own._caches, own._state, own._inputs(bucket, {}, 1), bucket
-    memory = own._jitted(bucket).lower(*args).compile().memory_analysis()
+    memory = own._compilation(Bucket(2, None)).result().memory_analysis()
     assert memory.temp_size_in_bytes < own._caches[0].pools[0].stored_k.nbytes // 4
 
 
@@ -470,6 +476,8 @@ def test_eviction_copies_no_pool(params, device):
     spec = CacheSpec.create(params, policy=policy).resolve(64, "auto")
     pools = jax.eval_shape(lambda: allocate(spec, [2**14], 1)).pools[0]
     moves = Moves(np.arange(8)[None], *np.array([[500], [500], [0]]), np.arange(1)[None])
-    lowered = evict_layer.lower(spec, spec.groups[0], False, pools, 0, moves)
+    lowered = evict_layer.jitted.lower(
+        pools, 0, moves, spec=spec, group=spec.groups[0], new_pools=False
+    )
     memory = lowered.compile().memory_analysis()
     assert memory.temp_size_in_bytes < pools.stored_k.size // 4

@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 from jaxllm import arguments, devices
 from jaxllm.checkpoint.load import load
 from jaxllm.engine.options import EngineOptions
-from jaxllm.entrypoints.cli import compilation_cache, policies
+from jaxllm.entrypoints.cli import policies
 from jaxllm.parallel.tensor_parallel import MODEL
 from jaxllm.quant import rounding
 from jaxllm.sampling import options
@@ -114,7 +114,6 @@ def sampling(given: Values) -> Values:
 
 def engine(given: Values, quiet: bool) -> Values:
     """The options of an `Engine`. This loads a draft model, so call it after the other two."""
-    compilation_cache.turn_on()
     values = _values(ENGINE, given)
     if "sparse" in values:
         values["sparse"] = policies.parse_policy(values["sparse"])

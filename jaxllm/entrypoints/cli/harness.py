@@ -5,8 +5,6 @@ import sys
 
 import click
 
-from jaxllm.entrypoints.cli import compilation_cache
-
 
 @click.command("lm-eval", context_settings={"ignore_unknown_options": True}, add_help_option=False)
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
@@ -16,6 +14,5 @@ def harness(arguments: tuple[str, ...]) -> None:
         importlib.import_module("jaxllm.entrypoints.lm_eval")
     except ModuleNotFoundError as error:
         raise ValueError(f"{error}; this command needs the extra lm-eval") from None
-    compilation_cache.turn_on()
     sys.argv = ["lm-eval", *arguments]
     importlib.import_module("lm_eval.__main__").cli_evaluate()
