@@ -13,12 +13,12 @@ from jaxllm.core.prefill import prefill
 from jaxllm.core.rollout import Rollout, rollout
 from jaxllm.engine.api import generate, stream
 from jaxllm.engine.engine import Engine
-from jaxllm.engine.outputs import Completion, Update
 from jaxllm.kv_cache.cache import KVCache
 from jaxllm.layers.blocks import Block
 from jaxllm.models.families import register
 from jaxllm.models.families.family import Family
 from jaxllm.models.params import Params, init
+from jaxllm.outputs import Completion, Update
 from jaxllm.sampling.options import Sampling
 from jaxllm.sparse.baselines import TOVA, KeyNorm, RandomEviction, StreamingLLM
 from jaxllm.sparse.custom import SparsePolicy

@@ -24,7 +24,7 @@ def prefers_cublas(device: jax.Device, rows: int) -> bool:
 
 
 def compiler_options(device: jax.Device, rows: int) -> dict[str, Any]:
-    """For an engine's step of this many rows.
+    """For a program whose steps have this many rows.
 
     With its loop and its branches inside one CUDA graph, a launch needs nothing more of the host.
     XLA's own flag wins, so that a profile can turn graphs off.

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
 
 from jaxllm import arguments, dtypes, inputs
+from jaxllm.core.outputs import Hidden, Logits
 from jaxllm.core.sparse_score import sparse_score
 from jaxllm.inputs import check_tokens, concrete, integers
 from jaxllm.layers import uncached_attention
@@ -23,8 +24,6 @@ from jaxllm.sparse.policy import Policy, check_policy
 from pallas_kernels.backends import Backend
 from pallas_kernels.promotion import standard_promotion
 
-type Logits = Float32[Array, "batch length vocab"]
-type Hidden = tuple[Float[Array, "batch length hidden"], ...]
 type Tokens = Int[Array | np.ndarray, "batch length"]
 
 

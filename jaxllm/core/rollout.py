@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from jaxllm import arguments, devices, dtypes, inputs
 from jaxllm.core.forward import score
-from jaxllm.core.rollout_loop import Plan, Prompts, Settings, generate
+from jaxllm.core.rollout_loop import Ending, Plan, Prompts, SamplerSettings, run_samples
 from jaxllm.core.state import Model
 from jaxllm.core.wants import Wants
 from jaxllm.kv_cache.groups import PAGE_SIZE
@@ -118,7 +118,7 @@ def rollout(
             A row of length 0 is finished, and generates nothing.
         resume: Such a row goes on instead, if `max_new_tokens` had cut it short. That is implied
             if `tokens` and `lengths` are None.
-        max_batch_size: The most samples that run at a time. A finished row is given to the next.
+        max_batch_size: The most samples that run at a time, on each shard of a `"data"` axis.
         stop_sequences: Lists of token ids that end a row, and stay in it.
         dtype: The type to compute in, if not the weights': `"bfloat16"` for float32 master weights.
     """
@@ -146,7 +146,7 @@ def rollout(
     given = {name: value for name, value in options.items() if value is not None}
     settings = {name: as_setting(name, value) for name, value in given.items()}
     # Whether it is greedy is known before tracing, so that the rest of the sampler is left out.
-    greedy = isinstance(temperature, numbers.Real) and temperature == 0
+    greedy = isinstance(temperature, numbers.Real) and not as_setting("temperature", temperature)
     if greedy:
         settings = {name: value for name, value in settings.items() if name not in FILTERS}
     else:
@@ -171,12 +171,13 @@ def rollout(
         page_size=arguments.integer("page_size", page_size),
         sparse=policy,
         backend=arguments.choice("backend", backend, get_args(Backend)),
+        lengths_vary=bool(ends or stops or draft or after),
     )
     model = Model(params, draft and draft.for_target(params), checked_processor(logits_processor))
     rows = min(len(tokens) * plan.n, max_batch_size or 2**31) * tree.size
     # Only the outermost `jit` may give compiler options.
     compiler = {} if devices.tracing() else devices.compiler_options(default_device(), rows)
-    sampling = Settings(settings, {} if logit_bias is None else _biases(logit_bias, vocab))
+    sampling = SamplerSettings(settings, {} if logit_bias is None else _biases(logit_bias, vocab))
     out = _jitted(tuple(compiler.items()))(
         without_text(model),
         (tokens, lengths, after),
@@ -210,7 +211,7 @@ def _rollout(
     model: Model,
     rows: tuple[Int[Array, "batch length"], Int[Array, " batch"], Rollout | None],
     key: PRNGKeyArray,
-    settings: Settings,
+    settings: SamplerSettings,
     *,
     plan: Plan,
     dtype: np.dtype | None,
@@ -221,7 +222,7 @@ def _rollout(
     keys = jax.vmap(jax.random.fold_in, (None, 0))(root, jnp.arange(len(rows[0])))
     model, rows, settings = lax.stop_gradient((model, rows, settings))
 
-    def run(params: Params, rows: Any, others: Any, settings: Settings) -> Rollout:
+    def run(params: Params, rows: Any, others: Any, settings: SamplerSettings) -> Rollout:
         model = map_params(lambda own: cast(own, dtype), Model(params, *others))
         return _turn(plan, model, settings, resume, *rows)
 
@@ -231,7 +232,7 @@ def _rollout(
 def _turn(
     plan: Plan,
     model: Model,
-    settings: Settings,
+    settings: SamplerSettings,
     resume: bool,
     tokens: Int[Array, "batch length"],
     lengths: Int[Array, " batch"],
@@ -253,24 +254,29 @@ def _turn(
     starts = jnp.where(~mask & (ends <= lengths[:, None]), ends, 1).max(axis=1, initial=1)
     texts = _joined(tokens, lengths, jnp.zeros((len(tokens), new), jnp.int32))
     prompts = Prompts(texts, jnp.where(active, lengths, 0), lengths + new, starts, seeds)
-    sequences, generated = generate(plan, model, prompts, tokens.shape[1], settings)
+    sequences, generated = run_samples(plan, model, prompts, tokens.shape[1], settings)
 
     lengths, mask, logprobs = (x.repeat(plan.n, axis=0) for x in (lengths, mask, logprobs))
-    (counts, stopped, failed, stop_sequence), scores = generated.ends, generated.scores
+    (counts, stopped, failed, stop_sequence), scores = Ending(*generated.endings), generated.scores
     columns, last = jnp.arange(new), (lengths - 1).clip(0)
     failure = (failed[:, None] > 0) & (columns == counts[:, None])
-    new_logprobs = jnp.where(failure, jnp.nan, scores.logprobs)
+    if after is not None and resume:  # a sample that does not go on stays ended as it was
+        earlier = after.stopped, after.failed, after.stop_sequence
+        stopped, failed, stop_sequence = (
+            jnp.where(active.repeat(plan.n), now, before.repeat(plan.n))
+            for now, before in zip((stopped, failed, stop_sequence), earlier, strict=True)
+        )
     return Rollout(
         tokens=jnp.take_along_axis(sequences, lengths[:, None] + columns, axis=1),
         lengths=counts,
-        logprobs=new_logprobs,
+        logprobs=jnp.where(failure, jnp.nan, scores.logprobs),
         stopped=stopped > 0,
         failed=failed > 0,
         sequences=sequences,
         prompt_lengths=lengths,
         stop_sequence=stop_sequence,
         loss_mask=_joined(mask, last, columns < counts[:, None]),
-        sequence_logprobs=_joined(logprobs, last, new_logprobs),
+        sequence_logprobs=_joined(logprobs, last, scores.logprobs),
         hidden=generated.hidden,
         top_tokens=scores.top and scores.top.tokens,
         top_logprobs=scores.top and scores.top.logprobs,

@@ -6,6 +6,8 @@ and the rows decode in between. Once the last sample has started, the batch shri
 
 import dataclasses
 import functools
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,12 +17,12 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Float32, Int, UInt32
 
-from jaxllm.core.rollout_pages import PageLayout, Tables
+from jaxllm.core.rollout_pages import PageLayout
 from jaxllm.core.state import Model, Requests, State, cache_specs
-from jaxllm.core.step import Chunks, Proposal, StepOutput, commit, propose, step
+from jaxllm.core.step import Chunks, ModelOutput, StepOutput, execute_model, sample_tokens, step
 from jaxllm.core.wants import Wants
+from jaxllm.kv_cache.cache import RING_SLACK
 from jaxllm.kv_cache.groups import PAGE_SIZE
-from jaxllm.kv_cache.spec import CacheSpec
 from jaxllm.layers.lm_head import Scores
 from jaxllm.models.params import KVScales
 from jaxllm.sampling.metadata import SamplingMetadata
@@ -28,7 +30,10 @@ from jaxllm.sparse.policy import Policy
 from pallas_kernels.backends import Backend
 
 PASS_TOKENS = 4096  # the most in one pass over prompts
-WAVE_TOKENS = 32_768  # the most that a wave's padded prompts hold, unless it has only one
+WAVE_TOKENS = 16_384  # the most that a wave's padded prompts hold, unless it has only one
+# Cached prompts for each that fills the rows with its samples. A prompt stays until its longest
+# sample ends, which for eight of them takes about three times the mean.
+LINGERING = 3
 STARTS = 16  # samples that start together
 SMALLER_BATCHES = (2048, 1024, 512, 256, 128, 64, 32, 8)  # each compiles the model once more
 
@@ -46,6 +51,7 @@ class Plan(NamedTuple):
     page_size: int = PAGE_SIZE
     sparse: Policy | None = None
     backend: Backend = "auto"
+    lengths_vary: bool = True  # if not, the batch need not be able to shrink
 
 
 class Prompts(NamedTuple):
@@ -58,11 +64,18 @@ class Prompts(NamedTuple):
     seeds: UInt32[Array, "batch 2"]
 
 
-class Settings(NamedTuple):
-    """Those of the sampler, which hold for all samples."""
+class SamplerSettings(NamedTuple):
+    """They hold for all samples."""
 
     numbers: dict[str, Float32[Array | np.ndarray, ""]]
     logit_bias: dict[int, Any]
+
+
+class Ending(NamedTuple):
+    length: Int[Array, " samples"]  # of the output
+    stopped: Int[Array, " samples"]
+    failed: Int[Array, " samples"]
+    stop_sequence: Int[Array, " samples"]
 
 
 class Generated(NamedTuple):
@@ -70,40 +83,41 @@ class Generated(NamedTuple):
 
     scores: Scores
     hidden: tuple[Float[Array, "samples new hidden"], ...]
-    ends: Int[Array, "4 samples"]  # its length, whether it stopped or failed, and its stop sequence
+    endings: Int[Array, "4 samples"]  # an `Ending`, stacked so that a step writes it at once
 
 
-class _Progress(NamedTuple):
+class _Carry(NamedTuple):
     state: State
     generated: Generated
-    places: Int[Array, " rows"]  # of each row's prompt
+    prompts: Int[Array, " rows"]  # each row's, as the layout names it
     started: Int[Array, ""]  # samples
 
 
-def generate(
-    plan: Plan, model: Model, prompts: Prompts, prompt_width: int, settings: Settings
+def run_samples(
+    plan: Plan, model: Model, prompts: Prompts, max_prompt_len: int, settings: SamplerSettings
 ) -> tuple[Int[Array, "samples positions"], Generated]:
-    """Returns each sample's whole text too. No prompt is longer than `prompt_width`."""
-    layout = _layout(plan, model, len(prompts.tokens), prompt_width)
-    return _Loop(plan, model, prompts, settings, layout).run()
-
-
-def _layout(plan: Plan, model: Model, num_prompts: int, prompt_width: int) -> PageLayout:
-    drafts = model.drafter.shape.size - 1 if model.drafter else 0
-    spec = CacheSpec.create(model.params, plan.kv_cache_dtype, plan.kv_scales, plan.sparse, drafts)
-    specs = cache_specs(spec, model.drafter, plan.kv_cache_dtype)
-    rows = min(num_prompts * plan.n, plan.max_batch_size or num_prompts * plan.n)
-    wave = min(-(-rows // plan.n), max(WAVE_TOKENS // prompt_width, 1))
-    tokens = -(-wave * prompt_width // -(-wave * prompt_width // PASS_TOKENS))
-    return PageLayout(
-        specs=tuple(own.resolve(plan.page_size, plan.backend, traced=True) for own in specs),
+    """Returns each sample's whole text too."""
+    stored = plan.kv_cache_dtype, plan.kv_scales, plan.sparse
+    specs, count = cache_specs(model.params, model.drafter, *stored), len(prompts.tokens)
+    rows = min(count * plan.n, plan.max_batch_size or count * plan.n)
+    filling = math.ceil(rows / plan.n)  # prompts whose samples fill the rows
+    wave = filling if filling == count else math.ceil(filling / 4)
+    wave = min(wave, max(WAVE_TOKENS // max_prompt_len, 1))
+    # A sliding window's ring buffer holds a pass beside the window.
+    most = min(PASS_TOKENS, RING_SLACK) if model.params.config.sliding_window else PASS_TOKENS
+    passes = math.ceil(wave * max_prompt_len / most)
+    layout = PageLayout(
+        specs=tuple(spec.resolve(plan.page_size, plan.backend, traced=True) for spec in specs),
         rows=rows,
-        places=min(num_prompts, rows + wave),
-        wave=wave,
-        pass_tokens=_padded(tokens, 128),
-        prompt_width=prompt_width,
+        prefilled=wave,
+        cached=min(count, min(rows, LINGERING * filling) + wave),
+        forks=plan.n > 1,
+        pass_tokens=_padded(math.ceil(wave * max_prompt_len / passes), 128),
+        max_prompt_len=max_prompt_len,
         max_new_tokens=plan.max_new_tokens,
+        max_len=prompts.tokens.shape[1],
     )
+    return _Loop(plan, model, prompts, settings, layout).run()
 
 
 def _padded(count: int, multiple: int) -> int:
@@ -116,134 +130,134 @@ class _Loop:
     plan: Plan
     model: Model
     prompts: Prompts
-    settings: Settings
+    settings: SamplerSettings
     layout: PageLayout
 
     @property
     def num_samples(self) -> int:
         return len(self.prompts.tokens) * self.plan.n
 
-    @functools.cached_property
-    def batch_sizes(self) -> list[int]:
-        """Those that the batch shrinks through. It cannot if all samples end together."""
-        plan, first = self.plan, _padded(self.layout.rows, 8)
-        ends_vary = plan.end_tokens or plan.wants.stop_sequences or plan.wants.teacher_forcing
-        varied = ends_vary or self.model.drafter or self.num_samples % self.layout.rows
-        return [first, *(n for n in SMALLER_BATCHES if varied and 4 * n <= 3 * first), 0]
+    def next_batch_size(self, size: int) -> int:
+        """That to which a batch of this size shrinks, or 0."""
+        shrinks = self.plan.lengths_vary or self.num_samples % self.layout.rows
+        return next((n for n in SMALLER_BATCHES if shrinks and 4 * n <= 3 * size), 0)
 
     def run(self) -> tuple[Int[Array, "samples positions"], Generated]:
-        none = jnp.zeros(self.batch_sizes[0], jnp.int32)
+        none = jnp.zeros(size := _padded(self.layout.rows, 8), jnp.int32)
         ended = self.requests(none, none, self.layout.sample_tables(none, none, none), none)
         state = State(self.layout.allocate(), self.prompts.tokens.repeat(self.plan.n, 0), ended)
-        progress = _Progress(state, self.nothing_generated(state), none, jnp.int32(0))
-        waves = -(-len(self.prompts.tokens) // self.layout.wave)
-        state, generated, *_ = lax.fori_loop(0, waves, self.run_wave, progress)
-        for size, smaller in zip(self.batch_sizes[1:], self.batch_sizes[2:], strict=False):
+        carry = _Carry(state, self.nothing_generated(state), none, jnp.int32(0))
+        waves = math.ceil(len(self.prompts.tokens) / self.layout.prefilled)
+        carry = lax.fori_loop(0, waves, self.run_wave, carry)
+        while size := self.next_batch_size(size):
             # Longest first, so that the attention kernel does not end by waiting for a long one.
-            order = jnp.argsort(state.requests.live * state.requests.length, descending=True)
-            state = state._replace(requests=state.requests.take(order[:size]))
-            state, generated = self.decode(state, generated, smaller)
-        return state.tokens, generated
+            requests = carry.state.requests
+            order = jnp.argsort(requests.live * requests.length, descending=True)[:size]
+            state = carry.state._replace(requests=requests.take(order))
+            carry = self.decode(carry._replace(state=state), self.cannot_shrink)
+        return carry.state.tokens, carry.generated
 
-    def run_wave(self, wave: Int[Array, ""], progress: _Progress) -> _Progress:
-        layout, n, state = self.layout, self.plan.n, progress.state
-        in_use = jnp.zeros(layout.places, bool).at[progress.places].max(state.requests.live)
-        places = jnp.argsort(in_use)[: layout.wave].astype(jnp.int32)
-        state, proposal = self.prefill(state, wave * layout.wave, places)
-        last = jnp.minimum((wave + 1) * layout.wave * n, self.num_samples)
+    def run_wave(self, wave: Int[Array, ""], carry: _Carry) -> _Carry:
+        layout, first = self.layout, wave * self.layout.prefilled
+        ranges = jnp.argsort(self.in_use(carry))[: layout.prefilled].astype(jnp.int32)
+        state, outputs = self.prefill(carry.state, first, ranges)
+        last = jnp.minimum((first + layout.prefilled) * self.plan.n, self.num_samples)
+        next_wave = jnp.minimum(len(self.prompts.tokens) - last // self.plan.n, layout.prefilled)
 
-        def start_and_decode(progress: _Progress) -> _Progress:
-            progress = self.start(progress, proposal, places, last)
-            waiting = progress.started < self.num_samples
-            most = jnp.where(waiting, layout.rows - 1, self.batch_sizes[1])
-            state, generated = self.decode(progress.state, progress.generated, most)
-            return progress._replace(state=state, generated=generated)
+        def nothing_can_start(now: _Carry) -> Bool[Array, ""]:
+            """A sample needs a row, and the next wave needs ranges too."""
+            no_row = now.state.requests.live.sum() >= layout.rows
+            no_range = (now.started == last) & ((~self.in_use(now)).sum() < next_wave)
+            waiting = now.started < self.num_samples
+            return jnp.where(waiting, no_row | no_range, self.cannot_shrink(now))
 
-        progress = progress._replace(state=state)
-        return lax.while_loop(lambda now: now.started < last, start_and_decode, progress)
+        return lax.while_loop(
+            lambda now: now.started < last,
+            lambda now: self.decode(self.start(now, outputs, ranges, last), nothing_can_start),
+            carry._replace(state=state),
+        )
+
+    def in_use(self, carry: _Carry) -> Bool[Array, " cached"]:
+        """The ranges of the prompts that running samples go on from."""
+        return jnp.zeros(self.layout.cached, bool).at[carry.prompts].max(carry.state.requests.live)
+
+    def cannot_shrink(self, carry: _Carry) -> Bool[Array, ""]:
+        live = carry.state.requests.live
+        return live.sum() > self.next_batch_size(len(live))
 
     def prefill(
-        self, state: State, first: Int[Array, ""], places: Int[Array, " wave"]
-    ) -> tuple[State, Proposal]:
+        self, state: State, first: Int[Array, ""], ranges: Int[Array, " wave"]
+    ) -> tuple[State, ModelOutput]:
         """Caches a wave of prompts, and returns what the model gives after each."""
-        layout, wave = self.layout, jnp.arange(self.layout.wave, dtype=jnp.int32)
-        lengths = self.prompts.lengths.at[first + wave].get(mode="fill", fill_value=0)
-        requests = self.requests(
-            (first + wave) * self.plan.n, lengths, layout.prompt_tables(places), wave
-        )
+        layout, wave = self.layout, first + jnp.arange(len(ranges), dtype=jnp.int32)
+        lengths = self.prompts.lengths.at[wave].get(mode="fill", fill_value=0)
+        requests = self.requests(wave * self.plan.n, lengths, layout.prompt_tables(ranges), ranges)
 
         def computed(passes: Int[Array, ""]) -> Int[Array, " wave"]:
             return (passes * layout.pass_tokens - (lengths.cumsum() - lengths)).clip(0, lengths)
 
-        def read(index: Int[Array, ""], caches: Any) -> tuple[State, Proposal]:
+        def read(index: Int[Array, ""], caches: Any) -> tuple[State, ModelOutput]:
             own = State(caches, state.tokens, requests._replace(num_computed=computed(index)))
             chunks = Chunks(computed(index + 1) - computed(index), layout.pass_tokens)
-            return propose(self.model, own, chunks, self.plan.wants)
+            return execute_model(self.model, own, chunks, self.plan.wants)
 
-        def one_pass(index: Int[Array, ""], before: tuple[Any, Proposal]) -> tuple[Any, Proposal]:
-            after, proposal = read(index, before[0])
-            had_tokens = functools.partial(jnp.expand_dims, computed(index + 1) > computed(index))
-            return after.caches, jax.tree.map(
-                lambda new, old: jnp.where(had_tokens(range(1, new.ndim)), new, old),
-                proposal,
-                before[1],
-            )
+        def one_pass(index: Int[Array, ""], before: tuple[Any, ModelOutput]) -> Any:
+            after, outputs = read(index, before[0])
+            had_tokens = computed(index + 1) > computed(index)
+            latest = functools.partial(jax.vmap(jnp.where), had_tokens)
+            return after.caches, jax.tree.map(latest, outputs, before[1])
 
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(read, first, state.caches)[1])
         passes = -(-lengths.sum() // layout.pass_tokens)
-        caches, proposal = lax.fori_loop(0, passes, one_pass, (state.caches, blank))
-        return state._replace(caches=layout.evict(caches, places, lengths)), proposal
+        caches, outputs = lax.fori_loop(0, passes, one_pass, (state.caches, blank))
+        return state._replace(caches=layout.evict(caches, ranges, lengths)), outputs
 
     def start(
-        self, progress: _Progress, wave: Proposal, places: Int[Array, " wave"], last: Int[Array, ""]
-    ) -> _Progress:
+        self, carry: _Carry, wave: ModelOutput, ranges: Int[Array, " wave"], last: Int[Array, ""]
+    ) -> _Carry:
         """Gives free rows to the next samples before `last`, and draws their first tokens."""
-        layout, (caches, tokens, running) = self.layout, progress.state
+        layout, (caches, tokens, running) = self.layout, carry.state
         rows = jnp.argsort(running.live[: layout.rows])[:STARTS].astype(jnp.int32)
-        samples = progress.started + jnp.arange(len(rows), dtype=jnp.int32)
+        samples = carry.started + jnp.arange(len(rows), dtype=jnp.int32)
         real = ~running.live[rows] & (samples < last)
         lengths = jnp.where(real, self.prompts.lengths[samples // self.plan.n], 0)
-        in_wave = samples // self.plan.n % layout.wave
-        where = rows, places[in_wave], lengths
-        new = self.requests(samples, lengths, layout.sample_tables(*where), layout.wave + rows)
-        state = State(layout.fork(caches, *where, in_wave, real), tokens, new)
-        proposal = jax.tree.map(lambda x: x[in_wave], wave).replace(computed=jnp.zeros_like(rows))
-        state, output = commit(state, proposal, self.plan.wants, self.model.logits_processor)
+        in_wave = samples // self.plan.n % len(ranges)
+        prompts = ranges[in_wave]
+        tables = layout.sample_tables(rows, prompts, lengths)
+        new = self.requests(samples, lengths, tables, layout.query_buffers(rows, prompts))
+        state = State(layout.fork(caches, rows, prompts, lengths, real), tokens, new)
+        outputs = jax.tree.map(lambda x: x[in_wave], wave).replace(computed=jnp.zeros_like(rows))
+        state, drawn = sample_tokens(state, outputs, self.plan.wants, self.model.logits_processor)
 
         def written(whole: Array, part: Array) -> Array:
             return whole.at[jnp.where(real, rows, len(whole))].set(part, mode="drop")
 
-        return _Progress(
+        return _Carry(
             state._replace(requests=jax.tree.map(written, running, state.requests)),
-            _recorded(progress.generated, new, output),
-            written(progress.places, places[in_wave]),
-            progress.started + real.sum(dtype=jnp.int32),
+            _recorded(carry.generated, new, drawn),
+            written(carry.prompts, prompts),
+            carry.started + real.sum(dtype=jnp.int32),
         )
 
-    def decode(
-        self, state: State, generated: Generated, most: Int[Array, ""] | int
-    ) -> tuple[State, Generated]:
-        """Until no more than `most` samples run. Outside a CUDA graph, the host has to wait for the
-        device to look at that, so a long rollout looks only every few steps."""
+    def decode(self, carry: _Carry, goes_on: Callable[[_Carry], Bool[Array, ""]]) -> _Carry:
+        """Outside a CUDA graph, the host must wait for the device to learn whether a loop goes on.
+        So a long rollout asks only every few steps."""
         if self.plan.max_new_tokens == 1:
-            return state, generated
+            return carry
 
-        def one_step(_: Int[Array, ""], now: tuple[State, Generated]) -> tuple[State, Generated]:
-            state, output = step(self.model, now[0], None, self.plan.wants)
-            return state, _recorded(now[1], now[0].requests, output)
+        def one_step(_: Int[Array, ""], now: _Carry) -> _Carry:
+            state, drawn = step(self.model, now.state, None, self.plan.wants)
+            generated = _recorded(now.generated, now.state.requests, drawn)
+            return now._replace(state=state, generated=generated)
 
         steps = min(max(self.plan.max_new_tokens // 64, 1), 4)
-        return lax.while_loop(
-            lambda now: now[0].requests.live.sum() > most,
-            functools.partial(lax.fori_loop, 0, steps, one_step),
-            (state, generated),
-        )
+        return lax.while_loop(goes_on, functools.partial(lax.fori_loop, 0, steps, one_step), carry)
 
     def requests(
         self,
         samples: Int[Array, " rows"],
         lengths: Int[Array, " rows"],
-        tables: Tables,
+        tables: tuple[Int[Array, "rows width"], ...],
         query_buffers: Int[Array, " rows"],
     ) -> Requests:
         """As they stand when their prompts are cached. One of length 0 has ended."""
@@ -255,13 +269,15 @@ class _Loop:
             return jnp.broadcast_to(values, (len(samples), *values.shape))
 
         return Requests(
-            text=samples,
+            text_row=samples,
             length=lengths,
             max_length=jnp.where(lengths > 0, self.prompts.max_lengths[prompts], 0),
             num_computed=lengths,
             prompt_len=lengths,
             output_start=self.prompts.output_starts[prompts],
-            num_evicted=self.layout.num_evicted(lengths),
+            num_evicted=jnp.stack(
+                [lengths - lengths.clip(max=g.budget) for g in self.layout.groups], axis=1
+            ),
             query_buffer=query_buffers,
             page_tables=tables,
             sampling=SamplingMetadata(
@@ -280,15 +296,15 @@ class _Loop:
             return jnp.zeros(shape, like.dtype)
 
         output = jax.eval_shape(lambda: step(self.model, state, None, self.plan.wants)[1])
-        ends = jnp.tile(jnp.array([[0], [0], [0], [-1]], jnp.int32), (1, self.num_samples))
+        none = jnp.zeros(self.num_samples, jnp.int32)
         scores, hidden = jax.tree.map(zeros, (output.drawn.scores, output.hidden))
-        return Generated(scores, hidden, ends)
+        return Generated(scores, hidden, jnp.stack(Ending(none, none, none, none - 1)))
 
 
 def _recorded(generated: Generated, before: Requests, output: StepOutput) -> Generated:
     """Adds a step's output. `before` are the requests as it found them."""
     count, levels = before.length - before.prompt_len, jnp.arange(output.drawn.tokens.shape[1])
-    samples = jnp.where(before.live, before.text, generated.ends.shape[1])
+    samples = jnp.where(before.live, before.text_row, generated.endings.shape[1])
     gained: Bool[Array, "rows levels"] = levels < output.counts.tokens[:, None]
     columns = jnp.where(gained, count[:, None] + levels, generated.scores.logprobs.shape[1])
     scores, hidden = jax.tree.map(
@@ -296,11 +312,7 @@ def _recorded(generated: Generated, before: Requests, output: StepOutput) -> Gen
         (generated.scores, generated.hidden),
         (output.drawn.scores, output.hidden),
     )
-    ends = (
-        count + output.counts.tokens,
-        output.stopped,
-        output.counts.failures,
-        output.stop_sequence,
-    )
-    all_ends = generated.ends.at[:, samples].set(jnp.stack(ends, dtype=jnp.int32), mode="drop")
-    return Generated(scores, hidden, all_ends)
+    counts = output.counts
+    ending = Ending(count + counts.tokens, output.stopped, counts.failures, output.stop_sequence)
+    endings = generated.endings.at[:, samples].set(jnp.stack(ending, dtype=jnp.int32), mode="drop")
+    return Generated(scores, hidden, endings)

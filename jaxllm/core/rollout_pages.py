@@ -1,11 +1,12 @@
 """Who holds which page in a rollout.
 
-A traced program cannot hash prefixes or preempt, so the layout is fixed. A cache group's pools hold
-three ranges, one after the other:
+A traced program cannot hash prefixes or preempt, so the layout is fixed. A cache group's pools have
+three regions, each cut into equal ranges of pages:
 
-1. Under eviction, the whole prompts of one wave, until they are cut.
-2. A *place* for each prompt that a running sample may go on from. Its samples share the full pages.
-3. Each row's own pages, which start with a copy of whatever it cannot share.
+1. Under eviction, a range for each prompt that is being prefilled, until it is cut.
+2. A range for each prompt that is cached. If it has one sample, that goes on in the same range.
+3. If prompts have several samples, a range for each row. A sample shares its prompt's full pages,
+   and starts with a copy of the rest.
 """
 
 from typing import NamedTuple
@@ -16,132 +17,132 @@ from jaxtyping import Array, Bool, Int
 from jaxllm.kv_cache import fork
 from jaxllm.kv_cache.eviction import Moves, evict_prompts
 from jaxllm.kv_cache.groups import GroupSpec
-from jaxllm.kv_cache.paged_cache import PagedCache, allocate
+from jaxllm.kv_cache.paged_cache import Caches, allocate
 from jaxllm.kv_cache.spec import CacheSpec
 
-type Tables = tuple[Int[Array, "rows width"], ...]  # one for each cache group
-type Caches = tuple[PagedCache, ...]
+type Rows = Int[Array, " rows"]
+type Table = Int[Array, "rows width"]
 
 
-class _Sizes(NamedTuple):
-    """The pages of one entry of each range, and the width of a sample's table."""
+class _Region(NamedTuple):
+    first: int  # page
+    ranges: int
+    pages: int  # in each range
+    width: int  # of its table, which is more under a sliding window
 
-    whole: int
-    place: int
-    own: int
-    width: int
+    @property
+    def end(self) -> int:
+        return self.first + self.ranges * self.pages
+
+    def table(self, ranges: Rows) -> Table:
+        return fork.page_ranges(ranges, self.pages, self.width, self.first)
 
 
 class PageLayout(NamedTuple):
-    """
+    """A prompt is named by the index of its range, which is also that of its query buffer.
+
     Attributes:
         specs: The target's, and any draft model's, which has the same pages.
-        wave: How many prompts are prefilled together, in passes of `pass_tokens`.
+        prefilled: How many prompts are prefilled together, in passes of `pass_tokens`.
+        cached: How many the pools hold at a time.
+        forks: Whether a prompt has several samples.
     """
 
     specs: tuple[CacheSpec, ...]
     rows: int
-    places: int
-    wave: int
+    prefilled: int
+    cached: int
+    forks: bool
     pass_tokens: int
-    prompt_width: int
+    max_prompt_len: int
     max_new_tokens: int
+    max_len: int
 
     @property
     def groups(self) -> tuple[GroupSpec, ...]:
         return self.specs[0].groups
 
     def allocate(self) -> Caches:
-        """A wave's prompts have the first query buffers. Under `evict_every`, so has each row."""
-        sizes = map(self._sizes, self.groups)
-        pages = [self.wave * n.whole + self.places * n.place + self.rows * n.own for n in sizes]
-        buffers = self.wave + self.rows * bool(self.specs[0].evict_every)
+        pages = [self._regions(group)[-1].end for group in self.groups]
+        buffers = self.cached + self.rows * self._copies_buffers
         return tuple(allocate(spec, pages, buffers) for spec in self.specs)
 
-    def prompt_tables(self, places: Int[Array, " wave"]) -> Tables:
-        """Where a wave is prefilled."""
-        return tuple(
-            self._whole(group) if group.budget else self._place(group, places)
-            for group in self.groups
-        )
+    def prompt_tables(self, prompts: Rows) -> tuple[Table, ...]:
+        """Where prompts are prefilled."""
+        return tuple(self._move(group, prompts)[0] for group in self.groups)
 
-    def evict(
-        self, caches: Caches, places: Int[Array, " wave"], lengths: Int[Array, " wave"]
-    ) -> Caches:
-        """Moves what survives of a wave to its places."""
-        buffers = jnp.arange(self.wave)
-        moves = [
-            Moves(self._whole(g), lengths, lengths, buffers, self._place(g, places))
-            if g.budget
-            else None
-            for g in self.groups
-        ]
+    def evict(self, caches: Caches, prompts: Rows, lengths: Rows) -> Caches:
+        moves = list[Moves | None]()
+        for group in self.groups:
+            dense, kept = self._move(group, prompts)
+            moves.append(Moves(dense, lengths, lengths, prompts, kept) if group.budget else None)
         return tuple(evict_prompts(cache, moves) for cache in caches)
 
-    def sample_tables(
-        self, rows: Int[Array, " rows"], places: Int[Array, " rows"], lengths: Int[Array, " rows"]
-    ) -> Tables:
+    def sample_tables(self, rows: Rows, prompts: Rows, lengths: Rows) -> tuple[Table, ...]:
         """Of samples that go on from prompts of these lengths."""
-        return tuple(
-            fork.forked_table(
-                self._place(group, places),
-                self._shared(group, lengths),
-                self._own(group, rows),
-                self._sizes(group).width,
+
+        def of_group(group: GroupSpec) -> Table:
+            _, cached, own = self._regions(group)
+            if not self.forks:
+                return cached.table(prompts)
+            shared = _shared_pages(group, lengths)
+            return fork.forked_table(
+                cached.table(prompts), shared, own.table(rows), self._width(group)
             )
-            for group in self.groups
-        )
+
+        return tuple(map(of_group, self.groups))
+
+    def query_buffers(self, rows: Rows, prompts: Rows) -> Rows:
+        return self.cached + rows if self._copies_buffers else prompts
 
     def fork(
-        self,
-        caches: Caches,
-        rows: Int[Array, " rows"],
-        places: Int[Array, " rows"],
-        lengths: Int[Array, " rows"],
-        buffers: Int[Array, " rows"],
-        real: Bool[Array, " rows"],
+        self, caches: Caches, rows: Rows, prompts: Rows, lengths: Rows, real: Bool[Array, " rows"]
     ) -> Caches:
-        """Copies what the `real` rows cannot share of their prompts, which had these `buffers`."""
+        """Copies what the `real` rows cannot share of their prompts."""
 
-        def copies(group: GroupSpec) -> fork.Copies:
-            count = self._sizes(group).place if group.evict_every else 1
-            entries = self._shared(group, lengths)[:, None] + jnp.arange(count)
-            sources = jnp.take_along_axis(self._place(group, places), entries, 1, mode="clip")
-            targets = jnp.where(real[:, None], self._own(group, rows)[:, :count], fork.NOWHERE)
+        def pages(group: GroupSpec) -> fork.Copies:
+            _, cached, own = self._regions(group)
+            count = cached.pages if group.evict_every else 1
+            entries = _shared_pages(group, lengths)[:, None] + jnp.arange(count)
+            sources = jnp.take_along_axis(cached.table(prompts), entries, 1, mode="clip")
+            targets = jnp.where(real[:, None], own.table(rows)[:, :count], fork.NOWHERE)
             return sources.ravel(), targets.ravel()
 
-        caches = tuple(fork.copy_pages(cache, list(map(copies, self.groups))) for cache in caches)
-        if not self.specs[0].evict_every:
+        if not self.forks:
             return caches
-        targets = jnp.where(real, self.wave + rows, fork.NOWHERE)
-        return tuple(fork.copy_query_buffers(cache, (buffers, targets)) for cache in caches)
+        buffers = prompts, jnp.where(real, self.query_buffers(rows, prompts), fork.NOWHERE)
+        each = list(map(pages, self.groups))
+        return fork.copy(caches, each, buffers if self._copies_buffers else None)
 
-    def num_evicted(self, lengths: Int[Array, " rows"]) -> Int[Array, "rows groups"]:
-        return jnp.stack([lengths - lengths.clip(max=g.budget) for g in self.groups], axis=1)
+    @property
+    def _copies_buffers(self) -> bool:
+        return self.forks and bool(self.specs[0].evict_every)
 
-    def _sizes(self, group: GroupSpec) -> _Sizes:
-        prompt, drafts = self.prompt_width, self.specs[0].max_drafts
-        width = group.pages(group.slots(prompt, prompt + self.max_new_tokens + drafts))
-        own = group.pages(group.page_size - 1 + self.max_new_tokens + drafts)
-        return _Sizes(
-            whole=group.pages(prompt) if group.budget else 0,
-            place=group.held(group.pages(group.slots(prompt, prompt)), self.pass_tokens),
-            own=width if group.evict_every else group.held(own, 1 + drafts),
-            width=width,
+    def _move(self, group: GroupSpec, prompts: Rows) -> tuple[Table, Table]:
+        """Where prompts are prefilled, and where they stay."""
+        dense, cached, _ = self._regions(group)
+        kept = cached.table(prompts)
+        return dense.table(jnp.arange(self.prefilled)) if group.budget else kept, kept
+
+    def _width(self, group: GroupSpec) -> int:
+        """Of a sample's table."""
+        prompt, drafts = self.max_prompt_len, self.specs[0].max_drafts
+        slots = group.slots(prompt, prompt + self.max_new_tokens + drafts)
+        return group.pages(min(slots, self.max_len + drafts))
+
+    def _regions(self, group: GroupSpec) -> tuple[_Region, _Region, _Region]:
+        prompt, step = self.max_prompt_len, 1 + self.specs[0].max_drafts
+        pages = group.pages(prompt)
+        dense = _Region(0, self.prefilled * bool(group.budget), pages, pages)
+        width = group.pages(group.slots(prompt, prompt)) if self.forks else self._width(group)
+        cached = _Region(
+            dense.end, self.cached, group.held(width, max(self.pass_tokens, step)), width
         )
+        pages = group.held(group.pages(group.page_size + self.max_new_tokens + step - 2), step)
+        pages = self._width(group) if group.evict_every else pages
+        return dense, cached, _Region(cached.end, self.rows * self.forks, pages, pages)
 
-    def _shared(self, group: GroupSpec, lengths: Int[Array, " rows"]) -> Int[Array, " rows"]:
-        """Under `evict_every` a sample rewrites its prompt's pages, and so shares none."""
-        return lengths.clip(max=0 if group.evict_every else group.budget) // group.page_size
 
-    def _whole(self, group: GroupSpec) -> Int[Array, "wave width"]:
-        return fork.page_ranges(jnp.arange(self.wave), self._sizes(group).whole)
-
-    def _place(self, group: GroupSpec, places: Int[Array, " rows"]) -> Int[Array, "rows width"]:
-        sizes, width = self._sizes(group), group.pages(group.slots(*[self.prompt_width] * 2))
-        return fork.page_ranges(places, sizes.place, width, first=self.wave * sizes.whole)
-
-    def _own(self, group: GroupSpec, rows: Int[Array, " rows"]) -> Int[Array, "rows own"]:
-        sizes = self._sizes(group)
-        first = self.wave * sizes.whole + self.places * sizes.place
-        return fork.page_ranges(rows, sizes.own, first=first)
+def _shared_pages(group: GroupSpec, lengths: Rows) -> Rows:
+    """Under `evict_every` a sample rewrites its prompt's pages, and so shares none."""
+    return lengths.clip(max=0 if group.evict_every else group.budget) // group.page_size

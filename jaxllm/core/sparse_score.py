@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float32
 
-from jaxllm.core.rollout_loop import Plan, Prompts, Settings, generate
+from jaxllm.core.rollout_loop import Ending, Plan, Prompts, SamplerSettings, run_samples
 from jaxllm.core.state import Model
 from jaxllm.core.wants import Wants
 from jaxllm.models.params import Params, cast
@@ -40,14 +40,14 @@ def sparse_score(
         starts = jnp.ones_like(lengths) if prompt_lengths is None else prompt_lengths.clip(1)
         starts, seeds = jnp.where(starts < lengths, starts, 0), jnp.zeros((batch, 2), jnp.uint32)
         wants = Wants(top_logprobs=1, teacher_forcing=True)
-        _, generated = generate(
+        _, generated = run_samples(
             Plan(max(width - 1, 1), wants, sparse=policy, backend=backend),
             Model(cast(params, dtype)),
             Prompts(tokens, starts, lengths, starts, seeds),
             1 if prompt_lengths is None else width,
-            Settings({"temperature": temperature}, {}),
+            SamplerSettings({"temperature": temperature}, {}),
         )
-        (logprobs, entropy, top), (counts, _, failed, _) = generated.scores, generated.ends
+        (logprobs, entropy, top), ending = generated.scores, Ending(*generated.endings)
         assert top is not None and entropy is not None
         columns = jnp.arange(1, width) - starts[:, None]
         wanted = (columns >= 0) & (columns < jnp.where(starts > 0, lengths - starts, 0)[:, None])
@@ -55,7 +55,7 @@ def sparse_score(
             jnp.take_along_axis(x, columns.clip(0), axis=1)
             for x in (logprobs, entropy, top.tokens[..., 0])
         )
-        lost = (failed[:, None] > 0) & (columns >= counts[:, None])
+        lost = (ending.failed[:, None] > 0) & (columns >= ending.length[:, None])
         numbers = (jnp.where(wanted, jnp.where(lost, jnp.nan, x), 0) for x in (logprobs, entropy))
         return *numbers, wanted & ~lost & (likeliest == tokens[:, 1:])
 

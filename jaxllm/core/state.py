@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int32
+from numpy.typing import ArrayLike
 
 from jaxllm.kv_cache.batch import GroupTable, Sequences
-from jaxllm.kv_cache.paged_cache import PagedCache
+from jaxllm.kv_cache.paged_cache import Caches
 from jaxllm.kv_cache.spec import CacheSpec
 from jaxllm.models.params import Params
 from jaxllm.sampling.metadata import SamplingMetadata
+from jaxllm.sparse.policy import Policy
 from jaxllm.speculative.drafter import Drafter
 
 
@@ -27,7 +29,7 @@ class Model(NamedTuple):
 class Requests(NamedTuple):
     """A row for each request. One has ended when its `length` is its `max_length`."""
 
-    text: Int32[Array, " rows"]  # its row of `State.tokens`
+    text_row: Int32[Array, " rows"]  # its row of `State.tokens`
     length: Int32[Array, " rows"]  # of the prompt and the output so far
     max_length: Int32[Array, " rows"]
     num_computed: Int32[Array, " rows"]  # positions whose keys and values are cached
@@ -67,15 +69,22 @@ class Requests(NamedTuple):
 
 
 class State(NamedTuple):
-    caches: tuple[PagedCache, ...]  # the target's, and then a draft model's
+    caches: Caches  # the target's, and then a draft model's
     tokens: Int32[Array, "texts positions"]
     requests: Requests
 
 
 def cache_specs(
-    target: CacheSpec, drafter: Drafter | None, dtype: DTypeLike | None
+    params: Params,
+    drafter: Drafter | None,
+    dtype: DTypeLike | None,
+    scales: ArrayLike | None,
+    policy: Policy | None,
 ) -> tuple[CacheSpec, ...]:
-    """Those of `State.caches`. `dtype` is the one that was asked for, if any."""
+    """Those of `State.caches`, for a drafter that is ready for this target."""
+    target = CacheSpec.create(
+        params, dtype, scales, policy, drafter.shape.size - 1 if drafter else 0
+    )
     if not (drafter and (model := drafter.cached_model)):
         return (target,)
     try:

@@ -4,8 +4,8 @@ The engine, `rollout` and sparse scoring all run it, and differ only in who writ
 It serves prompts, plain decoding, sparse policies and drafts. Plain decoding is speculation with no
 drafts.
 
-It has two halves, `propose` and `commit`. Between them the engine makes the masks of constrained
-requests, and `rollout` hands a prompt's logits to each of its samples.
+It has two halves, `execute_model` and `sample_tokens`. Between them the engine makes the masks of
+constrained requests, and `rollout` hands a prompt's logits to each of its samples.
 """
 
 import dataclasses
@@ -45,7 +45,7 @@ class Chunks:
 
 
 @flax.struct.dataclass
-class Proposal:
+class ModelOutput:
     """What the model gives the sampler."""
 
     drafts: Drafts
@@ -80,25 +80,25 @@ def step(
     model: Model, state: State, chunks: Chunks | None, wants: Wants
 ) -> tuple[State, StepOutput]:
     """Without `chunks`, each request decodes."""
-    return commit(*propose(model, state, chunks, wants), wants, model.logits_processor)
+    return sample_tokens(*execute_model(model, state, chunks, wants), wants, model.logits_processor)
 
 
-def propose(
+def execute_model(
     model: Model, state: State, chunks: Chunks | None, wants: Wants
-) -> tuple[State, Proposal]:
+) -> tuple[State, ModelOutput]:
     """Runs the model. It changes only the caches."""
     return _decode(model, state, wants) if chunks is None else _prefill(model, state, chunks, wants)
 
 
-def commit(
+def sample_tokens(
     state: State,
-    proposal: Proposal,
+    outputs: ModelOutput,
     wants: Wants,
     logits_processor: jax.tree_util.Partial | None,
     masks: Int[Array | np.ndarray, "rows words"] | None = None,
 ) -> tuple[State, StepOutput]:
     """Draws tokens and appends them. `masks` has a bit for each token that may come."""
-    spec, tree, logits = state.caches[0].spec, proposal.tree, proposal.logits
+    spec, tree, logits = state.caches[0].spec, outputs.tree, outputs.logits
     sequences = state.requests.sequences(spec, decode_only=True, selection_width=None)
     history = _history(state, logits.shape[2], logits_processor)
     if wants.teacher_forcing:
@@ -106,7 +106,7 @@ def commit(
     else:
         allowed = logits if masks is None else _masked(logits, masks)
         how = wants.top_logprobs, spec.sampler_backend, wants.samples
-        accepted = accept(tree, proposal.drafts, allowed, state.requests.sampling, history, *how)
+        accepted = accept(tree, outputs.drafts, allowed, state.requests.sampling, history, *how)
     counts = accepted.counts
     if masks is not None:  # a mask holds for one token, so further drafts do not count
         counts = jnp.where((masks == -1).all(axis=1), counts, 1)
@@ -115,11 +115,11 @@ def commit(
     if not tree.is_chain:  # a chain's keys and values are in place already
         moves = sequences.advanced(tree.size).tables, tree.size, accepted.path, counts
         state = state._replace(caches=tuple(keep_accepted(c, *moves) for c in state.caches))
-    state, output = _advance(state, proposal, accepted._replace(counts=counts), wants)
-    return _evict_when_full(state) if spec.evict_every and proposal.with_decodes else state, output
+    state, output = _advance(state, outputs, accepted._replace(counts=counts), wants)
+    return _evict_when_full(state) if spec.evict_every and outputs.with_decodes else state, output
 
 
-def _prefill(model: Model, state: State, chunks: Chunks, wants: Wants) -> tuple[State, Proposal]:
+def _prefill(model: Model, state: State, chunks: Chunks, wants: Wants) -> tuple[State, ModelOutput]:
     """Packs each request's next tokens end to end. A decode among them is a chunk of one.
 
     A further sample of a prompt has no tokens, and so gets the logits of the row before it.
@@ -129,7 +129,7 @@ def _prefill(model: Model, state: State, chunks: Chunks, wants: Wants) -> tuple[
 
     def read_tokens(rows: Int[Array, " tokens"], offsets: Int[Array, " tokens"]) -> Array:
         positions = requests.num_computed[rows] + offsets
-        return tokens.at[requests.text[rows], positions].get(mode="clip")
+        return tokens.at[requests.text_row[rows], positions].get(mode="clip")
 
     counts = jnp.asarray(chunks.counts)
     batch = Batch.prefill(sequences, counts, chunks.size, read_tokens, requests.prompt_len)
@@ -149,21 +149,21 @@ def _prefill(model: Model, state: State, chunks: Chunks, wants: Wants) -> tuple[
     if model.drafter and (draft_model := model.drafter.cached_model):
         draft_caches = [run(draft_model, own, batch)[1] for own in draft_caches]
     drafts, nodes = Drafts(batch.tokens[batch.last_rows, None], None), (x[:, None] for x in hidden)
-    proposal = Proposal(
+    outputs = ModelOutput(
         drafts, logits[:, None], tuple(nodes), counts, scores, NO_TREE, chunks.with_decodes
     )
-    return state._replace(caches=(cache, *draft_caches)), proposal
+    return state._replace(caches=(cache, *draft_caches)), outputs
 
 
-def _decode(model: Model, state: State, wants: Wants) -> tuple[State, Proposal]:
+def _decode(model: Model, state: State, wants: Wants) -> tuple[State, ModelOutput]:
     """Runs the model on each request's first token that is not cached, and on any drafts."""
     (params, drafter, _), (caches, tokens, requests) = model, state
     sequences = requests.sequences(caches[0].spec, True, wants.selection_width)
-    drafts, tree = Drafts(tokens[requests.text, sequences.positions][:, None], None), NO_TREE
+    drafts, tree = Drafts(tokens[requests.text_row, sequences.positions][:, None], None), NO_TREE
     draft_caches = caches[1:]
     if drafter is not None:
         with jax.named_scope("drafting"):
-            context = Context(tokens[requests.text], sequences, requests.sampling)
+            context = Context(tokens[requests.text_row], sequences, requests.sampling)
             (drafts, draft_caches), tree = drafter.draft(context, draft_caches), drafter.shape
         real = (drafts.tokens >= 0) & (drafts.tokens < params.config.vocab_size)
         drafts = drafts._replace(tokens=jnp.where(real, drafts.tokens, NO_DRAFT))
@@ -174,8 +174,8 @@ def _decode(model: Model, state: State, wants: Wants) -> tuple[State, Proposal]:
     batch = Batch.decode(sequences, drafts.tokens.clip(0), None if tree.is_chain else tree.parents)
     found, cache = run(params, caches[0], batch, read)
     logits, hidden = jax.tree.map(lambda x: x.reshape(*drafts.tokens.shape, -1), found)
-    proposal = Proposal(drafts, logits, hidden, computed=None, tree=tree)
-    return state._replace(caches=(cache, *draft_caches)), proposal
+    outputs = ModelOutput(drafts, logits, hidden, computed=None, tree=tree)
+    return state._replace(caches=(cache, *draft_caches)), outputs
 
 
 def _masked(
@@ -186,7 +186,11 @@ def _masked(
 
 
 def _history(state: State, vocab_size: int, processor: jax.tree_util.Partial | None) -> History:
-    texts, lengths, starts = state.requests.text, state.requests.length, state.requests.output_start
+    texts, lengths, starts = (
+        state.requests.text_row,
+        state.requests.length,
+        state.requests.output_start,
+    )
     width = min(BLOCK, state.tokens.shape[1])
 
     def counts(generated_only: bool) -> Int[Array, "rows vocab"]:
@@ -212,24 +216,24 @@ def _given(
 ) -> Accepted:
     requests = state.requests
     scaled = sampler.distribution(logits, requests.sampling, history, "xla").scaled
-    tokens = state.tokens[requests.text, requests.length]
+    tokens = state.tokens[requests.text_row, requests.length]
     drawn = sampler.scored(scaled, tokens, wants.top_logprobs, entropy=True)
     root = jnp.zeros_like(tokens)
     return Accepted(root[:, None], root + 1, jax.tree.map(lambda x: x[:, None], drawn))
 
 
 def _advance(
-    state: State, proposal: Proposal, accepted: Accepted, wants: Wants
+    state: State, outputs: ModelOutput, accepted: Accepted, wants: Wants
 ) -> tuple[State, StepOutput]:
     """Appends the new tokens, up to an end token, a stop sequence or the greatest length."""
     requests, drawn, live = state.requests, accepted.drawn, state.requests.live
-    known = 1 if proposal.computed is None else proposal.computed
+    known = 1 if outputs.computed is None else outputs.computed
     # A request gains tokens only once it has computed all that it had: not in mid-prompt, nor
     # while it replays its output after a preemption.
     draws = live & (requests.num_computed + known == requests.length)
     counts, levels = jnp.where(draws, accepted.counts, 0), jnp.arange(accepted.path.shape[1])
     # Logits that are not finite end a request as an end token does, but their token is not kept.
-    finite = on_path(jnp.isfinite(proposal.logits).all(axis=2), accepted.path)
+    finite = on_path(jnp.isfinite(outputs.logits).all(axis=2), accepted.path)
     finite &= ~jnp.isnan(drawn.scores.logprobs)  # every token may have been banned
     matched = _stop_sequences(state, drawn.tokens, wants.stop_sequences)
     ends = (drawn.tokens[:, :, None] == requests.sampling.end_tokens[:, None]).any(axis=2)
@@ -241,16 +245,16 @@ def _advance(
     computed, length = jnp.where(live, known + accepted_drafts, 0), requests.length + gained
 
     columns = jnp.where(kept, requests.length[:, None] + levels, state.tokens.shape[1])
-    tokens = state.tokens.at[requests.text[:, None], columns].set(drawn.tokens, mode="drop")
+    tokens = state.tokens.at[requests.text_row[:, None], columns].set(drawn.tokens, mode="drop")
     requests = requests._replace(
         length=length,
         max_length=jnp.where((reached & ends).any(axis=1), length, requests.max_length),
         num_computed=requests.num_computed + computed,
     )
-    drafted = (proposal.drafts.tokens[:, 1:] != NO_DRAFT).sum(axis=1, dtype=jnp.int32)
+    drafted = (outputs.drafts.tokens[:, 1:] != NO_DRAFT).sum(axis=1, dtype=jnp.int32)
     return State(state.caches, tokens, requests), StepOutput(
         drawn=drawn,
-        hidden=tuple(on_path(x, accepted.path[..., None]) for x in proposal.hidden),
+        hidden=tuple(on_path(x, accepted.path[..., None]) for x in outputs.hidden),
         counts=Counts(
             tokens=gained,
             failures=(reached & ~finite).any(axis=1),
@@ -271,7 +275,7 @@ def _stop_sequences(
     requests, found = state.requests, jnp.full(new.shape, -1, jnp.int32)
     for index, stop in reversed(list(enumerate(stops))):
         before = requests.length[:, None] + np.arange(1 - len(stop), 0)
-        old = state.tokens[requests.text[:, None], before]
+        old = state.tokens[requests.text_row[:, None], before]
         text = jnp.hstack([jnp.where(before >= requests.output_start[:, None], old, -1), new])
         windows = text[:, np.arange(new.shape[1])[:, None] + np.arange(len(stop))]
         found = jnp.where((windows == np.array(stop)).all(axis=2), index, found)

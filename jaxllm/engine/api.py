@@ -8,10 +8,10 @@ from jaxllm.engine import options as engine_options
 from jaxllm.engine.loop import EngineLoop
 from jaxllm.engine.new_requests import requests_of, streamed_request
 from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.outputs import Completion
 from jaxllm.engine.runner import Runner
 from jaxllm.engine.sizing import choose_limits
 from jaxllm.models.params import Params, check_params
+from jaxllm.outputs import Completion
 from jaxllm.sampling import options as sampling_options
 from jaxllm.sampling.options import Sampling
 from jaxllm.submission import Submission, submissions

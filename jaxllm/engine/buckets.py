@@ -82,10 +82,6 @@ def decode_buckets(limits: Limits, requests: int, wants: Wants) -> list[Bucket]:
     return [Bucket(size, None, wants) for size in sorted(sizes, reverse=True)]
 
 
-def prompt_buckets(limits: Limits, rows: int, wants: Wants) -> list[Bucket]:
-    return [Bucket(rows, tokens, wants) for tokens in token_sizes(limits)]
-
-
 def likely_buckets(limits: Limits, bucket: Bucket, requests: int, on_cpu: bool) -> list[Bucket]:
     """The buckets that may follow this one, soonest first."""
     most = min(requests, limits.max_batch_size)

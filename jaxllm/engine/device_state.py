@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import keystr
 from jaxtyping import Array, Int32
 
-from jaxllm.core.state import Requests
+from jaxllm.core.state import Requests, State
 from jaxllm.engine.limits import MAX_END_TOKENS, Limits
 from jaxllm.engine.request import Request
 from jaxllm.engine.scheduler import SchedulerOutput
@@ -25,14 +25,8 @@ SPARE_WRITES = 1024  # that a copy holds beside a step's worth of tokens
 type Change = tuple[str, Any, int, Sequence[Any]]
 
 
-class DeviceState(NamedTuple):
-    """`Request.index` is a request's row. The last row has always ended, and stands for padding."""
-
-    tokens: Int32[Array, "rows positions"]
-    requests: Requests
-
-
-def empty_state(limits: Limits) -> DeviceState:
+def empty_state(limits: Limits) -> State:
+    """Without caches. `Request.index` is a request's row, and the last row stands for padding."""
     rows = limits.max_batch_size + 1
 
     def zeros(*width: int, dtype: Any = jnp.int32) -> Array:
@@ -47,7 +41,7 @@ def empty_state(limits: Limits) -> DeviceState:
         sample=zeros(),
     )
     requests = Requests(
-        text=jnp.arange(rows, dtype=jnp.int32),
+        text_row=jnp.arange(rows, dtype=jnp.int32),
         length=zeros(),
         max_length=zeros(),
         num_computed=zeros(),
@@ -58,10 +52,10 @@ def empty_state(limits: Limits) -> DeviceState:
         page_tables=tuple(zeros(limits.table_width) for _ in limits.groups),
         sampling=sampling,
     )
-    return DeviceState(zeros(limits.longest_text), requests)
+    return State((), zeros(limits.longest_text), requests)
 
 
-def updated(state: DeviceState, changes: Sequence[Change], limits: Limits) -> DeviceState:
+def updated(state: State, changes: Sequence[Change], limits: Limits) -> State:
     """Sends the changes as a list of single values to write.
 
     A copy takes the host a tenth of a millisecond whatever its size, so all fields share one.
@@ -90,7 +84,7 @@ def updated(state: DeviceState, changes: Sequence[Change], limits: Limits) -> De
 
 
 @functools.partial(Program, donate_argnames="state")
-def write(state: DeviceState, writes: Int32[Array, "4 writes"]) -> DeviceState:
+def write(state: State, writes: Int32[Array, "4 writes"]) -> State:
     """Each write is the number of a field, a row, a column and the bits of a value."""
     fields, rows, columns, bits = writes
     leaves, tree = jax.tree.flatten(state)

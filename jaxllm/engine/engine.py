@@ -1,6 +1,5 @@
 """The engine as callers see it."""
 
-import dataclasses
 import itertools
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,13 +13,13 @@ from jaxllm.engine.limits import MAX_STEPS
 from jaxllm.engine.loop import EngineLoop
 from jaxllm.engine.new_requests import requests_of, streamed_request
 from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.outputs import Completion, Stats, Update
 from jaxllm.engine.request import Request
 from jaxllm.engine.runner import Runner
 from jaxllm.engine.sizing import choose_limits
 from jaxllm.models.adapter import without_adapter
 from jaxllm.models.params import Params, check_params
 from jaxllm.models.weight_layout import flatten
+from jaxllm.outputs import Completion, Stats, Update, merged
 from jaxllm.sampling.options import Sampling
 from jaxllm.submission import Submission, submissions
 from jaxllm.text.encode import Prompt
@@ -76,7 +75,7 @@ class Engine:
 
     def sleep(self) -> None:
         """Gives up the pool's memory, as for a training step. Live requests keep their tokens."""
-        self._loop.sleep()
+        self._loop.restart_after(self._loop.runner.sleep)
 
     def wake_up(self) -> None:
         """Takes the memory back now. The next step would do so too. Nothing is compiled again."""
@@ -172,26 +171,4 @@ class Engine:
                 f"the new weights must have the shapes and the type ({self.params.dtype}) of the "
                 "old ones, and be quantised as those are; cast them, or make a new Engine"
             )
-        self._loop.set_params(params)
-
-
-def merged(updates: list[Update]) -> list[Update]:
-    """One for each sample. Several pile up while other callers run the steps."""
-    groups: dict[tuple[int, int], list[Update]] = {}
-    for update in updates:
-        groups.setdefault((update.request_id, update.sample), []).append(update)
-    return [
-        group[0]
-        if len(group) == 1
-        else dataclasses.replace(
-            group[-1],
-            text="".join(update.text for update in group),
-            **{name: _joined(group, name) for name in ("token_ids", "logprobs", "top_logprobs")},
-        )
-        for group in groups.values()
-    ]
-
-
-def _joined(updates: list[Update], name: str) -> Any:
-    parts = [getattr(update, name) for update in updates]
-    return None if parts[0] is None else list(itertools.chain(*parts))
+        self._loop.restart_after(lambda: self._loop.runner.set_params(params))

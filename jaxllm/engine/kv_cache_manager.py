@@ -44,7 +44,6 @@ class KVCacheManager:
         self._free_buffers = list(range(limits.num_query_buffers))
         self._buffers: dict[Request, int] = {}  # the query buffer of each request that holds one
         self._buffer_copies: list[tuple[int, int]] = []
-        self._evicting: dict[Request, None] = {}  # prompts that will move when they are complete
 
     @property
     def pages_in_use(self) -> int:
@@ -69,7 +68,7 @@ class KVCacheManager:
         for group, pages in hits.items():
             group.admit(request, pages)
         if moves:
-            self._buffers[request], self._evicting[request] = self._free_buffers.pop(), None
+            self._buffers[request] = self._free_buffers.pop()
         return cached
 
     def fork(self, source: Request, request: Request) -> bool:
@@ -127,18 +126,15 @@ class KVCacheManager:
             for group in self.groups:
                 group.publish(request, full)
 
-    def reused_pages(self, request: Request) -> bool:
-        return self.groups[0].tables[request].reused
-
-    def unpublish(self, request: Request) -> None:
-        """Takes the request's pages out of the prefix cache."""
+    def unpublish(self, request: Request) -> bool:
+        """Takes its pages out of the prefix cache, and says whether another request wrote any."""
         for group in self.groups:
             group.unpublish(request)
+        return self.groups[0].tables[request].reused
 
     def free(self, request: Request) -> None:
         for group in self.groups:
             group.free(request)
-        self._evicting.pop(request, None)
         if request in self._buffers:
             self._free_buffers.append(self._buffers.pop(request))
 
@@ -152,10 +148,10 @@ class KVCacheManager:
             query_buffer_copies=self._buffer_copies,
         )
         self._buffer_copies = []
-        for request in [r for r in self._evicting if r.num_computed == len(r.prompt)]:
+        complete = [r for r in self._buffers if r.num_computed == len(r.prompt)]
+        for request in [r for r in complete if self.groups[0].tables[r].survivors]:
             moves = [group.move_to_survivors(request) for group in self.groups]
             changes.evictions.append(Eviction(len(request.prompt), self._buffers[request], moves))
-            del self._evicting[request]
             if not self.limits.evict_every:
                 self._free_buffers.append(self._buffers.pop(request))
         return changes

@@ -15,23 +15,20 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jaxllm.core.state import Model, State
-from jaxllm.core.step import Chunks, Counts, Proposal, commit, propose
+from jaxllm.core.step import Chunks, Counts, ModelOutput, execute_model, sample_tokens
 from jaxllm.engine.buckets import Bucket
-from jaxllm.engine.device_state import DeviceState
 from jaxllm.engine.limits import MAX_STEPS
-from jaxllm.kv_cache.paged_cache import PagedCache
+from jaxllm.kv_cache.paged_cache import Caches
 from jaxllm.layers.lm_head import Scores
 from jaxllm.sampling.sampler import Drawn
 from pallas_kernels.promotion import standard_promotion
-
-type Caches = tuple[PagedCache, ...]
 
 
 class Inputs(NamedTuple):
     rows: Int[Array | np.ndarray, " rows"]  # each request's, in the device's state
     num_tokens: Int[Array, " rows"] | None  # in a step that reads prompts, how many each computes
     num_steps: Int[Array | np.ndarray, ""] | None  # otherwise, the most steps to run
-    proposal: Proposal | None = None  # for the second call
+    outputs: ModelOutput | None = None  # for the second call
     masks: Int[Array | np.ndarray, "rows words"] | None = None
 
 
@@ -45,25 +42,27 @@ class DeviceOutput(NamedTuple):
 
 @standard_promotion()
 def launch(
-    model: Model, caches: Caches, held: DeviceState, inputs: Inputs, *, bucket: Bucket
-) -> tuple[Caches, DeviceState | None, DeviceOutput | Proposal]:
+    model: Model, caches: Caches, held: State, inputs: Inputs, *, bucket: Bucket
+) -> tuple[Caches, State | None, DeviceOutput | ModelOutput]:
     chunks = None
     if bucket.tokens and inputs.num_tokens is not None:  # drafts are verified apart from prompts
         chunks = Chunks(inputs.num_tokens, bucket.tokens, with_decodes=model.drafter is None)
 
-    def first_half(state: State) -> tuple[State, Proposal]:
-        return propose(model, state, chunks, bucket.wants)
+    def first_half(state: State) -> tuple[State, ModelOutput]:
+        return execute_model(model, state, chunks, bucket.wants)
 
     def one_step(state: State) -> tuple[State, DeviceOutput]:
-        state, proposal = (state, inputs.proposal) if inputs.proposal else first_half(state)
-        state, new = commit(state, proposal, bucket.wants, model.logits_processor, inputs.masks)
+        state, outputs = (state, inputs.outputs) if inputs.outputs else first_half(state)
+        state, new = sample_tokens(
+            state, outputs, bucket.wants, model.logits_processor, inputs.masks
+        )
         counts = jnp.stack(new.counts, dtype=jnp.int32)
-        return state, DeviceOutput(new.drawn, counts, proposal.prompt_scores)
+        return state, DeviceOutput(new.drawn, counts, outputs.prompt_scores)
 
     state = State(caches, held.tokens, held.requests.take(inputs.rows))
     if bucket.half == "model":
-        state, proposal = first_half(state)
-        return state.caches, None, proposal
+        state, outputs = first_half(state)
+        return state.caches, None, outputs
     if chunks or bucket.half:
         state, output = one_step(state)
     else:
@@ -72,7 +71,7 @@ def launch(
         name: getattr(held.requests, name).at[inputs.rows].set(getattr(state.requests, name))
         for name in ("length", "max_length", "num_computed", "num_evicted")
     }
-    return state.caches, DeviceState(state.tokens, held.requests._replace(**changed)), output
+    return state.caches, State((), state.tokens, held.requests._replace(**changed)), output
 
 
 def _several_steps(

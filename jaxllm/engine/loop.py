@@ -15,12 +15,11 @@ from typing import Any
 
 from jaxllm import progress
 from jaxllm.engine.limits import MAX_STEPS
-from jaxllm.engine.outputs import Completion, Stats, Update
 from jaxllm.engine.request import Request
 from jaxllm.engine.runner import Runner
 from jaxllm.engine.scheduler import Scheduler
 from jaxllm.interrupts import holding_ctrl_c
-from jaxllm.models.params import Params
+from jaxllm.outputs import Completion, Stats, Update
 
 HANDOVER = 0.005  # seconds after which a waiting caller looks whether another is still stepping
 
@@ -87,21 +86,14 @@ class EngineLoop:
 
         return self.exclusively(snapshot)
 
-    def set_params(self, params: Params) -> None:
+    def restart_after(self, action: Callable[[], None]) -> None:
         """Live requests keep their tokens, and all keys and values are computed again."""
 
-        def swap() -> None:
-            self.runner.set_params(params)
+        def both() -> None:
+            action()
             self._restart()
 
-        self.exclusively(swap)
-
-    def sleep(self) -> None:
-        def release() -> None:
-            self.runner.sleep()
-            self._restart()
-
-        self.exclusively(release)
+        self.exclusively(both)
 
     def exclusively[T](self, action: Callable[[], T]) -> T:
         """Reads the inbox and runs `action`, one thread at a time and with Ctrl-C held back."""

@@ -8,15 +8,16 @@ import collections
 import functools
 from collections.abc import Callable, Collection, Sequence
 from concurrent import futures
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Int32
 
 from jaxllm.engine.request import Request
 from jaxllm.engine.row_outputs import InFlight, new_tokens
-from jaxllm.grammars.constraint import ConstraintError, PromptGrammar, vocabulary
+from jaxllm.grammars.constraint import PromptGrammar, vocabulary
 from jaxllm.models.params import Params
+from jaxllm.outputs import ConstraintError
 from jaxllm.programs.program import submit
 
 # One thread, so that masks which Ctrl-C has abandoned are done before the next ones begin.
@@ -24,9 +25,8 @@ _collecting = futures.ThreadPoolExecutor(1, "jaxllm-masks")
 _matching = futures.ThreadPoolExecutor(32, "jaxllm-match")
 
 
-class Masks(NamedTuple):
-    allowed: Int32[np.ndarray, "rows words"]  # a bit for each token that each row may draw next
-    late: Bool[np.ndarray, " rows"]  # rows that have no mask yet, and so must draw nothing
+# A bit for each token that a row may draw next, and whether its mask is late, so it draws none.
+type Masks = tuple[Int32[np.ndarray, "rows words"], Bool[np.ndarray, " rows"]]
 
 
 def start_masks(
@@ -51,7 +51,7 @@ def start_masks(
         futures.wait(_start_tasks(own.values(), newest), timeout)
         futures.wait(_tasks(chunks))
         words = -(-vocabulary(params).vocab_size // 32)
-        masks = Masks(np.full((rows, words), -1, np.int32), np.zeros(rows, bool))
+        masks = np.full((rows, words), -1, np.int32), np.zeros(rows, bool)
         for row, request in own.items():
             _fill(masks, row, request)
         return masks
@@ -91,10 +91,10 @@ def _start_tasks(
 
 
 def _fill(masks: Masks, row: int, request: Request) -> None:
-    own = request.constraint
-    masks.late[row] = own.late = own.busy
+    own, (allowed, late) = request.constraint, masks
+    late[row] = own.late = own.busy
     if own.late:
         return
-    masks.allowed[row] = np.frombuffer(own.mask, np.int32, count=masks.allowed.shape[1])
+    allowed[row] = np.frombuffer(own.mask, np.int32, count=allowed.shape[1])
     if error := (own.task and own.task.exception()) or own.error[:500]:
         request.cancel(ConstraintError(f"the grammar of {request.name} failed: {error}"))

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from jaxllm import arguments, dtypes
 from jaxllm.core.state import cache_specs
-from jaxllm.engine.limits import MAX_STEPS, Limits
+from jaxllm.engine.limits import MAX_STEPS
 from jaxllm.kv_cache.spec import CacheSpec
 from jaxllm.models.params import Params
 from jaxllm.sampling.adjustments import checked_processor
@@ -95,14 +95,8 @@ class EngineOptions:
 
     def cache_specs(self, params: Params) -> tuple[CacheSpec, ...]:
         """The target's, and a draft model's if there is one."""
-        stored = self.kv_cache_dtype, self.kv_scales, self.sparse, self.tree.size - 1
-        target = CacheSpec.create(params, *stored)
-        return cache_specs(target, self.drafter(params), self.kv_cache_dtype)
-
-    def fixed_sizes(self, limits: Limits) -> dict[str, Any]:
-        """The options that give an `Engine` these limits, as if it knew its work."""
-        pool = {} if self.contiguous else {"num_pages": limits.num_pages, "kv_cache_fraction": None}
-        return {"max_batch_size": limits.max_batch_size, "max_seq_len": limits.max_seq_len, **pool}
+        stored = self.kv_cache_dtype, self.kv_scales, self.sparse
+        return cache_specs(params, self.drafter(params), *stored)
 
 
 FIELDS = tuple(field.name for field in dataclasses.fields(EngineOptions))

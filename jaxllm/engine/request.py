@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxllm.engine.outputs import Completion, FinishReason, Update
 from jaxllm.engine.page_pool import hash_tokens
+from jaxllm.outputs import Completion, FinishReason, Update
 from jaxllm.sampling.options import Sampling
 from jaxllm.text.detokenizer import Decode, Detokenizer
 

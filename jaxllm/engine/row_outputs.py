@@ -23,9 +23,8 @@ class InFlight(NamedTuple):
 
 def new_tokens(done: InFlight) -> dict[Request, list[int]]:
     """Only the tokens, which is much quicker than `rows`."""
-    tokens, counts = (
-        np.asarray(x).tolist() for x in (done.output.drawn.tokens, done.output.counts)
-    )
+    drawn, counts, _ = done.output
+    tokens, counts = np.asarray(drawn.tokens).tolist(), np.asarray(counts).tolist()
     each = zip(done.work, tokens, Counts(*counts).tokens, strict=False)
     return {request: own[:count] for request, own, count in each}
 
@@ -33,23 +32,21 @@ def new_tokens(done: InFlight) -> dict[Request, list[int]]:
 def rows(done: InFlight) -> Iterator[RowOutput]:
     """Made one at a time: thousands of lists at once would set off Python's full garbage
     collection, which stalls the GPU for a good part of a second."""
-    work, scored, output = done.work, done.scored, jax.tree.map(np.asarray, done.output)
-    counts = Counts(*output.counts.tolist())
+    work, scored, output = done
+    (drawn, scores), stacked, prompt_scores = jax.tree.map(np.asarray, output)
+    counts = Counts(*stacked.tolist())
     width, packed = max(counts.tokens), 0
-    tokens, logprobs = (
-        x[:, :width].ravel().tolist() for x in (output.drawn.tokens, output.drawn.scores.logprobs)
-    )
+    tokens, logprobs = (x[:, :width].ravel().tolist() for x in (drawn, scores.logprobs))
     for row, (request, count, failures, *rest) in enumerate(zip(work, *counts, strict=False)):
         new, k = slice(row * width, row * width + count), request.sampling.top_logprobs
         found = RowOutput(request, tokens[new], logprobs[new], failures > 0, *rest)
         if k:
-            found = found._replace(
-                top_logprobs=_dicts(output.drawn.scores.top, (row, slice(count)), k)
-            )
+            found = found._replace(top_logprobs=_dicts(scores.top, (row, slice(count)), k))
         if request in scored:
-            own, scores = slice(packed, packed + work[request]), output.prompt_scores
-            top = _dicts(scores.top, (own,), k) if k else []
-            found = found._replace(prompt=(scored[request] + 1, scores.logprobs[own].tolist(), top))
+            own = slice(packed, packed + work[request])
+            top = _dicts(prompt_scores.top, (own,), k) if k else []
+            prompt = scored[request] + 1, prompt_scores.logprobs[own].tolist(), top
+            found = found._replace(prompt=prompt)
         packed += work[request]
         yield found
 

@@ -11,12 +11,12 @@ from jax.sharding import Mesh, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
 from jaxllm import devices
-from jaxllm.core.state import Model
+from jaxllm.core.state import Model, State
 from jaxllm.core.wants import Wants
 from jaxllm.engine import buckets, device_state, jitted, row_outputs
 from jaxllm.engine.buckets import Bucket
 from jaxllm.engine.kv_cache_manager import Eviction
-from jaxllm.engine.launch import Caches, Inputs
+from jaxllm.engine.launch import Inputs
 from jaxllm.engine.limits import Limits, power_of_two
 from jaxllm.engine.masks import start_masks
 from jaxllm.engine.options import EngineOptions
@@ -26,6 +26,7 @@ from jaxllm.engine.scheduler import LaunchOutput, SchedulerOutput
 from jaxllm.kv_cache.eviction import Moves, evict_prompts
 from jaxllm.kv_cache.fork import NOWHERE
 from jaxllm.kv_cache.groups import GroupSpec
+from jaxllm.kv_cache.paged_cache import Caches
 from jaxllm.models.params import Params, without_text
 from jaxllm.models.sharding import specs, tensor_parallel
 from jaxllm.programs import keys
@@ -37,7 +38,7 @@ COPIES = 8  # of pages, in one call
 
 class Runner:
     _caches: Caches
-    _state: device_state.DeviceState
+    _state: State
 
     def __init__(self, params: Params, options: EngineOptions, limits: Limits) -> None:
         self.limits, self._mask_timeout = limits, options.mask_timeout
@@ -92,14 +93,14 @@ class Runner:
         self.wake_up()
         limits, wants = self.limits, Wants(selection_width=buckets.selection_width(self.limits, []))
         self._fewest_prompt_rows = rows = buckets.prompt_rows(limits, limits.max_batch_size)
-        every = buckets.prompt_buckets(limits, rows, wants)
+        every = [Bucket(rows, tokens, wants) for tokens in buckets.token_sizes(limits)]
         every += buckets.decode_buckets(limits, limits.max_batch_size, wants)
         every += [bucket._replace(half="model") for bucket in every if constrained]
         self._start_compiling(every)
         for bucket in every:
             self._run_bucket(bucket, {}, 1, [], [])
         self._update_state([("length", limits.max_batch_size, 0, [0])])
-        self._copy([[(0, 0)]] * len(limits.groups), [(0, 0)] * bool(limits.evict_every))
+        self._copy([[(0, 0)]] * len(limits.groups), [])
         jax.block_until_ready(self._caches)
 
     def _launch(self, batch: SchedulerOutput, before: list[InFlight]) -> list[InFlight]:
@@ -164,7 +165,7 @@ class Runner:
             self.params, list(work), bucket.rows, before, decodes, self._mask_timeout
         )
         try:
-            inputs = inputs._replace(proposal=self._call(bucket, inputs))
+            inputs = inputs._replace(outputs=self._call(bucket, inputs))
         finally:
             allowed, late = masks()
         # To the sampler a late row is padding, so its next step runs the model on the same token.
@@ -188,7 +189,7 @@ class Runner:
             self._state = state
         return output
 
-    def _arguments(self, bucket: Bucket) -> tuple[Model, Caches, device_state.DeviceState]:
+    def _arguments(self, bucket: Bucket) -> tuple[Model, Caches, State]:
         """Each array that a call takes or returns costs the host time, so a half gets few."""
         model, caches = self._model, self._caches
         if bucket.half == "sampler":  # it needs the pools only to rewind or to evict
@@ -234,11 +235,11 @@ class Runner:
 
     def _copy(self, pages: list[list[tuple[int, int]]], buffers: list[tuple[int, int]]) -> None:
         """`pages` has the sources and targets of each cache group."""
-        for first in range(0, max(map(len, pages)), COPIES):
-            some = [_copies(own[first : first + COPIES]) for own in pages]
-            self._caches = jitted.copy_pages(self._caches, some)
-        for pairs in itertools.batched(buffers, COPIES):
-            self._caches = jitted.copy_query_buffers(self._caches, _copies(pairs))
+        for first in range(0, max(map(len, [*pages, buffers])), COPIES):
+            *some, of_buffers = (_copies(own[first : first + COPIES]) for own in [*pages, buffers])
+            self._caches = jitted.copy(
+                self._caches, some, of_buffers if self.limits.evict_every else None
+            )
 
     def _allocate(self) -> None:
         caches, state = jitted.allocator(self._sharding)(specs=self._specs, limits=self.limits)

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from jaxllm.engine.buckets import token_budget
 from jaxllm.engine.kv_cache_manager import CacheChanges, KVCacheManager
 from jaxllm.engine.limits import MAX_STEPS, Limits
-from jaxllm.engine.outputs import Stats
 from jaxllm.engine.request import Request
+from jaxllm.outputs import ConstraintError, Stats
 
 
 @dataclasses.dataclass
@@ -180,8 +180,8 @@ class Scheduler:
             if ready >= limits.max_num_tokens:
                 break
         left = limits.max_num_tokens - decodes * (1 + limits.num_drafts)
-        beside = 0 if limits.num_drafts else decodes  # drafts are verified in a pass of their own
-        return min(left, token_budget(limits, beside, min(ready, left)) - beside)
+        packed = 0 if limits.num_drafts else decodes  # drafts are verified in a pass of their own
+        return min(left, token_budget(limits, packed, min(ready, left)) - packed)
 
     def _start_waiting(self, chunks: dict[Request, int], budget: int) -> dict[Request, int]:
         """Adds their first chunks to `chunks`, and returns how many positions each found cached."""
@@ -242,11 +242,13 @@ class Scheduler:
         """Attention weighs a masked value by 0, and 0 times NaN is NaN. So one bad token spoils
         the pages before it in its chunk, and a request that started on another's pages may not be
         at fault. It computes them for itself before it is given up."""
-        self.kv_cache.unpublish(request)
-        if self.kv_cache.reused_pages(request):
+        if self.kv_cache.unpublish(request):
             request.shares_pages = False
             request.forget_bad_prompt_scores()
             self.preempt(request)
+        elif request.constraint and request.sampling.biases():
+            cause = "its constraint allows only tokens that are banned"
+            request.cancel(ConstraintError(f"{request.name} was cancelled, because {cause}"))
         else:
             error = FloatingPointError(
                 f"{request.name} was cancelled, because its logits after {request.length} tokens "

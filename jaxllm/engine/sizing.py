@@ -22,13 +22,12 @@ from jaxllm.engine.options import EngineOptions
 from jaxllm.kv_cache.groups import PAGE_SIZE
 from jaxllm.kv_cache.latent_attention import SPAN
 from jaxllm.kv_cache.spec import CacheSpec
+from jaxllm.models import costs
 from jaxllm.models.params import Params
-from jaxllm.models.sharding import bytes_per_device, tensor_parallel
-from jaxllm.models.weight_layout import active_weights
+from jaxllm.models.sharding import bytes_per_device
 
 LONG_PAGE_STEP = 128  # a contiguous cache's page is a multiple of this
 TYPICAL_WINDOWS = 4  # a sequence's length, where only the window says anything of it
-SECONDS_PER_LAYER = 20e-6  # that a decode step takes beyond reading and multiplying
 
 
 class Defaults(NamedTuple):
@@ -63,8 +62,7 @@ def choose_limits(
     _check_mesh(params)
     tree, default, specs = options.tree, defaults(), options.cache_specs(params)
     slot_bytes = sum(-(-s.nbytes(g, pages=1) // g.page_size) for s in specs for g in s.groups)
-    num_drafts, groups = tree.size - 1, specs[0].groups
-    budget, evict_every = groups[0].budget, groups[0].evict_every
+    num_drafts = tree.size - 1
     batch_size = options.max_batch_size or default.max_batch_size
     seq_len = options.max_seq_len or params.config.context_length
     if work and options.contiguous:  # each sequence takes the memory of the longest
@@ -82,7 +80,7 @@ def choose_limits(
     spare = _spare_bytes(params, options, specs, batch_size, step_tokens)
     # The state holds each request's tokens as int32, and a step may copy them.
     pool_slots = options.num_pages * page_size if options.num_pages else spare // slot_bytes
-    positions = longest_text(groups[0], seq_len, pool_slots)
+    positions = longest_text(specs[0].groups[0], seq_len, pool_slots)
     room = max(spare - 2 * 4 * (batch_size + 1) * positions, 0) // slot_bytes  # in slots
     slots = int(room * (options.kv_cache_fraction or default.kv_cache_fraction))
     if work and devices.on_cpu() and options.kv_cache_fraction is None:
@@ -93,20 +91,22 @@ def choose_limits(
         sequences = 1 if work or options.max_seq_len else options.max_batch_size or 1
         longest = min(seq_len + num_drafts, slots // sequences // LONG_PAGE_STEP * LONG_PAGE_STEP)
         page_size = max(-(-longest // LONG_PAGE_STEP), 1) * LONG_PAGE_STEP
-    wanted = batch_size * -(-(seq_len + num_drafts) // page_size)
+    specs = tuple(spec.resolve(page_size, "xla") for spec in specs)
+    first = specs[0].groups[0]
+    wanted = batch_size * first.pages(seq_len + num_drafts)
     if work and not options.contiguous:
-        pages = sum(-(-(n + num_drafts) // page_size) for n in heapq.nlargest(batch_size, work))
-        wanted = min(wanted, -(-_pool_slots(pages * page_size, slot_bytes) // page_size))
+        pages = sum(first.pages(n + num_drafts) for n in heapq.nlargest(batch_size, work))
+        wanted = min(wanted, first.pages(_pool_slots(pages * page_size, slot_bytes)))
     prompt_len = min(power_of_two(longest_prompt or seq_len, 512), seq_len)
-    if budget and evict_every:  # only prompts are held whole, and few of them at a time
-        each = -(-(budget + evict_every + num_drafts) // page_size)
-        prompts = min(batch_size, MAX_EVICTIONS) * -(-prompt_len // page_size)
-        wanted = min(wanted, batch_size * each + prompts)
-    if budget and (evict_every or min(g.budget or budget for g in groups) < seq_len):
-        wanted += -(-min(budget, seq_len) // page_size)
+    if first.evict_every:  # only prompts are held whole, and few of them at a time
+        prompts = min(batch_size, MAX_EVICTIONS) * first.pages(prompt_len)
+        wanted = min(
+            wanted, batch_size * first.pages(first.slots(0, seq_len + num_drafts)) + prompts
+        )
+    if any(group.evict_every or group.evicted(seq_len) for group in specs[0].groups):
+        wanted += first.pages(first.slots(seq_len, seq_len))
     typical = TYPICAL_WINDOWS * (params.config.sliding_window or seq_len)
     typical = power_of_two(sum(work) // len(work)) if work else min(typical, seq_len)
-    specs = tuple(spec.resolve(page_size, "xla") for spec in specs)
     sizes = GroupSizer(specs, prompt_len, typical, batch_size, slots // page_size)
     most = sizes.most_pages()
     num_pages = options.num_pages or min(wanted, most if options.contiguous else _coarse(most))
@@ -147,22 +147,13 @@ def _spare_bytes(
     step_tokens: int,
 ) -> int:
     """The device's memory less the weights, the query buffers and a step's temporaries."""
-    config, model = params.config, options.draft and options.draft.cached_model
+    model = options.draft and options.draft.cached_model
     drafter = bytes_per_device(model) if model else memory.nbytes(options.draft)
     count = num_query_buffers(specs[0].groups[0], batch_size)
     buffers = sum(spec.nbytes(group, buffers=count) for spec in specs for group in spec.groups)
-    activations = (3 * config.intermediate_size + 6 * config.hidden_size) * params.dtype.itemsize
-    if config.moe:  # each token's rows, in tiles that may be half empty
-        rows = 2 * config.moe.experts_per_token
-        activations += (
-            rows * (2 * config.hidden_size + config.moe.intermediate_size) * params.dtype.itemsize
-        )
-    logits = batch_size * options.tree.size * config.vocab_size * 16  # four float32 arrays of them
-    held = bytes_per_device(params) + drafter + buffers
-    if latent := config.latent:  # the keys and values that a prompt expands from cached rows
-        channels = latent.expanded_channels(config.head_dim)
-        held += SPAN * config.num_attention_heads * channels * params.dtype.itemsize
-    return max(memory.memory_bytes() - held - step_tokens * activations - logits, 0)
+    logits = batch_size * options.tree.size * params.config.vocab_size * 16  # four float32 arrays
+    held = bytes_per_device(params) + drafter + buffers + logits
+    return max(memory.memory_bytes() - held - costs.activation_bytes(params, step_tokens, SPAN), 0)
 
 
 def _pool_slots(needed: int, slot_bytes: int) -> int:
@@ -177,16 +168,11 @@ def _step_time(params: Params, options: EngineOptions, slot_bytes: int) -> StepT
     """On the CPU the host does the step's work itself, so longer launches would gain nothing."""
     if devices.on_cpu():
         return 1
-    bandwidth, flops = devices.nominal_rates()
     passes = [params]
     if options.draft and (model := options.draft.cached_model):
         passes += [model] * (options.tree.depth + 1)
-    weights = sum(active_weights(p.config, tensor_parallel(p)) for p in passes)
-    layers = sum(p.config.num_hidden_layers for p in passes)
-    always, with_one = (sum(bytes_per_device(p, tokens) for p in passes) for tokens in (0, 1))
-    per_token = 2 * weights / flops + (with_one - always) / bandwidth  # it reads experts of its own
-    fixed = always / bandwidth + layers * SECONDS_PER_LAYER
-    return StepTime(fixed, per_token * options.tree.size, slot_bytes / bandwidth)
+    fixed, per_token = map(sum, zip(*map(costs.seconds, passes), strict=True))
+    return StepTime(fixed, per_token * options.tree.size, slot_bytes / devices.nominal_rates()[0])
 
 
 def _coarse(count: int) -> int:

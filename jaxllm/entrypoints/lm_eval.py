@@ -26,10 +26,10 @@ from jaxllm.checkpoint.source import Source, open_folder
 from jaxllm.core.forward import score
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.limits import power_of_two
-from jaxllm.engine.outputs import Completion
 from jaxllm.entrypoints.cli import policies
 from jaxllm.models.generation_config import NOT_APPLIED, does_nothing
 from jaxllm.models.params import Params
+from jaxllm.outputs import Completion
 from jaxllm.sampling.options import FIELDS, Sampling
 from jaxllm.sparse.policy import check_policy
 from jaxllm.text.tokenizer import MISSING

@@ -14,6 +14,7 @@ from jaxllm.engine.new_requests import requests_of
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.sizing import choose_limits
 from jaxllm.evaluation.questions import CONTAINS_ALL, Question, is_full
+from jaxllm.evaluation.sizes import fixed_sizes
 from jaxllm.models.params import Params
 from jaxllm.submission import Submission
 
@@ -98,7 +99,7 @@ class Examination:
                 self._longest.get(question.task, 0), len(item.tokens)
             )
         self.longest_prompt = max(self._longest.values())
-        self._options |= chosen.fixed_sizes(limits)
+        self._options |= fixed_sizes(chosen, limits)
         self.cache_spec = chosen.cache_specs(params)[0].resolve(limits.page_size, chosen.backend)
         self._page_bytes = limits.page_size * self.cache_spec.bytes_per_slot
 

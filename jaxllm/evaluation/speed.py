@@ -15,11 +15,12 @@ from jaxllm.core.forward import forward
 from jaxllm.engine.api import generate
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.options import EngineOptions
-from jaxllm.engine.outputs import Stats
 from jaxllm.engine.sizing import choose_limits
+from jaxllm.evaluation.sizes import fixed_sizes
 from jaxllm.models.params import Params
 from jaxllm.models.sharding import bytes_per_device
 from jaxllm.models.weight_layout import active_weights, count_weights
+from jaxllm.outputs import Stats
 from jaxllm.sampling.options import NEUTRAL
 
 CHECKED_TOKENS = 8
@@ -66,7 +67,7 @@ def measure(
     options = {"max_batch_size": batch_size, **engine_options}
     chosen = EngineOptions(**options)
     limits = choose_limits(params, chosen, [prompt_len + new_tokens] * batch_size)
-    options |= chosen.fixed_sizes(limits)
+    options |= fixed_sizes(chosen, limits)
     asked = {"temperature": 0, **sampling, "max_new_tokens": new_tokens, "ignore_eos": True}
 
     checked = {**options, "max_new_tokens": min(CHECKED_TOKENS, new_tokens)}

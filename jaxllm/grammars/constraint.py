@@ -13,10 +13,6 @@ from jaxllm.models.params import Params
 from jaxllm.sampling.options import Sampling
 
 
-class ConstraintError(ValueError):
-    """A grammar failed after its request had started."""
-
-
 class PromptGrammar:
     """Its matcher is built when a sample first needs it, so a prompt that waits costs no memory."""
 

@@ -269,7 +269,7 @@ def _with_shared_pages(cache: KVCache, index: int, rows: Int[Array, " rows"], ro
     copies[index] = table.at[jnp.arange(len(rows)), full].get(mode="clip"), own[:, 0]
     width = group.pages(decode_slots(cache, group))
     tables[index] = GroupTable(fork.forked_table(table, full, own, width), kv_lens)
-    return fork.copy_pages(cache.map_shards(grow, copies), copies).with_tables(tables)
+    return fork.copy((cache.map_shards(grow, copies),), copies)[0].with_tables(tables)
 
 
 @jax.jit(static_argnames="room")

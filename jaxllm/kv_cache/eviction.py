@@ -190,7 +190,7 @@ def _held(layer: LayerCache, window_size: int, sequence: Moves) -> tuple[Array, 
         return jnp.where(slots[:, None] < length, found, 0).astype(ring.dtype)
 
     # The tokens since the last eviction follow each other, up to the newest.
-    positions = jnp.broadcast_to(slots + num_tokens - length, (heads, len(slots)))
+    positions = jnp.broadcast_to(slots + num_tokens - length, (heads, len(slots))).astype(jnp.int32)
     if layer.kept_positions is not None:
         kept = layer.kept_positions[buffer]
         was_kept = (num_tokens > length) & (slots < kept.shape[1])
@@ -201,19 +201,22 @@ def _held(layer: LayerCache, window_size: int, sequence: Moves) -> tuple[Array, 
 
 def _stored(layers: Layers, kept: list[_Survivors], sequences: Moves, backend: Backend) -> Layers:
     """Writes each layer's survivors of one sequence, or of a batch, from slot 0 on."""
-    k, v, positions = zip(*kept, strict=True)
-    (*_, pages, heads, page_size, d), budget = k[0].shape, positions[0].shape[-1]
+    (*_, pages, _, page_size, _), budget = kept[0].k.shape, kept[0].positions.shape[-1]
     slots = jnp.arange(pages * page_size)
     slot_mapping = sequences.new_page_table[..., slots // page_size] * page_size + slots % page_size
     in_use = slots < jnp.minimum(sequences.kv_lens, budget)[..., None]
-    slot_mapping = jnp.where(in_use, slot_mapping, -1).reshape(-1, page_size)
-    k, v = jax.tree.map(lambda x: x.reshape(-1, heads, page_size, d), (k, v))
-    layers = write.store_pages(layers, k, v, slot_mapping, backend)
-    if layers[0].kept_positions is None:
-        return layers
-    # A query buffer's positions are written as one page.
-    old: list[Any] = [layer.kept_positions for layer in layers]
-    new = [x.reshape(-1, heads, budget) for x in positions]
-    written = write_pages(old, new, sequences.query_buffer.ravel(), backend=backend)
-    pairs = zip(layers, written, strict=True)
-    return tuple(dataclasses.replace(layer, kept_positions=x) for layer, x in pairs)
+    slot_mapping = jnp.where(in_use, slot_mapping, -1).ravel()
+
+    def written(layers: Layers, where: Int[Array, " n"], **new: Any) -> Layers:
+        """Replaces pages of these arrays, which are alike, in all layers with one call."""
+        old = [getattr(layer, name) for name in new for layer in layers]
+        flat = [x.reshape(-1, *old[0].shape[1:]) for arrays in new.values() for x in arrays]
+        found: Any = write_pages(old, flat, where, backend=backend)
+        each = (dict(zip(new, found[n :: len(layers)], strict=True)) for n in range(len(layers)))
+        return tuple(dataclasses.replace(x, **own) for x, own in zip(layers, each, strict=True))
+
+    k, v, positions = zip(*kept, strict=True)
+    layers = written(layers, slot_mapping[::page_size] // page_size, stored_k=k, stored_v=v)
+    if layers[0].kept_positions is not None:  # a query buffer's positions count as one page
+        layers = written(layers, sequences.query_buffer.ravel(), kept_positions=positions)
+    return tuple(write.summarised(layer, slot_mapping) for layer in layers)

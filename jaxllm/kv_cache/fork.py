@@ -3,13 +3,13 @@
 A fork shares the full pages, which nothing writes again, and gets a copy of the unfinished one.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from jaxllm.kv_cache.layer_cache import LayerCache
 from jaxllm.kv_cache.paged_cache import Layers, PagedCache
 
 NOWHERE = 2**30  # as the target of a copy, which is then skipped
@@ -40,24 +40,21 @@ def forked_table(
     return jnp.where(entries < shared, table.take(entries, axis=1, mode="clip"), private)
 
 
-def copy_pages[C: PagedCache](cache: C, copies: Sequence[Copies | None]) -> C:
-    """`copies` has those of each cache group."""
-    return cache.map_shards(_copier(LayerCache.map_pages), copies)
+def copy[C: PagedCache](
+    caches: tuple[C, ...], pages: Sequence[Copies | None], query_buffers: Copies | None = None
+) -> tuple[C, ...]:
+    """Copies within every layer. `pages` has those of each cache group, or None to skip it."""
 
+    def within(copies: Copies, array: Array) -> Array:
+        # If XLA fused the read into the write, it would copy the whole array.
+        read = lax.optimization_barrier(array[copies[0]])
+        return array.at[copies[1]].set(read, mode="drop", unique_indices=True)
 
-def copy_query_buffers[C: PagedCache](cache: C, copies: Copies) -> C:
-    return cache.map_shards(_copier(LayerCache.map_buffers), [copies] * len(cache.spec.groups))
+    def of_group(_: object, layers: Layers, copies: tuple[Copies, Copies | None]) -> Layers:
+        layers = tuple(layer.map_pages(functools.partial(within, copies[0])) for layer in layers)
+        if copies[1] is None:
+            return layers
+        return tuple(layer.map_buffers(functools.partial(within, copies[1])) for layer in layers)
 
-
-def _copier(over: Callable[..., LayerCache]) -> Callable[..., Layers]:
-    def copy(_: object, layers: Layers, copies: Copies) -> Layers:
-        sources, targets = copies
-
-        def within(array: Array) -> Array:
-            # If XLA fused the read into the write, it would copy the whole array.
-            read = lax.optimization_barrier(array[sources])
-            return array.at[targets].set(read, mode="drop", unique_indices=True)
-
-        return tuple(over(layer, within) for layer in layers)
-
-    return copy
+    each = [None if own is None else (own, query_buffers) for own in pages]
+    return tuple(cache.map_shards(of_group, each) for cache in caches)

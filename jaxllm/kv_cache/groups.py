@@ -43,7 +43,11 @@ class GroupSpec:
     def arrays(self, pages: int, buffers: int) -> dict[str, ArraySpec]:
         """Those of each layer, by their names in `LayerCache`."""
         pool = ArraySpec((pages, self.kv_heads, self.page_size, self.head_dim), self.dtype)
-        return {"stored_k": pool, "stored_v": pool}
+        arrays = {"stored_k": pool, "stored_v": pool}
+        if self.summary_size:
+            shape = (pages, self.kv_heads, self.page_size // self.summary_size, 2 * self.head_dim)
+            arrays["stored_summaries"] = ArraySpec(shape, self.summary_dtype)
+        return arrays
 
     def evicted(self, prompt_len: int) -> int:
         """How many tokens a complete prompt loses."""
@@ -70,16 +74,8 @@ class GroupSpec:
         return -(-slots // self.page_size)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Full(GroupSpec):
     """Layers that attend to the whole text, and on which a sparse policy can act."""
-
-    def arrays(self, pages: int, buffers: int) -> dict[str, ArraySpec]:
-        arrays = super().arrays(pages, buffers)
-        if self.summary_size:
-            shape = (pages, self.kv_heads, self.page_size // self.summary_size, 2 * self.head_dim)
-            arrays["stored_summaries"] = ArraySpec(shape, self.summary_dtype)
-        return arrays
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -20,6 +20,7 @@ from jaxllm.kv_cache.spec import CacheSpec
 from jaxllm.parallel.tensor_parallel import TensorParallel
 
 type Layers = tuple[LayerCache, ...]
+type Caches = tuple[PagedCache, ...]  # of models that share their page tables
 
 
 @flax.struct.dataclass

@@ -64,7 +64,7 @@ class CacheSpec:
             for b in sorted(set(budgets), reverse=True)
         ]
         if windowed:
-            groups.append(spec._window(windowed, config.window_left))
+            groups.append(Window(**spec._storage(windowed), window_left=config.window_left))
         return dataclasses.replace(spec, groups=tuple(groups))
 
     def of_draft_model(self, params: Params, dtype: DTypeLike | None) -> Self:
@@ -78,7 +78,7 @@ class CacheSpec:
         spec = dataclasses.replace(spec, policy=self.policy)
         full = tuple(n for n in range(config.num_hidden_layers) if n not in windowed)
         groups = (
-            spec._window(windowed, group.window_left)
+            Window(**spec._storage(windowed), window_left=group.window_left)
             if isinstance(group, Window)
             else spec._full(full if group is first else (), group.budget)
             for group in self.groups
@@ -152,9 +152,6 @@ class CacheSpec:
             query_dtype=self.model_dtype,
             max_drafts=self.max_drafts,
         )
-
-    def _window(self, layers: tuple[int, ...], window_left: int) -> Window:
-        return Window(**self._storage(layers), window_left=window_left)
 
     def _storage(self, layers: tuple[int, ...]) -> dict[str, Any]:
         heads, d, _ = self.config.cached_shape

@@ -1,16 +1,15 @@
 """Writes to a layer's pages. A slot mapping has each token's `page * page_size + row`, or -1."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float, Int
 
 from jaxllm.kv_cache.batch import Batch
 from jaxllm.kv_cache.layer_cache import LayerCache
 from jaxllm.layers.fused_qkv import FusedQKV
 from pallas_kernels.backends import Backend
-from pallas_kernels.kv_cache import rope_and_append, write_pages
+from pallas_kernels.kv_cache import rope_and_append
 from pallas_kernels.sparse import write_summaries
 
 
@@ -29,7 +28,7 @@ def append(
         scales=layer.scales,
         backend=backend,
     )
-    return q, _summarised(dataclasses.replace(layer, stored_k=k, stored_v=v), slot_mapping)
+    return q, summarised(dataclasses.replace(layer, stored_k=k, stored_v=v), slot_mapping)
 
 
 def keep_queries(
@@ -45,29 +44,7 @@ def keep_queries(
     return dataclasses.replace(layer, query_buffers=flat.reshape(buffers.shape))
 
 
-def store_pages(
-    layers: Sequence[LayerCache],
-    k: Sequence[Shaped[Array, "n kv_heads page_size d"]],
-    v: Sequence[Shaped[Array, "n kv_heads page_size d"]],
-    slot_mapping: Int[Array, "n page_size"],
-    backend: Backend,
-) -> tuple[LayerCache, ...]:
-    """Writes pages of keys and values that are already in their stored form, to each of `layers`.
-
-    Each row of `slot_mapping` is one page, which is skipped if its first slot is -1. A -1 further
-    on only keeps a summary from being written.
-    """
-    pools = [*(layer.stored_k for layer in layers), *(layer.stored_v for layer in layers)]
-    pages = slot_mapping[:, 0] // layers[0].page_size
-    pools = write_pages(pools, [*k, *v], pages, backend=backend)
-    written = (
-        dataclasses.replace(layer, stored_k=pools[index], stored_v=pools[len(layers) + index])
-        for index, layer in enumerate(layers)
-    )
-    return tuple(_summarised(layer, slot_mapping.ravel()) for layer in written)
-
-
-def _summarised(layer: LayerCache, slot_mapping: Int[Array, " tokens"]) -> LayerCache:
+def summarised(layer: LayerCache, slot_mapping: Int[Array, " tokens"]) -> LayerCache:
     """Adds the summaries that these slots complete, if the layer has summaries."""
     if layer.stored_summaries is None or layer.summary_dtype is None:
         return layer

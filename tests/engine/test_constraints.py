@@ -185,7 +185,7 @@ def test_late_masks_change_no_token(params, name, monkeypatch):
         if request.steps_in_flight:  # a window must keep what the step's token attends to
             assert slid[request] < len(request.prompt) + request.constraint._length
         if request.steps_in_flight and rng.random() < 0.5:
-            masks.late[row] = request.constraint.late = True
+            masks[1][row] = request.constraint.late = True
 
     monkeypatch.setattr(KVCacheManager, "slide_window", note)
     monkeypatch.setattr(masking, "_fill", often_late)
@@ -199,7 +199,7 @@ def test_a_vocabulary_may_fill_its_last_word_of_bits(params):
     grammar = constraints.compiled(wide, jaxllm.Sampling(regex="[ab]"))
     request = Request([0], 1, constraint=constraints.for_samples(grammar, 1)[0])
     masks = masking.start_masks(wide, [request], 2, [], [], None)()
-    assert masks.allowed.tolist() == [[0, 0, 0, 0b110, 0, 0, 0, 0, 0], [-1] * 9]
+    assert masks[0].tolist() == [[0, 0, 0, 0b110, 0, 0, 0, 0, 0], [-1] * 9]
 
 
 def test_a_grammar_that_fails_later_costs_only_its_request(engine, monkeypatch):
@@ -250,3 +250,8 @@ def test_batch_rows(cli, folder, tmp_path):
     first, second, deep, third = map(json.loads, (tmp_path / "out").read_text().splitlines())
     assert (first["text"], third["text"]) == ("only", "[1]")
     assert "regex cannot be enforced" in second["error"] and "200 levels" in deep["error"]
+
+
+def test_a_constraint_that_allows_only_banned_tokens_is_named(engine):
+    with pytest.raises(ValueError, match="allows only tokens that are banned"):
+        engine.generate(["x"], choices=["a"], suppress_tokens=[ord("a")])

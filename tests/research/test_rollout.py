@@ -87,25 +87,30 @@ FORMS = {
     "one window": lambda _: (models.tiny(sliding_window=9), {"draft": jaxllm.NGram(2)}),
     "latent": lambda _: (models.with_defaults(models.reference("deepseek_v3")[0]), {}),
 }
+IN_CI = [("fp8", 1), ("policy", 3), ("evict_every", 1), ("windows and a tree", 3)]
 
 
 @pytest.mark.parametrize(
-    "form",
+    ("form", "n"),
     [
-        "plain",
-        *map(slow, ["fp8", "policy", "evict_every", "windows and a tree"]),
-        *map(exhaustive, ["policy and a chain", "one window", "latent"]),
+        ("plain", 3),
+        *(slow(*case) for case in IN_CI),
+        *(exhaustive(f, n) for f in FORMS for n in (1, 3) if (f, n) not in [("plain", 3), *IN_CI]),
     ],
 )
-def test_rows_are_refilled_and_the_batch_shrinks(params, form, monkeypatch):
-    """The prompts come in waves of two, in passes that end in mid-prompt."""
+def test_rows_are_refilled_and_the_batch_shrinks(params, form, n, monkeypatch):
+    """The prompts come in waves, in passes that end in mid-prompt, and wait for their pages."""
     monkeypatch.setattr(rollout_loop, "PASS_TOKENS", 13)
     monkeypatch.setattr(rollout_loop, "WAVE_TOKENS", 90)
+    monkeypatch.setattr(rollout_loop, "LINGERING", 1)
     monkeypatch.setattr(rollout_loop, "SMALLER_BATCHES", (2,) * (form == "plain"))
     params, options = FORMS[form](params)
-    prompts, lengths = np.array(models.prompts(*[41] * 5)) % 64, np.array([41, 8, 3, 32, 1])
-    asked = {"max_new_tokens": 24, "n": 3, "stop_token_ids": range(8), "page_size": 4} | options
-    out = jaxllm.rollout(params, prompts, lengths, KEY, max_batch_size=4, **asked)
+    prompts, lengths = (
+        np.array(models.prompts(*[41] * 9)) % 64,
+        np.array([41, 8, 3, 32, 1, 40, 9, 2, 17]),
+    )
+    asked = {"max_new_tokens": 24, "n": n, "stop_token_ids": range(8), "page_size": 4} | options
+    out = jaxllm.rollout(params, prompts, lengths, KEY, max_batch_size=5, **asked)
     options.pop("draft", None)
     assert_right(params, out, range(8), **options)
     assert len(set(out.lengths.tolist())) > 4
@@ -142,6 +147,7 @@ def test_logits_that_are_not_finite_end_a_sample(params):
         assert (out.lengths[row], out.failed[row]) == (count, count < 12)
         assert out.tokens[row].tolist() == tokens[:count] + [0] * (12 - count)
         assert np.isnan(out.logprobs[row]).tolist() == [n == count for n in range(12)]
+    assert np.isfinite(out.sequence_logprobs).all()
     assert out.failed.any() and not out.failed.all() and not out.stopped.any()
 
 
@@ -203,6 +209,25 @@ def test_samples_share_their_prompts_pages(params):
 
     one_copy = 8192 * 2 * 2 * 2 * 8 * 4
     assert temporaries(32) - temporaries(2) < 2 * one_copy
+
+
+@pytest.mark.parametrize(
+    ("batch", "options", "slots"),
+    [
+        (512, {}, 512 * 128),
+        (512, {"max_batch_size": 64}, (64 + 16) * 128),
+        (512, {"max_batch_size": 64, "n": 8}, (3 * 8 + 2) * 64 + 64 * 128),
+    ],
+)
+def test_the_pools_hold_little_more_than_what_runs(params, batch, options, slots, monkeypatch):
+    def allocate(layout, allocate=rollout_loop.PageLayout.allocate):
+        raise StopIteration(len(jax.eval_shape(lambda: allocate(layout))[0].pools[0].stored_k) * 64)
+
+    monkeypatch.setattr(rollout_loop.PageLayout, "allocate", allocate)
+    with pytest.raises(StopIteration, match=f"^{slots}$"):
+        jaxllm.rollout(
+            params, np.ones((batch, 64), int), [64] * batch, KEY, max_new_tokens=64, **options
+        )
 
 
 def test_draws_follow_the_key_and_the_prompts_index(params):

@@ -52,6 +52,7 @@ def test_a_resumed_sample_goes_on_as_if_it_had_not_been_cut(params):
     first = jaxllm.rollout(params, tokens, lengths, KEY, max_new_tokens=6, **asked)
     out = jaxllm.rollout(params, None, None, KEY, max_new_tokens=6, after=first, **asked)
     assert (first.lengths.tolist(), out.lengths.tolist()) == ([6, 3, 6], [2, 0, 6])
+    assert (out.stopped.tolist(), out.stop_sequence.tolist()) == ([True, True, False], [0, 1, -1])
     kept = np.arange(21) < (lengths + np.array([8, 3, 12]))[:, None]
     np.testing.assert_array_equal(out.sequences, free.sequences * kept)
     np.testing.assert_array_equal(out.loss_mask, free.loss_mask * kept[:, 1:])

@@ -5,12 +5,12 @@ import json
 import tokenizers
 
 import jaxllm
-from jaxllm.engine.outputs import Completion, Update
 from jaxllm.entrypoints.server.bodies import validate
 from jaxllm.entrypoints.server.chat import Chat
 from jaxllm.entrypoints.server.protocol import ChatRequest
 from jaxllm.entrypoints.server.replies import tool_format_of
 from jaxllm.entrypoints.server.served import ServedModel
+from jaxllm.outputs import Completion, Update
 from jaxllm.text.detokenizer import Detokenizer
 from jaxllm.text.tokenizer import Tokenizer
 from tests import models

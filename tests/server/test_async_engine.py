@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 
 import jaxllm
-from jaxllm.engine.outputs import Update
 from jaxllm.entrypoints.server.async_engine import AsyncEngine, stream_interval
 from jaxllm.entrypoints.server.errors import ApiError
+from jaxllm.outputs import Update
 
 
 def test_a_failed_engine_ends_its_requests_and_takes_no_more(caplog):

@@ -7,8 +7,7 @@ from typing import Any
 
 from jaxllm.arguments import WrongType
 from jaxllm.engine.engine import Engine
-from jaxllm.engine.outputs import Completion
-from jaxllm.grammars.constraint import ConstraintError
+from jaxllm.outputs import Completion, ConstraintError
 from jaxllm.prompt_files.rows import Row
 from jaxllm.sampling.options import Sampling
 

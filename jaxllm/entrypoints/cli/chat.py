@@ -10,9 +10,9 @@ import click
 from jaxllm import progress
 from jaxllm.checkpoint.load import load
 from jaxllm.engine.engine import Engine
-from jaxllm.engine.outputs import Update
 from jaxllm.entrypoints.cli import flags
 from jaxllm.entrypoints.cli.terminal import printable, tell
+from jaxllm.outputs import Update
 
 CONTROLS = "/reset forgets the history, Ctrl-C cuts a reply, Ctrl-D or /exit leaves."
 

@@ -14,11 +14,10 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 
-from jaxllm.engine.engine import Engine, merged
-from jaxllm.engine.outputs import Stats, Update
+from jaxllm.engine.engine import Engine
 from jaxllm.entrypoints.server import workers
 from jaxllm.entrypoints.server.errors import ApiError, refusing
-from jaxllm.grammars.constraint import ConstraintError
+from jaxllm.outputs import ConstraintError, Stats, Update, merged
 from jaxllm.sampling.options import Sampling
 from jaxllm.text.encode import Prompt
 

@@ -3,7 +3,6 @@
 import collections
 from typing import Any, NamedTuple
 
-from jaxllm.engine.outputs import Update
 from jaxllm.entrypoints.server.errors import ApiError
 from jaxllm.entrypoints.server.messages import for_template
 from jaxllm.entrypoints.server.offsets import TokenSpans, continues
@@ -11,6 +10,7 @@ from jaxllm.entrypoints.server.protocol import AllowedTools, ChatRequest, Tool
 from jaxllm.entrypoints.server.replies import ReplyParser
 from jaxllm.entrypoints.server.replies.rules import Rules, Schema
 from jaxllm.entrypoints.server.served import ServedModel
+from jaxllm.outputs import Update
 from jaxllm.sampling.options import Sampling
 
 NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}

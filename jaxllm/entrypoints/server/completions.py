@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any
 
-from jaxllm.engine.outputs import Update
 from jaxllm.entrypoints.server.errors import ApiError
 from jaxllm.entrypoints.server.offsets import TokenSpans, continues
 from jaxllm.entrypoints.server.protocol import MAX_CHOICES, CompletionRequest
 from jaxllm.entrypoints.server.served import ServedModel
+from jaxllm.outputs import Update
 from jaxllm.sampling.options import Sampling
 
 

@@ -7,13 +7,12 @@ from typing import Any
 
 from fastapi import Response
 
-from jaxllm.engine.engine import merged
-from jaxllm.engine.outputs import Completion, Update
 from jaxllm.entrypoints.server import workers
 from jaxllm.entrypoints.server.bodies import dumps
 from jaxllm.entrypoints.server.chat import Chat
 from jaxllm.entrypoints.server.completions import Completions
 from jaxllm.entrypoints.server.errors import ApiError
+from jaxllm.outputs import Completion, Update, merged
 
 type Route = Chat | Completions
 type Updates = AsyncIterator[tuple[int, Update]]

@@ -1,9 +1,14 @@
 """What the engine hands back."""
 
 import dataclasses
-from typing import Literal
+import itertools
+from typing import Any, Literal
 
 type FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class ConstraintError(ValueError):
+    """A grammar failed after its request had started."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,3 +80,25 @@ class Stats:
     accepted_tokens: int = 0
     pages_in_use: int = 0
     peak_pages: int = 0
+
+
+def merged(updates: list[Update]) -> list[Update]:
+    """One for each sample. Several pile up while other callers run the steps."""
+    groups: dict[tuple[int, int], list[Update]] = {}
+    for update in updates:
+        groups.setdefault((update.request_id, update.sample), []).append(update)
+    return [
+        group[0]
+        if len(group) == 1
+        else dataclasses.replace(
+            group[-1],
+            text="".join(update.text for update in group),
+            **{name: _joined(group, name) for name in ("token_ids", "logprobs", "top_logprobs")},
+        )
+        for group in groups.values()
+    ]
+
+
+def _joined(updates: list[Update], name: str) -> Any:
+    parts = [getattr(update, name) for update in updates]
+    return None if parts[0] is None else list(itertools.chain(*parts))
