@@ -109,10 +109,10 @@ def test_rows_are_refilled_and_the_batch_shrinks(params, form, n, monkeypatch):
         np.array(models.prompts(*[41] * 9)) % 64,
         np.array([41, 8, 3, 32, 1, 40, 9, 2, 17]),
     )
-    asked = {"max_new_tokens": 24, "n": n, "stop_token_ids": range(8), "page_size": 4} | options
+    asked = {"max_new_tokens": 24, "n": n, "stop_token_ids": range(16), "page_size": 4} | options
     out = jaxllm.rollout(params, prompts, lengths, KEY, max_batch_size=5, **asked)
     options.pop("draft", None)
-    assert_right(params, out, range(8), **options)
+    assert_right(params, out, range(16), **options)
     assert len(set(out.lengths.tolist())) > 4
     if form == "plain":
         at_once = jaxllm.rollout(params, prompts, lengths, KEY, **asked)

@@ -30,6 +30,9 @@ def from_logits(params, tokens, temperature=1, **options):
     + [models.exhaustive(name, True) for name in ("mistral", "olmo3", "gpt_oss", "deepseek_v2")],
 )
 def test_gradients_and_hidden_states_are_those_of_transformers(name, remat):
+    # Gemma 2's gradients reach 42, so the tolerance is near float32's own error. It holds for the
+    # machine code that users get.
+    jax.config.update("jax_disable_most_optimizations", False)
     params, expected = models.reference(name)
     tokens, folder = expected["tokens"][None], models.REFERENCE / "gradients" / name
     logprobs = from_logits if name == "qwen3" else functools.partial(jaxllm.score, lengths=[48])

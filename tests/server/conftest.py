@@ -26,7 +26,7 @@ KEY = "a-key"
 TOOLS = "{% for tool in tools or [] %}<tool_call>{{ tool.function.name }}{% endfor %}"
 CALLS = (
     "{% for m in messages %}{% for c in m.tool_calls or [] %}"
-    "{{ c.function.arguments | tojson }}{% endfor %}{% endfor %}"
+    "{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}{% endfor %}"
 )
 SIZES = ["--max-batch-size", "8", "--max-num-tokens", "32", "--page-size", "8"]
 FLAGS = ["--served-model-name", "tiny", "--max-queued", "512"]
