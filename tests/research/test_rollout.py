@@ -224,7 +224,7 @@ def test_the_pools_hold_little_more_than_what_runs(params, batch, options, slots
         raise StopIteration(len(jax.eval_shape(lambda: allocate(layout))[0].pools[0].stored_k) * 64)
 
     monkeypatch.setattr(rollout_loop.PageLayout, "allocate", allocate)
-    with pytest.raises(StopIteration, match=f"^{slots}$"):
+    with pytest.raises(StopIteration, match=rf"^{slots}\b"):
         jaxllm.rollout(
             params, np.ones((batch, 64), int), [64] * batch, KEY, max_new_tokens=64, **options
         )
