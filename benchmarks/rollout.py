@@ -4,7 +4,6 @@ python benchmarks/rollout.py [--shape qwen3-1.7b] [--real MODEL] [VARIANT...]
 """
 
 import argparse
-import concurrent.futures
 import functools
 import statistics
 import time
@@ -88,10 +87,8 @@ def main() -> None:
     prompts = np.random.default_rng(0).integers(
         params.config.vocab_size, size=(PROMPTS, PROMPT_LEN)
     )
-    with concurrent.futures.ThreadPoolExecutor(3) as pool:  # compiles side by side
-        rollouts = list(pool.map(functools.partial(compiled_rollout, params, prompts), variants))
-
-    for variant, rollout in zip(variants, rollouts, strict=True):
+    for variant in variants:
+        rollout = compiled_rollout(params, prompts, variant)
         lengths = (out := rollout()).lengths.tolist()
         generate = same_work(params, prompts, lengths, variant)
         generate()
