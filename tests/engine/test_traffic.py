@@ -46,12 +46,12 @@ def on_kernels(params, options):
 FORMS = {
     "plain": lambda: (models.tiny(), {}),
     "window": lambda: (models.tiny(sliding_window=12), {"num_pages": 10}),
-    "some windows": lambda: (reference("gemma3"), {}),
+    "some windows": lambda: (reference("qwen2_mixed"), {}),
     "latent": lambda: (reference("deepseek_v3"), {}),
     "ngram": lambda: (models.tiny(), {"draft": jaxllm.NGram(3), "max_num_tokens": 32}),
     "chain": lambda: drafted(models.tiny(), models.similar(models.tiny()), num_drafts=3),
     "tree": lambda: drafted(models.tiny(), models.similar(models.tiny()), tree=(2, 1)),
-    "windowed tree": lambda: drafted(reference("gemma3"), reference("mistral"), tree=(2, 1)),
+    "windowed tree": lambda: drafted(reference("olmo3"), reference("mistral"), tree=(2, 1)),
     "eviction": lambda: (models.tiny(), {"sparse": SNAP, "page_size": 4}),
     "selection and evict_every": lambda: (
         models.tiny(),
