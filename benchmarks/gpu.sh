@@ -35,7 +35,7 @@ step_sampled() { bench --batch-size 64 --temperature 0.8 --top-p 0.95; }
 step_quantized() { bench --quantize w8a8 && bench --quantize int4; }
 step_long_prompt() { bench --prompt-len 8192; }
 step_first_token() { measure 300 benchmarks/first_token.py; }
-step_rollout() { measure 600 benchmarks/rollout.py --real "$cut"; }
+step_rollout() { measure 900 benchmarks/rollout.py --real "$cut"; }
 step_engine() { measure 600 benchmarks/engine.py; }
 step_speculation() { measure 300 benchmarks/speculation_gpu.py; }
 step_sparse_kernels() { measure 400 benchmarks/sparse_kernels.py; }
