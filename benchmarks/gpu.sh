@@ -34,7 +34,7 @@ step_generate() { bench --batch-size 1 --batch-size 64; }
 step_sampled() { bench --batch-size 64 --temperature 0.8 --top-p 0.95; }
 step_quantized() { bench --quantize w8a8 && bench --quantize int4; }
 step_long_prompt() { bench --prompt-len 8192; }
-step_first_token() { measure 300 benchmarks/first_token.py; }
+step_starting() { measure 600 benchmarks/starting.py; }
 step_rollout() { measure 900 benchmarks/rollout.py --real "$cut"; }
 step_engine() { measure 600 benchmarks/engine.py; }
 step_speculation() { measure 300 benchmarks/speculation_gpu.py; }
@@ -46,7 +46,7 @@ step_latent() { measure 400 -m jaxllm bench deepseek-v2-lite -q --batch-size 64;
 step_serve() { measure 500 benchmarks/serve.py "$cut"; }
 
 known="tests large_tests attention library accuracy generate sampled quantized"
-known+=" long_prompt first_token rollout engine speculation sparse_kernels sparse evict_every"
+known+=" long_prompt starting rollout engine speculation sparse_kernels sparse evict_every"
 known+=" step_costs latent serve"
 for step in "$@"; do
   [[ " $known flashinfer vllm " == *" $step "* ]] || { echo "No step '$step'. The steps: $known flashinfer vllm" >&2; exit 2; }

@@ -1,0 +1,103 @@
+"""Times what a new process waits for: its first token, the compiler and its weights.
+
+python benchmarks/starting.py [--shape llama-3.1-8b] [PART...]
+
+Each part runs in two processes, one after the other, on a cache of programs that is empty at first.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from beside_vllm import WORKLOADS, Workload
+
+import jaxllm
+
+CALLS = {  # each with its number of samples for a prompt
+    "mixed": (WORKLOADS["mixed"], 1),
+    **{f"batch-{n}": (Workload([1024] * n, [257] * n, "decode"), 1) for n in (1, 16, 64)},
+    "8k-prompt": (WORKLOADS["8k-prompt"], 1),
+    "32k-prompt": (Workload([32_768], [1], "prompt"), 1),
+    "groups": (Workload([8192] * 4, [257] * 4, "output", temperature=1), 32),
+}
+
+
+def random_model(shape: str) -> jaxllm.Params:
+    return jax.block_until_ready(jaxllm.init(jaxllm.Config.named(shape), jax.random.key(0)))
+
+
+def timed_call(params: jaxllm.Params, work: Workload, n: int, seed: int) -> tuple[float, int]:
+    """The seconds, and a checksum of the tokens."""
+    rng = np.random.default_rng(seed)
+    prompts = [rng.integers(params.config.vocab_size, size=s).tolist() for s in work.prompt_lens]
+    each = [jaxllm.Sampling(max_new_tokens=count) for count in work.output_lens]
+    shared: dict[str, Any] = {"temperature": work.temperature, "top_p": work.top_p, "n": n}
+    start = time.perf_counter()
+    done = jaxllm.generate(params, prompts, sampling=each, ignore_eos=True, seed=seed, **shared)
+    spent = time.perf_counter() - start
+    return spent, zlib.crc32(np.concatenate([sample.token_ids for sample in done]).tobytes())
+
+
+def first_token(shape: str, started: float, folder: Path) -> None:
+    """Two tokens are asked for, since a longer call too compiles decode before it shows one."""
+    device = jax.devices()[0]
+    ready = time.time() - started
+    spent, _ = timed_call(random_model(shape), Workload([1024], [2], "output"), 1, seed=0)
+    print(f"{ready:.1f} s to import and to open the {device.device_kind}, {spent:.1f} to generate")
+
+
+def calls(shape: str, started: float, folder: Path) -> None:
+    """A call waited for as long as it took beyond a second one, which has other prompts."""
+    params, waited = random_model(shape), 0.0
+    for seed, (name, call) in enumerate(CALLS.items()):
+        first, checksum = timed_call(params, *call, seed=2 * seed)
+        later, _ = timed_call(params, *call, seed=2 * seed + 1)
+        waited += first - later
+        print(f"{name}: {first:.1f} s, and later {later:.1f}; tokens {checksum:08x}", flush=True)
+    print(f"The calls waited {waited:.1f} s in all")
+
+
+def load(shape: str, started: float, folder: Path) -> None:
+    """The first process writes the checkpoint, which leaves it in the page cache."""
+    if not (checkpoint := folder / "checkpoint").exists():
+        return jaxllm.save(random_model(shape), checkpoint, format="hf")
+    jax.devices()
+    start = time.perf_counter()
+    jax.block_until_ready(jaxllm.load(checkpoint))
+    spent = time.perf_counter() - start
+    size = sum(file.stat().st_size for file in checkpoint.glob("*.safetensors"))
+    print(f"{size / 1e9:.1f} GB were loaded in {spent:.1f} s")
+
+
+PARTS = {"first-token": first_token, "calls": calls, "load": load}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
+    parser.add_argument("--shape", default="llama-3.1-8b")
+    parser.add_argument("--started", type=float, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.started:
+        return PARTS[args.parts[0]](args.shape, args.started, Path(os.environ["XDG_CACHE_HOME"]))
+    for part in args.parts or PARTS:
+        with tempfile.TemporaryDirectory() as folder:
+            for process in ("first", "second"):
+                print(f"== {part}, the {process} process", flush=True)
+                options = [f"--shape={args.shape}", f"--started={time.time()}"]
+                environment = os.environ | {"XDG_CACHE_HOME": folder}
+                subprocess.run(
+                    [sys.executable, __file__, part, *options], env=environment, check=True
+                )
+
+
+if __name__ == "__main__":
+    main()
