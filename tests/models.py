@@ -135,6 +135,13 @@ def traced_afresh():
         yield
 
 
+def drain(engine):
+    updates = []
+    while engine.busy:
+        updates += engine.step()
+    return updates
+
+
 def reference(name):
     """A checkpoint that transformers wrote, and the logits that it gave."""
     folder = REFERENCE / "models" / name

@@ -42,13 +42,6 @@ def steps(engine, count):
     return [update for _ in range(count) for update in engine.step()]
 
 
-def drain(engine):
-    updates = []
-    while engine.busy:
-        updates += engine.step()
-    return updates
-
-
 def completions(updates):
     return {update.request_id: update.completion for update in updates if update.completion}
 
@@ -101,7 +94,7 @@ def test_each_samples_updates_join_to_its_completion(engine):
     options = {"n": 3, "temperature": 1.0, "seed": 0, "max_new_tokens": 6}
     expected = engine.generate([SHORT], **options)
     request = engine.add(SHORT, **options)
-    updates = drain(engine)
+    updates = models.drain(engine)
     assert {update.request_id for update in updates} == {request}
     for sample, done in enumerate(expected):
         own = [update for update in updates if update.sample == sample]
@@ -140,7 +133,7 @@ def test_cancel_ends_every_sample_before_the_first_step(engine):
 
 def test_cancel_is_false_for_a_finished_or_unknown_request(engine):
     request = engine.add(SHORT, max_new_tokens=1)
-    drain(engine)
+    models.drain(engine)
     assert engine.cancel(request) is False and engine.cancel(request + 1000) is False
     assert not engine.busy and engine.add(SHORT) != request
 
@@ -153,7 +146,7 @@ def test_a_signal_handler_may_cancel_anywhere_in_a_step(params):
         updates, answers = steps(engine, 2), []
         with signalled(lambda *_, to=answers, cut=cut: to.append(engine.cancel(cut)), at_call):
             updates += engine.step()
-        updates += drain(engine)
+        updates += models.drain(engine)
         if not answers:  # The step has fewer calls than this.
             break
         done = completions(updates)
@@ -171,7 +164,7 @@ def test_ctrl_c_cancels_only_the_interrupted_call(params, engine, call):
     updates = steps(engine, 2)
     with pytest.raises(KeyboardInterrupt), signalled(signal.default_int_handler, 100):
         list(getattr(engine, call)("interrupted", max_new_tokens=30))
-    updates += drain(engine)
+    updates += models.drain(engine)
     assert completions(updates) == {request: expected}
     assert reported(updates, request) == expected.token_ids
     assert engine.stats.pages_in_use == 0
@@ -183,7 +176,7 @@ def test_step_raises_for_logits_that_are_not_finite(params, broken):
     assert engine.step() == []
     with pytest.raises(FloatingPointError, match="the prompt"):
         engine.step()
-    updates = drain(engine)
+    updates = models.drain(engine)
     done = completions(updates)
     assert (done[bad].finish_reason, done[bad].token_ids) == ("cancelled", [])
     assert done[good] == alone(params, SHORT, 4)
@@ -278,7 +271,7 @@ def test_a_long_prompt_never_stalls_a_decode(engine):
 
 def test_the_newest_request_is_preempted_and_goes_on_with_the_same_output(params, engine):
     old, new = (engine.add(prompt, max_new_tokens=40) for prompt in (SHORT, OTHER))
-    done = completions(drain(engine))
+    done = completions(models.drain(engine))
     assert list(done) == [old, new] and engine.stats.preemptions > 0
     assert list(done.values()) == [alone(params, prompt, 40) for prompt in (SHORT, OTHER)]
 
@@ -302,7 +295,7 @@ def test_live_requests_go_on_under_new_weights(params, engine):
     updates = steps(engine, 4)
     kept = reported(updates, request)
     engine.update_params(other)
-    updates += drain(engine)
+    updates += models.drain(engine)
     expected = kept + alone(other, LONG + kept, 5).token_ids
     assert reported(updates, request) == completions(updates)[request].token_ids == expected
     assert expected != alone(params, LONG, 8).token_ids

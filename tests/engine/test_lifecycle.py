@@ -34,13 +34,6 @@ def engine(params):
     models.assert_greedy(params, engine.generate(["still works"], max_new_tokens=5))
 
 
-def drain(engine):
-    updates = []
-    while engine.busy:
-        updates += engine.step()
-    return updates
-
-
 def test_add_step_and_cancel(engine):
     expected = engine.generate(["one", "two"], max_new_tokens=12)
     kept, cut = (engine.add(text, max_new_tokens=12) for text in ("one", "two"))
@@ -49,7 +42,7 @@ def test_add_step_and_cancel(engine):
     updates = [update for _ in range(4) for update in engine.step()]
     assert engine.cancel(cut) and not engine.cancel(cut)
     engine.generate(["another caller"], max_new_tokens=3)
-    updates += drain(engine)
+    updates += models.drain(engine)
     done = {u.request_id: u.completion for u in updates if u.completion}
     assert done[kept] == expected[0]
     assert "".join(u.text for u in updates if u.request_id == kept) == expected[0].text
@@ -128,7 +121,7 @@ def test_ctrl_c_anywhere_in_generate(engine, presses):
         engine.add("survivor", **options)
         with ctrl_c_at(call, presses) as sent:
             engine.generate(["interrupted"], **options)
-        done = drain(engine)[-1].completion
+        done = models.drain(engine)[-1].completion
         assert done.token_ids == expected.token_ids and done.text == expected.text
         np.testing.assert_allclose(done.logprobs, expected.logprobs, atol=1e-4)
         assert engine.stats.pages_in_use == 0, call
@@ -147,7 +140,7 @@ def test_ctrl_c_in_step_loses_no_update(engine, presses):
         with ctrl_c_at(call, presses) as sent:
             while engine.busy:
                 updates += engine.step()
-        updates += drain(engine)
+        updates += models.drain(engine)
         assert [token for update in updates for token in update.token_ids] == expected.token_ids
         assert [update.completion for update in updates if update.completion] == [expected]
         if not sent:
@@ -195,7 +188,7 @@ def test_only_cancel_works_in_the_middle_of_a_step(engine, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(runner, "LaunchOutput", handler)
-        assert drain(engine)[-1].completion.finish_reason == "cancelled"
+        assert models.drain(engine)[-1].completion.finish_reason == "cancelled"
 
 
 def with_nan(params, token):
@@ -226,8 +219,8 @@ def test_an_added_requests_last_update_has_its_error(params):
     shared = models.prompts(16)[0]
     bad, good = (engine.add([*shared, token], max_new_tokens=3) for token in (1, 40))
     with pytest.raises(FloatingPointError):
-        drain(engine)
-    ends = {update.request_id: update for update in drain(engine) if update.completion}
+        models.drain(engine)
+    ends = {update.request_id: update for update in models.drain(engine) if update.completion}
     assert isinstance(ends[bad].error, FloatingPointError) and ends[good].error is None
     assert engine.stats.prefix_hit_tokens == 16
     models.assert_greedy(params, [ends[good].completion])
