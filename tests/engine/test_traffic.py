@@ -78,6 +78,7 @@ def random_request(rng, texts, vocab):
         stop=stops,
         suppress_tokens=range(128, models.VOCAB) if stops else (),  # so that each token is a letter
         logprobs=True,
+        cache_salt=[None, None, "one", "another"][len(prompt) % 4],
     )
     return prompt, sampling
 
