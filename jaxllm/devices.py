@@ -18,13 +18,13 @@ def on_cpu() -> bool:
     return default_device().platform == "cpu"
 
 
-def prefers_cublas(device: jax.Device, rows: int) -> bool:
+def prefers_cublas(device: jax.Device, rows: int | None) -> bool:
     """XLA's own matmuls beat cuBLAS for a few rows only, and tuning them slows compilation."""
-    return device.platform == "gpu" and rows > FEW_ROWS
+    return device.platform == "gpu" and (rows is None or rows > FEW_ROWS)
 
 
-def compiler_options(device: jax.Device, rows: int) -> dict[str, Any]:
-    """For a program whose steps have this many rows.
+def compiler_options(device: jax.Device, rows: int | None) -> dict[str, Any]:
+    """For a program whose matmuls have this many rows, or None if it has no matmul.
 
     With its loop and its branches inside one CUDA graph, a launch needs nothing more of the host.
     XLA's own flag wins, so that a profile can turn graphs off.

@@ -6,13 +6,16 @@ import signal
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 import jaxllm
 from jaxllm.engine import buckets
 from jaxllm.entrypoints.cli import main
+from jaxllm.kv_cache import paged_cache
 from jaxllm.programs import program
 from tests import models
 
@@ -76,6 +79,17 @@ def few_shapes(request, monkeypatch):
         monkeypatch.setattr(buckets, "PROMPT_TOKENS", ())
         monkeypatch.setattr(buckets, "DECODE_ROWS", (8, 64))
         monkeypatch.setattr(buckets, "likely_buckets", lambda *args: [])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def pools_start_as_nan():
+    """On a GPU an engine's pools start as whatever the memory held, and this is the worst case."""
+
+    def worst(shape, dtype):
+        return jnp.full(shape, 255 if dtype == jnp.uint8 else jnp.nan, dtype)
+
+    with mock.patch.object(paged_cache, "empty", worst):
+        yield
 
 
 @pytest.fixture(scope="session")

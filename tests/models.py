@@ -12,7 +12,7 @@ import pytest
 import tokenizers
 
 import jaxllm
-from jaxllm.engine import jitted
+from jaxllm.engine import launch
 from jaxllm.models.generation_config import GenerationConfig
 from jaxllm.models.weight_layout import nest, weight_shapes
 from jaxllm.text.tokenizer import Tokenizer
@@ -123,15 +123,12 @@ def swap_weights(engine, steps):
 @contextlib.contextmanager
 def traced_afresh():
     """The engine's step is traced again inside, so that it sees a patch, and nowhere else."""
-    launch = jitted.launch
-    with (
-        mock.patch.object(
-            jitted,
-            "launch",
-            functools.wraps(launch)(lambda *args, bucket: launch(*args, bucket=bucket)),
-        ),
-        mock.patch.object(jitted, "launcher", functools.cache(jitted.launcher.__wrapped__)),
-    ):
+
+    def copy_of(function):
+        return functools.wraps(function)(lambda *args, **static: function(*args, **static))
+
+    names = ("decode_steps", "model_half", "sampler_half")
+    with mock.patch.multiple(launch, **{name: copy_of(getattr(launch, name)) for name in names}):
         yield
 
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 
 from jaxllm import dtypes
-from jaxllm.checkpoint.tensor_files import Tensor, check_tensor
+from jaxllm.checkpoint.tensor_files import AT_ONCE, Tensor, check_tensor
 from jaxllm.config.model import Config
 from jaxllm.models.hf_layout import Part, layout
 
@@ -24,7 +24,8 @@ OURS = {
 
 def unfused(tensors: Mapping[str, Tensor], config: Config, label: str) -> dict[str, Tensor]:
     found, parts_of = dict(tensors), layout(config)
-    latest = functools.lru_cache(1)(lambda name: tensors[name].read())  # its parts are read in turn
+    # A thread reads a tensor's parts in turn.
+    latest = functools.lru_cache(AT_ONCE)(lambda name: tensors[name].read())
 
     def cut(name: str, parts: list[Part], experts: int) -> list[Tensor]:
         rows, inputs = parts[0].shape

@@ -1,8 +1,11 @@
 """From a checkpoint to `Params`."""
 
+import contextlib
+import itertools
 import warnings
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,6 +16,7 @@ from jaxllm import dtypes
 from jaxllm import progress as bars
 from jaxllm.checkpoint import formats, peft
 from jaxllm.checkpoint.source import Source, open_folder
+from jaxllm.checkpoint.tensor_files import AT_ONCE
 from jaxllm.models.params import Params, checked_parallel, shardable
 from jaxllm.models.weight_layout import nest
 from jaxllm.parallel.tensor_parallel import TensorParallel
@@ -30,8 +34,9 @@ def load(
     subfolder: str | None = None,
     adapter: Source | None = None,
     progress: bool | None = None,
+    meanwhile: Callable[[Params], object] | None = None,
 ) -> Params:
-    """Loads a model onto the device, a tensor at a time.
+    """Loads a model onto the device, a few tensors at a time.
 
     Args:
         source: A Hub id, a Hugging Face folder or a converted folder.
@@ -44,6 +49,8 @@ def load(
         subfolder: The checkpoint's folder inside `source`.
         adapter: A PEFT folder or Hub id, whose LoRA adapter is applied unmerged.
         progress: Whether to show progress; by default, if standard error is a terminal.
+        meanwhile: Is called while the weights load, with the model as it will be, but with a
+            `jax.ShapeDtypeStruct` for each weight. It is not called for a mesh.
     """
     check = check_that_it_fits(dtype, mesh, quantize)
     checkpoint = formats.read(open_folder(source, revision, subfolder, progress), check)
@@ -63,18 +70,27 @@ def load(
             stacklevel=2,
         )
     tuning = None if adapter is None else peft.read(config, adapter, None, None)
-    with bars.task("Loading the weights", checkpoint.nbytes, progress) as advance:
-        weights = _upload(checkpoint, TensorParallel.checked(config, mesh), advance)
-    params = Params(
-        nest(weights),
-        config,
-        checkpoint.tokenizer,
-        generation,
-        mesh,
-        round_activations=checkpoint.round_activations,
-        kv_scales=checkpoint.kv_scales,
-    )
-    return params if tuning is None else params.with_adapter(tuning)
+
+    def with_weights(weights: dict[str, Any]) -> Params:
+        params = Params(
+            nest(weights),
+            config,
+            checkpoint.tokenizer,
+            generation,
+            mesh,
+            round_activations=checkpoint.round_activations,
+            kv_scales=checkpoint.kv_scales,
+        )
+        return params if tuning is None else params.with_adapter(tuning)
+
+    with (
+        bars.task("Loading the weights", checkpoint.nbytes, progress) as advance,
+        _uploading(checkpoint, TensorParallel.checked(config, mesh), advance) as uploaded,
+    ):
+        if meanwhile and mesh is None:
+            stored = checkpoint.weights.items()
+            meanwhile(with_weights({n: jax.ShapeDtypeStruct(x.shape, x.dtype) for n, x in stored}))
+        return with_weights(dict(uploaded))
 
 
 def check_that_it_fits(
@@ -85,27 +101,31 @@ def check_that_it_fits(
     return lambda config, stored: checked_parallel(config, sized_as, mesh, stored or quantize)
 
 
-def _upload(
+@contextlib.contextmanager
+def _uploading(
     checkpoint: formats.Checkpoint, parallel: TensorParallel, advance: Callable[[float], None]
-) -> dict[str, jax.Array]:
-    """Reads a tensor while the one before is copied to the device, so the host holds just two."""
-    uploads, device = dict[str, Future[jax.Array]](), jax.config.jax_default_device
-    with ThreadPoolExecutor(1) as thread:
-        for name, weight in checkpoint.weights.items():
+) -> Iterator[Iterator[tuple[str, jax.Array]]]:
+    """Each of a few threads reads a matrix and copies it to the device, and then takes the next."""
+    device = jax.config.jax_default_device
+
+    def upload(name: str) -> tuple[str, jax.Array]:
+        weight = checkpoint.weights[name]
+        with jax.default_device(device):
             leaf, spec = shardable(checkpoint.config, parallel, name, weight.read())
-            if uploads:
-                next(reversed(uploads.values())).result()
-            uploads[name] = thread.submit(_put, leaf, parallel.sharding(spec), device)
-            advance(weight.nbytes)
-    return {name: upload.result() for name, upload in uploads.items()}
+            placed = _put(leaf, parallel.sharding(spec)).block_until_ready()
+        advance(weight.nbytes)
+        return name, placed
+
+    threads = ThreadPoolExecutor(AT_ONCE)
+    matrices = [list(own) for _, own in itertools.groupby(checkpoint.weights, leaves.matrix_of)]
+    try:
+        yield itertools.chain.from_iterable(threads.map(lambda own: [*map(upload, own)], matrices))
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
-def _put(
-    weight: np.ndarray, sharding: NamedSharding | None, device: jax.Device | None
-) -> jax.Array:
+def _put(weight: np.ndarray, sharding: NamedSharding | None) -> jax.Array:
     """Each process fills its own devices, without hearing from the others."""
     if sharding is None:
-        with jax.default_device(device):
-            return jax.device_put(weight).block_until_ready()
-    placed = jax.make_array_from_callback(weight.shape, sharding, weight.__getitem__)
-    return placed.block_until_ready()
+        return jax.device_put(weight)
+    return jax.make_array_from_callback(weight.shape, sharding, weight.__getitem__)

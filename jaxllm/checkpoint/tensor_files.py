@@ -19,7 +19,8 @@ from jax.typing import DTypeLike
 from jaxllm.checkpoint.folder import Folder
 
 SHARD_BYTES = 2**30
-READ_BYTES, READERS = 2**23, 8  # in one read, and the threads that read a tensor
+AT_ONCE = 4  # matrices that are loaded side by side, and so held by the host
+READ_BYTES, READERS = 2**23, 4  # in one read, and the threads that read a tensor
 TYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32}
 QUANTIZED_TYPES = TYPES | {"F8_E4M3": jnp.float8_e4m3fn, "U8": jnp.uint8, "U16": jnp.uint16}
 QUANTIZED_TYPES |= {"I8": jnp.int8, "I32": jnp.int32, "I64": jnp.int64}

@@ -10,6 +10,7 @@ from jaxllm.engine.new_requests import requests_of, streamed_request
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.runner import Runner
 from jaxllm.engine.sizing import choose_limits
+from jaxllm.kv_cache.groups import PAGE_SIZE
 from jaxllm.models.params import Params, check_params
 from jaxllm.outputs import Completion
 from jaxllm.sampling import options as sampling_options
@@ -35,7 +36,7 @@ def generate(
     settings, asked, longest = _split(params, options)
     if not (work := submissions(params, prompts, sampling, asked, longest)):
         return []
-    lengths = [length for item in work for length in item.lengths]
+    lengths = [length for item in work for length in _own_lengths(item, settings)]
     limits = choose_limits(params, settings, lengths, max(len(item.tokens) for item in work))
     requests = [request for item in work for request in requests_of(item, limits)]
     return EngineLoop(Runner(params, settings, limits)).complete(requests, settings.progress)
@@ -50,6 +51,23 @@ def stream(
     limits = choose_limits(params, settings, work.lengths, len(work.tokens))
     request = streamed_request(work, limits)
     return EngineLoop(Runner(params, settings, limits)).stream(request, settings.progress)
+
+
+def precompile(params: Params, prompt: Prompt, **options: Any) -> None:
+    """Starts on the programs that `stream` will need. The weights may be only shapes."""
+    settings, asked, longest = _split(params, options)
+    work = Submission(params, prompt, None, asked, longest)
+    limits = choose_limits(params, settings, work.lengths, len(work.tokens))
+    Runner(params, settings, limits).precompile((1, len(work.tokens)))
+
+
+def _own_lengths(work: Submission, settings: EngineOptions) -> list[int]:
+    """The slots that each sample takes. The further ones share the prompt's full pages."""
+    first, *further = work.lengths
+    shares = not (settings.sparse or settings.contiguous or settings.prefix_cache is False)
+    page_size = settings.page_size or PAGE_SIZE
+    shared = shares * (len(work.tokens) - 1) // page_size * page_size
+    return [first, *(length - shared for length in further)]
 
 
 def _split(params: Params, options: dict[str, Any]) -> tuple[EngineOptions, dict[str, Any], int]:

@@ -4,18 +4,34 @@ Each size takes seconds to compile, so they lie close together only where paddin
 GPU, a step of up to about 200 tokens takes no longer than reading the weights does.
 """
 
-from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from jaxllm.core.wants import Wants
 from jaxllm.engine.limits import Limits, power_of_two
 from jaxllm.engine.request import Request
 
 DECODE_ROWS = (1, 8, 32, 64, 128, 192, 256, 384, 512, 768, 1024)
-PROMPT_ROWS = (8, 64, 256)
 PROMPT_TOKENS = (32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
 MOST_PADDING = 128  # tokens; more than this costs more than leaving some for the next step
 FEWEST_SLOTS = 512  # that an eviction or a selection is compiled for
+
+
+class Features(NamedTuple):
+    """What some requests need of a step, and so take programs of their own."""
+
+    top_logprobs: int = 0
+    prompt_logprobs: bool = False
+    selection_width: int = 0
+    constrained: bool = False
+
+    @property
+    def wants(self) -> Wants:
+        return Wants(self.top_logprobs, self.prompt_logprobs, self.selection_width or None)
+
+    def beside(self, other: "Features") -> "Features":
+        """Those of a step that serves both."""
+        return Features._make(map(max, self, other))
 
 
 class Bucket(NamedTuple):
@@ -23,9 +39,11 @@ class Bucket(NamedTuple):
 
     rows: int  # requests
     tokens: int | None  # of a step that reads prompts; None if the launch only decodes
-    wants: Wants = Wants()
-    # A step with constrained requests runs in two halves, so that the host can make their masks.
-    half: Literal["model", "sampler"] | None = None
+    features: Features = Features()
+
+    @property
+    def in_halves(self) -> bool:
+        return self.tokens is not None or self.features.constrained
 
 
 def padded(count: int, sizes: Iterable[int]) -> int:
@@ -38,7 +56,7 @@ def decode_rows(limits: Limits, requests: int) -> int:
 
 
 def prompt_rows(limits: Limits, requests: int) -> int:
-    return min(padded(requests, PROMPT_ROWS), decode_rows(limits, limits.max_batch_size))
+    return min(padded(requests, limits.prompt_rows), decode_rows(limits, limits.max_batch_size))
 
 
 def token_sizes(limits: Limits) -> list[int]:
@@ -61,32 +79,49 @@ def token_budget(limits: Limits, decodes: int, prompt_tokens: int) -> int:
     return below if cuts else limits.max_num_tokens
 
 
-def selection_width(limits: Limits, requests: Iterable[Request]) -> int | None:
+def features_of(limits: Limits, requests: Collection[Request]) -> Features:
+    most = max((request.sampling.top_logprobs or 0 for request in requests), default=0)
+    return Features(
+        top_logprobs=most and power_of_two(most, least=8),
+        prompt_logprobs=any(request.unscored is not None for request in requests),
+        selection_width=_selection_width(limits, requests) if limits.selects else 0,
+        constrained=any(request.constraint for request in requests),
+    )
+
+
+def _selection_width(limits: Limits, requests: Iterable[Request]) -> int:
     """Selection takes time for every entry of the page table, so it gets only those in use."""
-    if not limits.selects:
-        return None
     group = limits.groups[0]
     slots = [group.slots(len(r.prompt), r.max_computed + limits.num_drafts) for r in requests]
     slots += [FEWEST_SLOTS, 2 * (group.budget or 0)]
     return min(power_of_two(group.pages(max(slots))), limits.table_width)
 
 
-def top_logprobs(requests: Iterable[Request]) -> int:
-    most = max((request.sampling.top_logprobs or 0 for request in requests), default=0)
-    return most and power_of_two(most, least=8)
+def prompt_bucket(limits: Limits, requests: int, tokens: int, features: Features) -> Bucket:
+    return Bucket(prompt_rows(limits, requests), padded(tokens, token_sizes(limits)), features)
 
 
-def decode_buckets(limits: Limits, requests: int, wants: Wants) -> list[Bucket]:
+def decode_bucket(limits: Limits, requests: int, features: Features) -> Bucket:
+    return Bucket(decode_rows(limits, requests), None, features._replace(prompt_logprobs=False))
+
+
+def decode_buckets(limits: Limits, requests: int, features: Features) -> list[Bucket]:
     """Those that a batch of this many requests shrinks through."""
-    sizes = {decode_rows(limits, count) for count in range(1, requests + 1)}
-    return [Bucket(size, None, wants) for size in sorted(sizes, reverse=True)]
+    rows = {decode_rows(limits, count) for count in range(1, requests + 1)}
+    return [decode_bucket(limits, count, features) for count in sorted(rows, reverse=True)]
+
+
+def all_buckets(limits: Limits, features: Features) -> list[Bucket]:
+    """Those of an engine that is warmed up. To keep them few, its prompts always take all rows."""
+    most = limits.max_batch_size
+    prompts = [prompt_bucket(limits, most, tokens, features) for tokens in token_sizes(limits)]
+    return prompts + decode_buckets(limits, most, features)
 
 
 def likely_buckets(limits: Limits, bucket: Bucket, requests: int, on_cpu: bool) -> list[Bucket]:
     """The buckets that may follow this one, soonest first."""
     most = min(requests, limits.max_batch_size)
-    decodes = decode_buckets(limits, most, bucket.wants._replace(prompt_logprobs=False))
-    decodes = [own._replace(half=bucket.half) for own in decodes]
+    decodes = decode_buckets(limits, most, bucket.features)
     if bucket.tokens is None or requests == most or on_cpu:  # a CPU has no cores to spare
         return decodes
     # Requests that wait for a row will start, a few at a time, beside a full batch.

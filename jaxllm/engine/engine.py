@@ -65,11 +65,20 @@ class Engine:
         """Whether `step` has more to report of the requests that came through `add`."""
         return bool(self._added or self._outbox)
 
-    def warmup(self, *, constraints: bool = False) -> None:
-        """Compiles every size of step now, so that no request waits for that.
+    def precompile(self, first_step: tuple[int, int] | None = None) -> None:
+        """Starts compiling in the background. The engine's weights may be only shapes.
 
-        `constraints` adds the steps for constrained output. A sparse policy still compiles for
-        each new size of prompt, and of sequence.
+        Args:
+            first_step: How many requests are expected at first, and how many tokens of prompts.
+                Without it, all of `warmup(constraints=True)` is compiled.
+        """
+        self._loop.exclusively(lambda: self._loop.runner.precompile(first_step))
+
+    def warmup(self, *, constraints: bool = False) -> None:
+        """Compiles every size of step now. From then on, no request holds up another for that.
+
+        One that needs further programs, as for `top_logprobs`, waits alone until they are compiled.
+        `constraints` adds those for constrained output now.
         """
         self._loop.exclusively(lambda: self._loop.runner.warmup(constraints))
 

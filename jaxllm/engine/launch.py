@@ -1,11 +1,12 @@
-"""One call from the host to the device: a step that reads prompts, or several that only decode.
+"""What the host launches on the device: several steps that only decode, or one step in two halves.
 
-A constrained request's mask depends on its last token, which the host learns only while the model
-runs. So such a step takes two calls: the first returns the logits, and the second takes them back
-with the masks.
+A step that reads prompts runs in halves, so that all its sizes share one compiled sampler. So does
+a step with a constrained request. Its mask depends on its last token, which the host learns only
+while the model runs.
 """
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,21 +16,31 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jaxllm.core.state import Model, State
-from jaxllm.core.step import Chunks, Counts, ModelOutput, execute_model, sample_tokens
+from jaxllm.core.step import (
+    Chunks,
+    Counts,
+    ModelOutput,
+    StepOutput,
+    execute_model,
+    sample_tokens,
+    step,
+)
+from jaxllm.core.wants import Wants
 from jaxllm.engine.buckets import Bucket
-from jaxllm.engine.limits import MAX_STEPS
+from jaxllm.engine.limits import MAX_STEPS, Limits
+from jaxllm.engine.request import Request
 from jaxllm.kv_cache.paged_cache import Caches
 from jaxllm.layers.lm_head import Scores
 from jaxllm.sampling.sampler import Drawn
 from pallas_kernels.promotion import standard_promotion
 
+type Rows = Int[Array | np.ndarray, " rows"]  # each request's, in the device's state
+
 
 class Inputs(NamedTuple):
-    rows: Int[Array | np.ndarray, " rows"]  # each request's, in the device's state
-    num_tokens: Int[Array, " rows"] | None  # in a step that reads prompts, how many each computes
-    num_steps: Int[Array | np.ndarray, ""] | None  # otherwise, the most steps to run
-    outputs: ModelOutput | None = None  # for the second call
-    masks: Int[Array | np.ndarray, "rows words"] | None = None
+    rows: Rows
+    chunks: Chunks | None = None  # of a step that reads prompts
+    num_steps: Int[Array | np.ndarray, ""] | None = None  # the most, for `decode_steps`
 
 
 class DeviceOutput(NamedTuple):
@@ -37,41 +48,73 @@ class DeviceOutput(NamedTuple):
 
     drawn: Drawn  # [rows, most]
     counts: Int[Array, "6 rows"]  # the sums of the `Counts`; each array costs the host time
-    prompt_scores: Scores | None
+    prompt_scores: Scores | None = None
+
+
+def inputs_of(bucket: Bucket, limits: Limits, work: dict[Request, int], num_steps: int) -> Inputs:
+    """`work` has each request's number of tokens."""
+    rows = padded([request.index for request in work], bucket.rows, fill=limits.max_batch_size)
+    if bucket.tokens:  # drafts are verified apart from prompts
+        counts = padded(list(work.values()), bucket.rows)
+        return Inputs(rows, Chunks(counts, bucket.tokens, with_decodes=not limits.num_drafts))
+    return Inputs(rows, num_steps=None if bucket.in_halves else np.array(num_steps, np.int32))
+
+
+def padded(values: Sequence[Any], size: int, fill: int = 0) -> Int[np.ndarray, " size"]:
+    return np.array([*values, *[fill] * (size - len(values))], np.int32)
 
 
 @standard_promotion()
-def launch(
-    model: Model, caches: Caches, held: State, inputs: Inputs, *, bucket: Bucket
-) -> tuple[Caches, State | None, DeviceOutput | ModelOutput]:
-    chunks = None
-    if bucket.tokens and inputs.num_tokens is not None:  # drafts are verified apart from prompts
-        chunks = Chunks(inputs.num_tokens, bucket.tokens, with_decodes=model.drafter is None)
-
-    def first_half(state: State) -> tuple[State, ModelOutput]:
-        return execute_model(model, state, chunks, bucket.wants)
-
+def decode_steps(
+    model: Model, caches: Caches, held: State, inputs: Inputs, *, wants: Wants
+) -> tuple[Caches, State, DeviceOutput]:
     def one_step(state: State) -> tuple[State, DeviceOutput]:
-        state, outputs = (state, inputs.outputs) if inputs.outputs else first_half(state)
-        state, new = sample_tokens(
-            state, outputs, bucket.wants, model.logits_processor, inputs.masks
-        )
-        counts = jnp.stack(new.counts, dtype=jnp.int32)
-        return state, DeviceOutput(new.drawn, counts, outputs.prompt_scores)
+        state, output = step(model, state, None, wants)
+        return state, _for_the_host(output)
 
-    state = State(caches, held.tokens, held.requests.take(inputs.rows))
-    if bucket.half == "model":
-        state, outputs = first_half(state)
-        return state.caches, None, outputs
-    if chunks or bucket.half:
-        state, output = one_step(state)
-    else:
-        state, output = _several_steps(one_step, state, inputs.num_steps)
+    state, output = _several_steps(one_step, _taken(caches, held, inputs.rows), inputs.num_steps)
+    return state.caches, _put_back(held, inputs.rows, state), output
+
+
+@standard_promotion()
+def model_half(
+    model: Model, caches: Caches, held: State, inputs: Inputs, *, wants: Wants
+) -> tuple[Caches, tuple[ModelOutput, Scores | None]]:
+    """The prompts' scores come apart, since their shape is the only one that follows the tokens."""
+    state, outputs = execute_model(model, _taken(caches, held, inputs.rows), inputs.chunks, wants)
+    return state.caches, (dataclasses.replace(outputs, prompt_scores=None), outputs.prompt_scores)
+
+
+@standard_promotion()
+def sampler_half(
+    logits_processor: jax.tree_util.Partial | None,
+    caches: Caches,
+    held: State,
+    rows: Rows,
+    outputs: ModelOutput,
+    masks: Int[Array | np.ndarray, "rows words"] | None,
+    *,
+    top_logprobs: int,
+) -> tuple[Caches, State, DeviceOutput]:
+    state, wants = _taken(caches, held, rows), Wants(top_logprobs)
+    state, output = sample_tokens(state, outputs, wants, logits_processor, masks)
+    return state.caches, _put_back(held, rows, state), _for_the_host(output)
+
+
+def _taken(caches: Caches, held: State, rows: Rows) -> State:
+    return State(caches, held.tokens, held.requests.take(rows))
+
+
+def _put_back(held: State, rows: Rows, state: State) -> State:
     changed = {
-        name: getattr(held.requests, name).at[inputs.rows].set(getattr(state.requests, name))
+        name: getattr(held.requests, name).at[rows].set(getattr(state.requests, name))
         for name in ("length", "max_length", "num_computed", "num_evicted")
     }
-    return state.caches, State((), state.tokens, held.requests._replace(**changed)), output
+    return State((), state.tokens, held.requests._replace(**changed))
+
+
+def _for_the_host(output: StepOutput) -> DeviceOutput:
+    return DeviceOutput(output.drawn, jnp.stack(output.counts, dtype=jnp.int32))
 
 
 def _several_steps(
@@ -92,7 +135,7 @@ def _several_steps(
 
     one_step = jax.jit(one_step)  # so that the loop does not trace it again
     like = jax.eval_shape(one_step, state)[1]
-    nothing = DeviceOutput(jax.tree.map(room, like.drawn), jnp.zeros_like(like.counts), None)
+    nothing = DeviceOutput(jax.tree.map(room, like.drawn), jnp.zeros_like(like.counts))
     return lax.while_loop(goes_on, add_step, (jnp.int32(0), state, nothing))[1:]
 
 
@@ -105,4 +148,4 @@ def _appended(before: DeviceOutput, new: DeviceOutput) -> DeviceOutput:
         return jnp.where(level >= 0, jnp.take_along_axis(part, level, axis=1, mode="clip"), whole)
 
     drawn = jax.tree.map(append, before.drawn, new.drawn)
-    return DeviceOutput(drawn, before.counts + new.counts, None)
+    return DeviceOutput(drawn, before.counts + new.counts)

@@ -42,6 +42,7 @@ class Limits:
     groups: tuple[GroupSpec, ...]  # the first keeps the most tokens
     pool_sizes: tuple[int, ...]  # the pages of each
     min_num_tokens: int = 1  # a step with prompts is padded to at least this many
+    prompt_rows: tuple[int, ...] = (8, 64, 256)  # and its requests to one of these counts
     steps_per_launch: int | StepTime = 1
     prefix_cache: bool = True
     num_drafts: int = 0  # that a decode step writes after the newest token

@@ -10,6 +10,7 @@ import dataclasses
 import itertools
 import queue
 import threading
+import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
@@ -30,11 +31,13 @@ class EngineLoop:
         self.scheduler = Scheduler(runner.limits, Stats())
         self._inbox: collections.deque[Request] = collections.deque()  # new or cancelled
         self._requests: dict[Request, None] = {}  # those that have not ended, oldest first
+        self._arrived: dict[Request, None] = {}  # those of them that the scheduler has yet to get
         self._lock = threading.RLock()
         self._inside = self._broken = False
         self._tokens_at_restart: int | None = None  # generated in all, by the last restart
 
     def _step(self, max_steps: int, stream_interval: int = 1) -> None:
+        self._admit()
         batch = self.scheduler.schedule(max_steps)
         output = self.runner.run(batch)
         for request in self.scheduler.update(output):
@@ -70,7 +73,7 @@ class EngineLoop:
             for update in updates:
                 done[update.request_id] = update.completion
                 advance(1)
-        self.runner.wait_for_compiler()  # so that nothing is left running when the call returns
+        self.runner.programs.wait()  # so that nothing is left running when the call returns
         return [done[number] for number in range(len(requests))]
 
     def stream(self, request: Request, show: bool | None) -> Iterator[str]:
@@ -157,8 +160,15 @@ class EngineLoop:
         if request.finish_reason:
             self._report(request)
         else:
-            self._requests[request] = None
+            self._requests[request] = self._arrived[request] = None
+
+    def _admit(self) -> None:
+        """A request whose programs are still being compiled waits, and the others go on."""
+        for request in self.runner.ready_among(self._arrived):
+            del self._arrived[request]
             self.scheduler.add(request)
+        if self._arrived and len(self._arrived) == len(self._requests):
+            time.sleep(HANDOVER)
 
     def _report(self, request: Request, stream_interval: int = 1) -> None:
         ended = request.finish_reason
@@ -166,9 +176,11 @@ class EngineLoop:
         if ended:
             self.scheduler.remove(request)
             self._requests.pop(request, None)
+            self._arrived.pop(request, None)
 
     def _restart(self) -> None:
         self.runner.reset()
+        self._arrived.clear()
         self.scheduler = Scheduler(self.runner.limits, self.scheduler.stats)
         self._tokens_at_restart = self.scheduler.stats.generated_tokens if self._requests else None
         for request in list(self._requests):

@@ -29,6 +29,10 @@ _matching = futures.ThreadPoolExecutor(32, "jaxllm-match")
 type Masks = tuple[Int32[np.ndarray, "rows words"], Bool[np.ndarray, " rows"]]
 
 
+def mask_words(params: Params) -> int:
+    return -(-params.config.vocab_size // 32)
+
+
 def start_masks(
     params: Params,
     requests: Sequence[Request],
@@ -50,11 +54,11 @@ def start_masks(
         futures.wait(_tasks(chunks))
         futures.wait(_start_tasks(own.values(), newest), timeout)
         futures.wait(_tasks(chunks))
-        words = -(-vocabulary(params).vocab_size // 32)
+        words = -(-vocabulary(params).vocab_size // 32)  # a tokenizer may outnumber the logits
         masks = np.full((rows, words), -1, np.int32), np.zeros(rows, bool)
         for row, request in own.items():
             _fill(masks, row, request)
-        return masks
+        return masks[0][:, : mask_words(params)], masks[1]
 
     return made.result if (made := submit(_collecting, collect)) else collect
 

@@ -1,36 +1,36 @@
 """Launches scheduled batches on the device. It alone holds the pools and the state there."""
 
-import dataclasses
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, make_single_device_sharding
+from jax.sharding import Mesh, Sharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
 from jaxllm import devices
 from jaxllm.core.state import Model, State
-from jaxllm.core.wants import Wants
-from jaxllm.engine import buckets, device_state, jitted, row_outputs
+from jaxllm.engine import buckets, device_state, launch, row_outputs
+from jaxllm.engine.bucket_programs import BucketPrograms
 from jaxllm.engine.buckets import Bucket
 from jaxllm.engine.kv_cache_manager import Eviction
-from jaxllm.engine.launch import Inputs
+from jaxllm.engine.launch import DeviceOutput
 from jaxllm.engine.limits import Limits, power_of_two
 from jaxllm.engine.masks import start_masks
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.request import Request
 from jaxllm.engine.row_outputs import InFlight
 from jaxllm.engine.scheduler import LaunchOutput, SchedulerOutput
-from jaxllm.kv_cache.eviction import Moves, evict_prompts
-from jaxllm.kv_cache.fork import NOWHERE
+from jaxllm.kv_cache import fork
+from jaxllm.kv_cache.eviction import Moves, evict_prompts, eviction_programs
 from jaxllm.kv_cache.groups import GroupSpec
-from jaxllm.kv_cache.paged_cache import Caches
+from jaxllm.kv_cache.paged_cache import Caches, allocate
+from jaxllm.kv_cache.spec import CacheSpec
 from jaxllm.models.params import Params, without_text
 from jaxllm.models.sharding import specs, tensor_parallel
-from jaxllm.programs import keys
-from jaxllm.programs.program import Compilation
+from jaxllm.programs.program import Program, are_done
 from pallas_kernels.backends import default_device
 
 COPIES = 8  # of pages, in one call
@@ -45,16 +45,17 @@ class Runner:
         self._specs = tuple(
             spec.resolve(limits.page_size, options.backend) for spec in options.cache_specs(params)
         )
-        self._parallel, self._device = tensor_parallel(params), _device_of(params)
-        self._sharding = None if params.mesh else make_single_device_sharding(self._device)
+        self._parallel, device = tensor_parallel(params), _device_of(params)
+        self._sharding = None if params.mesh else make_single_device_sharding(device)
+        self.params = self._put(params)
         processor: Any = options.logits_processor
-        self._model = self._put(without_text(Model(params, options.drafter(params), processor)))
+        model = Model(self.params, *self._put((options.drafter(params), processor)))
+        self._model = without_text(model)
         self._launched: tuple[SchedulerOutput, list[InFlight]] | None = None
-        self._compilations: dict[tuple[Bucket, Any], Compilation] = {}
         self._met: set[tuple[Bucket, int]] = set()  # each with a size of the batch
-        self._fewest_prompt_rows = 1
-        self.set_params(params)
         self._allocate()
+        arguments = self._model, self._caches, self._state
+        self.programs = BucketPrograms(limits, arguments, device, self._sharding)
 
     def run(self, batch: SchedulerOutput | None) -> LaunchOutput | None:
         """Launches `batch`, and only then waits for the launch before and returns its output."""
@@ -68,7 +69,7 @@ class Runner:
     def set_params(self, params: Params) -> None:
         self.params = self._put(params)
         self._model = self._model._replace(params=without_text(self.params))
-        self._compilations.clear()  # other hooks or another adapter need other programs
+        self.programs.set_model(self._model)
 
     def reset(self) -> None:
         """Forgets the launch in flight. If an exception has lost some arrays, the others go too."""
@@ -84,24 +85,56 @@ class Runner:
         if self._state.tokens.is_deleted():
             self._allocate()
 
-    def wait_for_compiler(self) -> None:
-        for compilation in list(self._compilations.values()):
-            compilation.wait()
+    def precompile(self, first_step: tuple[int, int] | None) -> None:
+        if first_step is None:
+            first, *later = self._every_bucket(constraints=True)
+            return self.programs.start(first, later)
+        limits, (requests, tokens) = self.limits, first_step
+        tokens = min(tokens, buckets.token_budget(limits, 0, min(tokens, limits.max_num_tokens)))
+        plain = buckets.features_of(limits, [])
+        self._compile_ahead(buckets.prompt_bucket(limits, requests, tokens, plain), requests)
 
-    def warmup(self, constrained: bool) -> None:
-        """Runs every bucket empty. To keep them few, prompts from now on take all rows."""
+    def warmup(self, constraints: bool) -> None:
+        """Runs every bucket empty."""
         self.wake_up()
-        limits, wants = self.limits, Wants(selection_width=buckets.selection_width(self.limits, []))
-        self._fewest_prompt_rows = rows = buckets.prompt_rows(limits, limits.max_batch_size)
-        every = [Bucket(rows, tokens, wants) for tokens in buckets.token_sizes(limits)]
-        every += buckets.decode_buckets(limits, limits.max_batch_size, wants)
-        every += [bucket._replace(half="model") for bucket in every if constrained]
-        self._start_compiling(every)
+        every = self._every_bucket(constraints)
+        self.programs.start(every[0], every[1:])
+        for bucket in every:
+            if bucket.in_halves:
+                self.programs.sampler(bucket).start()
         for bucket in every:
             self._run_bucket(bucket, {}, 1, [], [])
-        self._update_state([("length", limits.max_batch_size, 0, [0])])
-        self._copy([[(0, 0)]] * len(limits.groups), [])
+        self._update_state([("length", self.limits.max_batch_size, 0, [0])])
+        self._copy([[(0, 0)]] * len(self.limits.groups), [])
         jax.block_until_ready(self._caches)
+        self.programs.warm |= {bucket.features for bucket in every}
+
+    def ready_among(self, requests: Iterable[Request]) -> list[Request]:
+        """Once it is warmed up, an engine takes only requests for which no step must compile. It
+        compiles in the background what the others lack."""
+        if not self.programs.warm:
+            return list(requests)
+        can_run, can_evict = (
+            functools.cache(self.programs.warm_up),
+            functools.cache(self._can_evict),
+        )
+        return [
+            request
+            for request in requests
+            if can_run(buckets.features_of(self.limits, [request])) & can_evict(len(request.prompt))
+        ]
+
+    def _every_bucket(self, constraints: bool) -> list[Bucket]:
+        plain = buckets.features_of(self.limits, [])
+        kinds = [plain, plain._replace(constrained=True)] if constraints else [plain]
+        return [bucket for kind in kinds for bucket in buckets.all_buckets(self.limits, kind)]
+
+    def _can_evict(self, length: int) -> bool:
+        groups = self.limits.groups
+        if not any(group.evicted(length) for group in groups):
+            return True
+        moves = self._moves(Eviction(length, 0, [([0] * g.pages(length), []) for g in groups]))
+        return are_done(own for cache in self._caches for own in eviction_programs(cache, moves))
 
     def _launch(self, batch: SchedulerOutput, before: list[InFlight]) -> list[InFlight]:
         self.wake_up()
@@ -128,26 +161,24 @@ class Runner:
         prefills: bool,
     ) -> InFlight:
         """Pads `work`, which has each request's number of tokens, and launches it."""
-        limits, most = self.limits, min(batch.num_requests, self.limits.max_batch_size)
-        width = buckets.selection_width(limits, itertools.chain(batch.decodes, batch.chunks))
-        chunks = batch.chunks if prefills else {}
+        limits, chunks = self.limits, batch.chunks if prefills else {}
         scored = {r: r.num_computed - n for r, n in chunks.items() if n and r.unscored is not None}
-        wants = Wants(buckets.top_logprobs(work), bool(scored), width)
+        features = buckets.features_of(limits, work)._replace(prompt_logprobs=bool(scored))
         if prefills:
-            rows = max(buckets.prompt_rows(limits, most), self._fewest_prompt_rows)
-            tokens = buckets.padded(sum(work.values()), buckets.token_sizes(limits))
-            bucket = Bucket(rows, tokens, wants)
+            requests = limits.max_batch_size if self.programs.warm else batch.num_requests
+            bucket = buckets.prompt_bucket(limits, requests, sum(work.values()), features)
         else:
-            bucket = Bucket(buckets.decode_rows(limits, len(work)), None, wants)
-        if any(request.constraint for request in work):
-            bucket = bucket._replace(half="model")
-
-        if (key := (bucket, buckets.decode_rows(limits, most))) not in self._met:
-            likely = buckets.likely_buckets(limits, bucket, batch.num_requests, devices.on_cpu())
-            self._start_compiling([bucket, *likely])
-            self._met.add(key)
+            bucket = buckets.decode_bucket(limits, len(work), features)
+        self._compile_ahead(bucket, batch.num_requests)
         output = self._run_bucket(bucket, work, batch.num_steps, before, batch.decodes)
         return InFlight(work, scored, jax.copy_to_host_async(output))
+
+    def _compile_ahead(self, bucket: Bucket, requests: int) -> None:
+        if (key := (bucket, buckets.decode_rows(self.limits, requests))) not in self._met:
+            self.programs.start(
+                bucket, buckets.likely_buckets(self.limits, bucket, requests, devices.on_cpu())
+            )
+            self._met.add(key)
 
     def _run_bucket(
         self,
@@ -156,93 +187,75 @@ class Runner:
         num_steps: int,
         before: list[InFlight],
         decodes: list[Request],
-    ) -> Any:
-        inputs = self._inputs(bucket, work, num_steps)
-        if not bucket.half:
-            return self._call(bucket, inputs)
-        # While the model is launched and runs, a thread waits for the last tokens and makes masks.
-        masks = start_masks(
-            self.params, list(work), bucket.rows, before, decodes, self._mask_timeout
-        )
+    ) -> DeviceOutput:
+        inputs = launch.inputs_of(bucket, self.limits, work, num_steps)
+        model = self.programs.model(bucket).result()
+        if not bucket.in_halves:
+            self._caches, self._state, output = model(
+                self._model, self._caches, self._state, inputs
+            )
+            return output
+
+        rows, masks, wait_for_masks = inputs.rows, None, None
+        if bucket.features.constrained:  # while the model runs, a thread makes their masks
+            wait_for_masks = start_masks(
+                self.params, list(work), bucket.rows, before, decodes, self._mask_timeout
+            )
         try:
-            inputs = inputs._replace(outputs=self._call(bucket, inputs))
+            self._caches, (outputs, scores) = model(self._model, self._caches, self._state, inputs)
         finally:
-            allowed, late = masks()
-        # To the sampler a late row is padding, so its next step runs the model on the same token.
-        rows = np.where(late, self.limits.max_batch_size, inputs.rows)
-        return self._call(
-            bucket._replace(half="sampler"), inputs._replace(masks=allowed, rows=rows)
+            if wait_for_masks:
+                masks, late = wait_for_masks()
+                # To the sampler a late row is padding, so its next step runs on the same token.
+                rows = np.where(late, self.limits.max_batch_size, rows)
+        sampler, some = (
+            self.programs.sampler(bucket).result(),
+            self.programs.for_sampler(self._caches),
         )
-
-    def _inputs(self, bucket: Bucket, work: dict[Request, int], num_steps: int) -> Inputs:
-        rows = _padded([r.index for r in work], bucket.rows, fill=self.limits.max_batch_size)
-        if bucket.tokens is None:
-            return Inputs(rows, None, np.array(num_steps, np.int32))
-        return Inputs(rows, _padded(list(work.values()), bucket.rows), None)
-
-    def _call(self, bucket: Bucket, inputs: Inputs) -> Any:
-        program = self._compilation(bucket, inputs).result()
-        caches, state, output = program(*self._arguments(bucket), inputs)
+        caches, self._state, output = sampler(
+            self._model.logits_processor, some, self._state, rows, outputs, masks
+        )
         if caches[0].pools:
             self._caches = caches
-        if bucket.half != "model":  # which only reads the state
-            self._state = state
-        return output
-
-    def _arguments(self, bucket: Bucket) -> tuple[Model, Caches, State]:
-        """Each array that a call takes or returns costs the host time, so a half gets few."""
-        model, caches = self._model, self._caches
-        if bucket.half == "sampler":  # it needs the pools only to rewind or to evict
-            if not (model.drafter or self.limits.evict_every):
-                caches = tuple(dataclasses.replace(cache, pools=()) for cache in caches)
-            model = model._replace(params=dataclasses.replace(model.params, weights={}))
-        return model, caches, self._state
-
-    def _compilation(self, bucket: Bucket, inputs: Inputs | None = None) -> Compilation:
-        if (key := (bucket, keys.settings())) not in self._compilations:
-            tokens = bucket.tokens or bucket.rows * (1 + self.limits.num_drafts)
-            options = tuple(devices.compiler_options(self._device, tokens).items())
-            launcher = jitted.launcher(options, self._sharding, bucket.half != "model")
-            arguments = *self._arguments(bucket), inputs or self._inputs(bucket, {}, 1)
-            self._compilations[key] = launcher.compilation(*arguments, bucket=bucket)
-        return self._compilations[key]
-
-    def _start_compiling(self, wanted: list[Bucket]) -> None:
-        for bucket in wanted:
-            self._compilation(bucket).start()
+        return output._replace(prompt_scores=scores)
 
     def _update_state(self, changes: list[device_state.Change]) -> None:
         if changes:
             self._state = device_state.updated(self._state, changes, self.limits)
 
     def _evict(self, prompt: Eviction) -> None:
-        groups = self.limits.groups
         # A prompt within the budget only moves to pages of its own.
-        if not any(group.evicted(prompt.length) for group in groups):
+        if not any(group.evicted(prompt.length) for group in self.limits.groups):
             return self._copy([list(zip(*move, strict=True)) for move in prompt.moves], [])
+        moves = self._moves(prompt)
+        self._caches = tuple(evict_prompts(cache, moves) for cache in self._caches)
 
+    def _moves(self, prompt: Eviction) -> list[Moves | None]:
         def moves_in(group: GroupSpec, move: tuple[list[int], list[int]]) -> Moves | None:
             if group.budget is None:
                 return None
             pages, survivors = move
-            old = _padded(pages, power_of_two(len(pages), group.pages(buckets.FEWEST_SLOTS)))
-            new = _padded(survivors, group.pages(group.budget))
+            old = launch.padded(pages, power_of_two(len(pages), group.pages(buckets.FEWEST_SLOTS)))
+            new = launch.padded(survivors, group.pages(group.budget))
             fields = old, prompt.length, prompt.length, prompt.query_buffer, new
             return Moves._make(self._put([np.array([field], np.int32) for field in fields]))
 
-        moves = list(map(moves_in, groups, prompt.moves))
-        self._caches = tuple(evict_prompts(cache, moves) for cache in self._caches)
+        return list(map(moves_in, self.limits.groups, prompt.moves))
 
     def _copy(self, pages: list[list[tuple[int, int]]], buffers: list[tuple[int, int]]) -> None:
         """`pages` has the sources and targets of each cache group."""
         for first in range(0, max(map(len, [*pages, buffers])), COPIES):
             *some, of_buffers = (_copies(own[first : first + COPIES]) for own in [*pages, buffers])
-            self._caches = jitted.copy(
+            self._caches = _copy(
                 self._caches, some, of_buffers if self.limits.evict_every else None
             )
 
     def _allocate(self) -> None:
-        caches, state = jitted.allocator(self._sharding)(specs=self._specs, limits=self.limits)
+        empty = _allocator(self._sharding).compilation(specs=self._specs, limits=self.limits)
+        if isinstance(self.params.weights["embedding"], jax.ShapeDtypeStruct):  # it only compiles
+            self._caches, self._state = empty.result().out_info
+            return
+        caches, state = empty.result()()
         layout = tuple(cache.replace(pools=cache.partition_specs()) for cache in caches)
         self._caches, self._state = self._parallel.place((caches, state), (layout, P()))
 
@@ -253,14 +266,33 @@ class Runner:
 
         def put(array: Any) -> Any:
             there = getattr(array, "sharding", None) == self._sharding
-            return array if there else jax.device_put(array, self._sharding)
+            return (
+                array
+                if there or isinstance(array, jax.ShapeDtypeStruct)
+                else jax.device_put(array, self._sharding)
+            )
 
         return jax.tree.map(put, tree)
 
 
+_copy = Program(fork.copy, donate_argnames="caches")
+
+
+@functools.cache
+def _allocator(sharding: Sharding | None) -> Program:
+    return Program(empty_arrays, out_shardings=sharding)
+
+
+def empty_arrays(*, specs: tuple[CacheSpec, ...], limits: Limits) -> tuple[Caches, State]:
+    """One call makes all the arrays, since a call for each would hold up a short `generate`."""
+    sizes = limits.pool_sizes, limits.num_query_buffers
+    caches = (allocate(spec, *sizes, zeroed=False) for spec in specs)
+    return tuple(caches), device_state.empty_state(limits)
+
+
 def _copies(pairs: Sequence[tuple[int, int]]) -> Any:
     """The sources and the targets."""
-    return np.array([*pairs, *[(0, NOWHERE)] * (COPIES - len(pairs))], np.int32).T
+    return np.array([*pairs, *[(0, fork.NOWHERE)] * (COPIES - len(pairs))], np.int32).T
 
 
 def _device_of(params: Params) -> jax.Device:
@@ -269,7 +301,3 @@ def _device_of(params: Params) -> jax.Device:
         return params.mesh.devices.flat[0]
     leaf = params.weights["embedding"]
     return next(iter(leaf.devices())) if isinstance(leaf, jax.Array) else default_device()
-
-
-def _padded(values: Sequence[Any], size: int, fill: int = 0) -> Any:
-    return np.array([*values, *[fill] * (size - len(values))], np.int32)

@@ -8,7 +8,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxllm import devices, memory
-from jaxllm.engine.buckets import PROMPT_ROWS, padded
+from jaxllm.engine.buckets import padded
 from jaxllm.engine.group_sizes import GroupSizer
 from jaxllm.engine.limits import (
     MAX_EVICTIONS,
@@ -27,6 +27,7 @@ from jaxllm.models.params import Params
 from jaxllm.models.sharding import bytes_per_device
 
 LONG_PAGE_STEP = 128  # a contiguous cache's page is a multiple of this
+DRAFTED_POSITIONS = 2048  # the fewest in the texts of a drafter, which may read all of them
 TYPICAL_WINDOWS = 4  # a sequence's length, where only the window says anything of it
 
 
@@ -35,11 +36,14 @@ class Defaults(NamedTuple):
     max_num_tokens: int
     min_num_tokens: int
     kv_cache_fraction: float
-    fewest_slots: int  # in the pool of a short call
+    # Every call of `generate` is sized for at least this much, so that most share their programs.
+    fewest_slots: int  # in the pool
+    fewest_positions: int  # in a text
+    prompt_rows: tuple[int, ...]  # the sizes of its batch
 
 
-ON_CPU = Defaults(256, 512, 32, 0.1, 4096)
-ON_GPU = Defaults(512, 8192, 256, 0.9, 16384)
+ON_CPU = Defaults(256, 512, 32, 0.1, 4096, 2048, (8, 64, 256))
+ON_GPU = Defaults(512, 8192, 256, 0.9, 2**17, 2**16, (128, 512))
 
 
 def defaults() -> Defaults:
@@ -69,8 +73,9 @@ def choose_limits(
         batch_size = min(batch_size, power_of_two(len(work)))
         seq_len = min(seq_len, power_of_two(max(work), 512))
     elif work:
-        batch_size = min(batch_size, padded(len(work), PROMPT_ROWS))
-        seq_len = min(seq_len, power_of_two(max(work), 2048))
+        batch_size = min(batch_size, padded(len(work), default.prompt_rows))
+        least = DRAFTED_POSITIONS if options.draft else default.fewest_positions
+        seq_len = min(seq_len, power_of_two(max(work), least))
     step_tokens = options.max_num_tokens or default.max_num_tokens
     step_tokens = min(step_tokens, power_of_two(batch_size * (seq_len + num_drafts)))
     if num_drafts:  # a step verifies its padding too, so that must fit its budget
@@ -96,7 +101,7 @@ def choose_limits(
     wanted = batch_size * first.pages(seq_len + num_drafts)
     if work and not options.contiguous:
         pages = sum(first.pages(n + num_drafts) for n in heapq.nlargest(batch_size, work))
-        wanted = min(wanted, first.pages(_pool_slots(pages * page_size, slot_bytes)))
+        wanted = min(wanted, first.pages(_pool_slots(pages * page_size, slots, slot_bytes)))
     prompt_len = min(power_of_two(longest_prompt or seq_len, 512), seq_len)
     if first.evict_every:  # only prompts are held whole, and few of them at a time
         prompts = min(batch_size, MAX_EVICTIONS) * first.pages(prompt_len)
@@ -107,7 +112,8 @@ def choose_limits(
         wanted += first.pages(first.slots(seq_len, seq_len))
     typical = TYPICAL_WINDOWS * (params.config.sliding_window or seq_len)
     typical = power_of_two(sum(work) // len(work)) if work else min(typical, seq_len)
-    sizes = GroupSizer(specs, prompt_len, typical, batch_size, slots // page_size)
+    running = min(batch_size, padded(len(work), ON_CPU.prompt_rows)) if work else batch_size
+    sizes = GroupSizer(specs, prompt_len, typical, running, slots // page_size)
     most = sizes.most_pages()
     num_pages = options.num_pages or min(wanted, most if options.contiguous else _coarse(most))
     if not 0 < sizes.cost(sizes.of(num_pages)) * page_size <= room:
@@ -119,6 +125,7 @@ def choose_limits(
         groups=specs[0].groups,
         pool_sizes=sizes.of(num_pages),
         min_num_tokens=default.min_num_tokens,
+        prompt_rows=default.prompt_rows,
         steps_per_launch=options.steps_per_launch or _step_time(params, options, slot_bytes),
         prefix_cache=options.prefix_cache is not False and not options.contiguous,
         num_drafts=num_drafts,
@@ -156,9 +163,10 @@ def _spare_bytes(
     return max(memory.memory_bytes() - held - costs.activation_bytes(params, step_tokens, SPAN), 0)
 
 
-def _pool_slots(needed: int, slot_bytes: int) -> int:
-    """Pools grow fourfold, so that few sizes are compiled; twofold where memory is short."""
-    slots = defaults().fewest_slots
+def _pool_slots(needed: int, most: int, slot_bytes: int) -> int:
+    """Pools grow fourfold, so that few sizes are compiled; twofold where memory is short. The
+    smallest leaves at least three quarters of the memory to others."""
+    slots = min(defaults().fewest_slots, max(_coarse(most // 4), 1))
     while slots < needed:
         slots *= 4
     return slots if slots * slot_bytes < memory.free_bytes() * 0.9 else power_of_two(needed)

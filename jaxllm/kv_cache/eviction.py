@@ -20,7 +20,7 @@ from jaxllm.kv_cache.groups import GroupSpec
 from jaxllm.kv_cache.layer_cache import LayerCache
 from jaxllm.kv_cache.paged_cache import Layers, PagedCache, over_heads
 from jaxllm.kv_cache.spec import CacheSpec
-from jaxllm.programs.program import Program
+from jaxllm.programs.program import Compilation, Program
 from jaxllm.sparse.inputs import HEADS, LOWEST, CachedPrompt
 from pallas_kernels.backends import Backend
 from pallas_kernels.kv_cache import gather_pages, write_pages
@@ -62,6 +62,17 @@ def evict_prompts[C: PagedCache](
         return [evict(layer, n, moves) for layer, n in zip(layers, group.layers, strict=True)]
 
     return cache.map_groups(of_group, moves)
+
+
+def eviction_programs(cache: PagedCache, moves: Sequence[Moves | None]) -> list[Compilation]:
+    """Those that `evict_prompts` calls."""
+    return [
+        evict_layer.compilation(
+            cache.pools[group.layers[0]], 0, own, spec=cache.spec, group=group, new_pools=False
+        )
+        for group, own in zip(cache.spec.groups, moves, strict=True)
+        if group.layers and own
+    ]
 
 
 @functools.partial(Program, donate_argnames="layer")

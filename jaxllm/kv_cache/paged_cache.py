@@ -8,6 +8,7 @@ from typing import Any, Self
 import flax.struct
 import jax
 import jax.numpy as jnp
+from jax.lax import empty
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
@@ -57,20 +58,28 @@ class PagedCache:
         return self.map_groups(lambda group, layers, _: shard(group, layers), groups).pools
 
 
-def allocate(spec: CacheSpec, pages: Sequence[int], num_query_buffers: int = 0) -> PagedCache:
-    """`pages` has the size of each group's pools."""
+def allocate(
+    spec: CacheSpec, pages: Sequence[int], num_query_buffers: int = 0, zeroed: bool = True
+) -> PagedCache:
+    """`pages` has the size of each group's pools.
 
-    def zeros(array: ArraySpec) -> Array:
+    Unless they are `zeroed`, keys and values start as whatever the memory held, which takes no
+    time. No slot is read before it is written.
+    """
+
+    def new(name: str, array: ArraySpec) -> Array:
         dtype = jnp.dtype(array.dtype or "int32")
         held = jnp.uint8 if dtype.itemsize == 1 and devices.on_cpu() else dtype
         sharding = spec.parallel.sharding(spec.parallel.spec(array.head_axis))
-        return _zeros_on(sharding, array.shape, held)
+        if zeroed or sharding or name not in ("stored_k", "stored_v"):
+            return _zeros_on(sharding, array.shape, held)
+        return empty(array.shape, held)
 
     def layer(index: int, group: GroupSpec, pages: int) -> LayerCache:
         scales = None if spec.scales is None else jnp.array(spec.scales[index], jnp.float32)
         arrays = group.arrays(pages, num_query_buffers)
         return LayerCache(
-            **{name: zeros(array) for name, array in arrays.items()},
+            **{name: new(name, array) for name, array in arrays.items()},
             scales=spec.parallel.place(scales),
             dtype=spec.dtype,
             summary_dtype=group.summary_dtype,

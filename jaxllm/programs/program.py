@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import inspect
+import sys
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -16,6 +17,7 @@ from jaxllm import devices
 from jaxllm.programs import keys, store
 
 REMEMBERED = 1024  # compilations, so that few outlive their models
+SWITCH_INTERVAL = 2e-4  # seconds that a thread waits for the GIL while another one lowers
 
 # Lowering is Python, which gains nothing from threads, so it goes one at a time and in order.
 _lowering = ThreadPoolExecutor(1, "jaxllm-lower")
@@ -68,62 +70,114 @@ class Program:
 
 
 class Compilation:
-    """Whichever thread comes first loads or compiles it. One that fails is tried again."""
+    """Whichever thread comes first loads, lowers or compiles it. One that fails is tried again.
+
+    A thread that calls it must have the settings of JAX under which it was asked for.
+    """
 
     def __init__(
         self, key: Any, tree: jax.tree_util.PyTreeDef, lower: Callable[[], Lowered]
     ) -> None:
         self._key, self._tree, self._lower = key, tree, lower
+        self._lowered: Lowered | None = None
         self._compiled: Compiled | None = None
-        self._building, self._lowered = threading.Lock(), threading.Event()
-        self._queued: Future[Future[None] | None] | None = None
+        self._lowering, self._building = threading.Lock(), threading.Lock()
+        self._queued: Future[Future[Compiled | None] | None] | None = None
 
     def result(self) -> Compiled:
-        """The calling thread must have the settings of JAX under which this was asked for."""
         with self._building:
-            self._compiled = self._compiled or self._build()
+            self._compiled = self._compiled or self._load() or self._compile()
+            self._lowered = None
         return self._compiled
+
+    def out_info(self) -> Any:
+        """The shapes of its results, for which it need not be compiled."""
+        return (self._lower_unless_stored() or self.result()).out_info
 
     def start(self) -> None:
         """Builds it in the background, if that can take over this thread's settings of JAX."""
         if self._compiled or self._queued:
             return
-        precision, device = jax.config.jax_default_matmul_precision, jax.config.jax_default_device
-        x64, mesh, settings = jax.config.jax_enable_x64, jax.sharding.get_mesh(), keys.settings()
+        as_here = _with_these_settings()
 
-        def build() -> None:
-            with (
-                jax.default_matmul_precision(precision),
-                jax.default_device(device),
-                jax.enable_x64(x64),
-                contextlib.nullcontext() if mesh.empty else jax.set_mesh(mesh),
-            ):
-                if keys.settings() == settings:
-                    self.result()
-
-        def take_turn() -> Future[None] | None:
-            if task := submit(_compiling, build):
-                task.add_done_callback(lambda _: self._lowered.set())
-                self._lowered.wait()
-            return task
+        def take_turn() -> Future[Compiled | None] | None:
+            if not threading.main_thread().is_alive():
+                return None
+            with _sharing_the_gil(), contextlib.suppress(Exception):  # `result` raises it again
+                as_here(self._lower_unless_stored)
+            return submit(_compiling, lambda: as_here(self.result))
 
         self._queued = submit(_lowering, take_turn)
+
+    @property
+    def in_progress(self) -> bool:
+        """In the background."""
+        if self._compiled or not self._queued:
+            return False
+        return not self._queued.done() or bool((task := self._queued.result()) and not task.done())
 
     def wait(self) -> None:
         """For the background, whether that succeeds or not."""
         if self._queued and (task := self._queued.result()):
             task.exception()
 
-    def _build(self) -> Compiled:
-        name = keys.name_of(self._key)
-        if name and (found := store.load(name, self._tree)):
-            return found
-        lowered = self._lower()
-        self._lowered.set()
-        compiled = lowered.compile()
-        if name and keys.source_digest() == keys.SOURCE:
-            store.save(name, compiled)
+    @functools.cached_property
+    def _name(self) -> str | None:
+        return keys.name_of(self._key)
+
+    def _load(self) -> Compiled | None:
+        return store.load(self._name, self._tree) if self._name else None
+
+    def _lower_unless_stored(self) -> Lowered | None:
+        stored = self._compiled or (self._name and store.has(self._name))
+        return None if stored else self._lower_once()
+
+    def _lower_once(self) -> Lowered:
+        with self._lowering:
+            self._lowered = lowered = self._lowered or self._lower()
+        return lowered
+
+    def _compile(self) -> Compiled:
+        compiled = self._lower_once().compile()
+        if self._name and keys.source_digest() == keys.SOURCE:
+            store.save(self._name, compiled)
         return compiled
+
+
+def _with_these_settings() -> Callable[[Callable[[], Any]], Any]:
+    """A function that runs a task under this thread's settings of JAX, or not at all."""
+    precision, device = jax.config.jax_default_matmul_precision, jax.config.jax_default_device
+    x64, mesh, settings = jax.config.jax_enable_x64, jax.sharding.get_mesh(), keys.settings()
+
+    def run(task: Callable[[], Any]) -> Any:
+        with (
+            jax.default_matmul_precision(precision),
+            jax.default_device(device),
+            jax.enable_x64(x64),
+            contextlib.nullcontext() if mesh.empty else jax.set_mesh(mesh),
+        ):
+            return task() if keys.settings() == settings else None
+
+    return run
+
+
+def are_done(compilations: Iterable[Compilation]) -> bool:
+    """Starts all of them, and says whether the background has nothing more to do for them."""
+    started = list(compilations)
+    for compilation in started:
+        compilation.start()
+    return not any(compilation.in_progress for compilation in started)
+
+
+@contextlib.contextmanager
+def _sharing_the_gil() -> Iterator[None]:
+    """An engine's thread takes the GIL dozens of times in a step, and would wait 5 ms each time."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(min(before, SWITCH_INTERVAL))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)
 
 
 def submit[T](pool: ThreadPoolExecutor, task: Callable[[], T]) -> Future[T] | None:
@@ -140,6 +194,7 @@ def submit[T](pool: ThreadPoolExecutor, task: Callable[[], T]) -> Future[T] | No
 def _type_of(leaf: Any, sharding: Sharding | None) -> tuple[Any, ...]:
     """An array that is not committed to its devices can go to any."""
     aval = jax.typeof(leaf)
-    if sharding is None and isinstance(leaf, jax.Array) and leaf.committed:
+    committed = isinstance(leaf, jax.Array) and leaf.committed
+    if sharding is None and (committed or isinstance(leaf, jax.ShapeDtypeStruct)):
         sharding = leaf.sharding
     return aval.shape, aval.dtype, aval.weak_type, sharding

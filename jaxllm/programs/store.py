@@ -28,6 +28,10 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxllm" / "programs"
 
 
+def has(name: str) -> bool:
+    return os.access(folder() / name, os.R_OK)
+
+
 def load(name: str, in_tree: jax.tree_util.PyTreeDef) -> Compiled | None:
     """None if the file is missing or damaged. `save` then replaces it."""
     with _costs_only_time(), contextlib.suppress(FileNotFoundError), _private_folder() as inside:

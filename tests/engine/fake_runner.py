@@ -42,6 +42,9 @@ class FakeRunner:
         self.limits, self.batches = limits, []
         self.rows, self.memory, self.queries, self.launched = {}, {}, {}, None
 
+    def ready_among(self, requests):
+        return list(requests)
+
     def reset(self):
         self.launched = None
 

@@ -164,7 +164,7 @@ def test_a_failed_step_keeps_its_pools_or_gets_new_ones(engine, monkeypatch):
             raise MemoryError
 
         with monkeypatch.context() as patch, pytest.raises(MemoryError):
-            patch.setattr(runner.Runner, "_call", step)
+            patch.setattr(runner.Runner, "_run_bucket", step)
             engine.generate(["a"])
         assert engine.stats.pages_in_use == 0
         return engine._loop.runner._caches

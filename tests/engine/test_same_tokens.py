@@ -240,8 +240,8 @@ def test_how_a_batch_drains_compiles_nothing(params, compilations):
 def test_steps_shrink_with_the_batch_and_a_smaller_call_compiles_nothing(
     params, compilations, monkeypatch
 ):
-    rows, step = [], Runner._call
-    monkeypatch.setattr(Runner, "_call", lambda *a: rows.append(a[1].rows) or step(*a))
+    rows, step = [], Runner._run_bucket
+    monkeypatch.setattr(Runner, "_run_bucket", lambda *a: rows.append(a[1].rows) or step(*a))
     each = [jaxllm.Sampling(max_new_tokens=n) for n in [2] * 24 + [4] * 7 + [6]]
     jaxllm.generate(params, models.prompts(*[4] * 32), sampling=each, steps_per_launch=1)
     assert rows[1:] == [32, 8, 8, 1, 1]

@@ -14,10 +14,11 @@ import pytest
 import jaxllm
 from jaxllm import devices
 from jaxllm.core.state import Model
-from jaxllm.engine import jitted
+from jaxllm.core.wants import Wants
+from jaxllm.engine import launch
 from jaxllm.engine.buckets import Bucket
-from jaxllm.engine.launch import Inputs
 from jaxllm.engine.limits import Limits
+from jaxllm.engine.runner import empty_arrays
 from jaxllm.kv_cache.eviction import Moves, evict_layer
 from jaxllm.kv_cache.paged_cache import allocate
 from jaxllm.kv_cache.spec import CacheSpec
@@ -43,20 +44,26 @@ def abstract_step(
     config, pages, rows, tokens, dtype=None, params=None, page_size=64, backend="mosaic"
 ):
     """The arguments of an engine's launch, without their memory."""
-    params, ints = params or models.abstract(config), lambda *shape: np.zeros(shape, np.int32)
+    params = params or models.abstract(config)
     spec = CacheSpec.create(params, dtype).resolve(page_size, backend, traced=True)
     sizes = {"max_batch_size": rows, "max_seq_len": 2048, "max_num_tokens": 8192}
     limits = Limits(groups=spec.groups, pool_sizes=(pages,) * len(spec.groups), **sizes)
-    arrays = jitted.allocator(None).jitted.eval_shape(specs=(spec,), limits=limits)
-    inputs = Inputs(ints(rows), *((ints(rows), None) if tokens else (None, ints())))
-    return Model(params), *arrays, inputs, Bucket(rows, tokens)
+    arrays = jax.eval_shape(lambda: empty_arrays(specs=(spec,), limits=limits))
+    return Model(params), *arrays, launch.inputs_of(Bucket(rows, tokens), limits, {}, 1)
 
 
 def traced(arguments, compiler_options=()):
-    *arrays, bucket = arguments
-    return jitted.launcher(tuple(dict(compiler_options).items())).jitted.trace(
-        *arrays, bucket=bucket
-    )
+    """A whole launch, as one program."""
+
+    def halves(model, caches, held, inputs):
+        caches, (outputs, _) = launch.model_half(model, caches, held, inputs, wants=Wants())
+        return launch.sampler_half(None, caches, held, inputs.rows, outputs, None, top_logprobs=0)
+
+    def decodes(*arguments):
+        return launch.decode_steps(*arguments, wants=Wants())
+
+    whole, options = halves if arguments[-1].chunks else decodes, dict(compiler_options)
+    return jax.jit(whole, donate_argnums=(1, 2), compiler_options=options).trace(*arguments)
 
 
 def kernels_in(*args):
@@ -466,7 +473,7 @@ def test_a_large_step_widens_one_layer_at_a_time():
 def test_a_step_that_evicts_copies_no_pool(params, device):
     policy = jaxllm.SnapKV(prompt_budget=64, evict_every=16, kernel_size=3)
     own = jaxllm.Engine(params, sparse=policy, max_batch_size=2, num_pages=2**12)._loop.runner
-    memory = own._compilation(Bucket(2, None)).result().memory_analysis()
+    memory = own.programs.model(Bucket(2, None)).result().memory_analysis()
     assert memory.temp_size_in_bytes < own._caches[0].pools[0].stored_k.nbytes // 4
 
 

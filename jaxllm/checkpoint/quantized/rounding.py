@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from jaxllm.checkpoint.tensor_files import Tensor
+from jaxllm.checkpoint.tensor_files import AT_ONCE, Tensor
 from jaxllm.quant import rounding
 from jaxllm.quant.leaves import VALUES
 from jaxllm.quant.rounding import Quantize
@@ -17,7 +17,7 @@ CHUNK = 2**23  # weights that are held in float32 at a time
 def rounded(weights: Mapping[str, Tensor], quantize: Quantize) -> dict[str, Tensor]:
     """A matrix's leaves follow each other, so reading in order rounds each matrix once."""
 
-    @functools.lru_cache(1)
+    @functools.lru_cache(AT_ONCE)
     def chunks(name: str) -> list[dict[str, np.ndarray]]:
         inputs = weights[name].shape[-1]
         rows, step = weights[name].read().reshape(-1, inputs), max(CHUNK // inputs, 1)

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from jaxllm import progress
-from jaxllm.checkpoint.load import check_that_it_fits, load
+from jaxllm.checkpoint.load import check_that_it_fits
 from jaxllm.checkpoint.source import open_folder
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.limits import power_of_two
@@ -22,6 +22,8 @@ from jaxllm.entrypoints.cli.terminal import tell
 from jaxllm.prompt_files.rows import Rows
 
 SOME_ROWS_FAILED = 1
+
+TYPICAL_PROMPT = 32  # tokens, from which the size of the first step is guessed
 
 
 @flags.add([flags.ENCODING], flags.LOADING, flags.SAMPLING, flags.ENGINE)
@@ -69,7 +71,10 @@ def batch(
             left = None if listed.count is None else listed.count - output.rows
             most = defaults().max_batch_size
             engine.setdefault("max_batch_size", min(power_of_two(left or most, 8), most))
-            runner = Engine(load(model, **loading, progress=not quiet), **engine)
+            requests = min(left or most, 2 * engine["max_batch_size"])
+            first_step = requests, requests * TYPICAL_PROMPT
+            params = flags.load_for_engine(model, loading, engine, quiet, first_step)
+            runner = Engine(params, **engine)
             steps = run_rows(
                 runner, itertools.chain([first], rows), sampling, engine["max_batch_size"]
             )

@@ -8,7 +8,6 @@ from typing import Any
 import click
 
 from jaxllm import progress
-from jaxllm.checkpoint.load import load
 from jaxllm.engine.engine import Engine
 from jaxllm.entrypoints.cli import flags
 from jaxllm.entrypoints.cli.terminal import printable, tell
@@ -24,12 +23,13 @@ CONTROLS = "/reset forgets the history, Ctrl-C cuts a reply, Ctrl-D or /exit lea
 def chat(model: str, system: str | None, quiet: bool, **given: Any) -> None:
     loading, sampling = flags.loading(given), flags.sampling(given)
     engine = flags.engine(given, quiet)
-    params = load(model, **loading, progress=not quiet)
-    if params.tokenizer is None or params.tokenizer.chat_template is None:
-        raise ValueError(f"{model} has no chat template; use an instruct model, or jaxllm generate")
     if engine.get("cache_layout") != "contiguous":
         engine.setdefault("page_size", 16)  # only full pages are reused, and turns are short
-    runner = Engine(params, **{"max_batch_size": 1, **engine})
+    engine.setdefault("max_batch_size", 1)
+    params = flags.load_for_engine(model, loading, engine, quiet, first_step=(1, 1))
+    if params.tokenizer is None or params.tokenizer.chat_template is None:
+        raise ValueError(f"{model} has no chat template; use an instruct model, or jaxllm generate")
+    runner = Engine(params, **engine)
     opening = [{"role": "system", "content": system}] if system else []
     history = opening
     if interactive := sys.stdin.isatty():

@@ -16,8 +16,10 @@ from jax.sharding import Mesh
 
 from jaxllm import arguments, devices
 from jaxllm.checkpoint.load import load
+from jaxllm.engine.engine import Engine
 from jaxllm.engine.options import EngineOptions
 from jaxllm.entrypoints.cli import policies
+from jaxllm.models.params import Params
 from jaxllm.parallel.tensor_parallel import MODEL
 from jaxllm.quant import rounding
 from jaxllm.sampling import options
@@ -131,6 +133,17 @@ def engine(given: Values, quiet: bool) -> Values:
         return values | {"draft": ngram}
     params = load(draft, dtype=given["dtype"], progress=not quiet)
     return values | {"draft": DraftModel(params, ngram.num_drafts)}
+
+
+def load_for_engine(
+    model: str, loading: Values, options: Values, quiet: bool, first_step: tuple[int, int] | None
+) -> Params:
+    """Loads the weights, while an `Engine` with these options compiles."""
+
+    def precompile(shapes: Params) -> None:
+        Engine(shapes, **options).precompile(first_step)
+
+    return load(model, **loading, progress=not quiet, meanwhile=precompile)
 
 
 def _values(group: list[Option], given: Values) -> Values:

@@ -1,12 +1,13 @@
 """`jaxllm generate`"""
 
+import functools
 import sys
 from typing import Any
 
 import click
 
 from jaxllm.checkpoint.load import load
-from jaxllm.engine.api import stream
+from jaxllm.engine.api import precompile, stream
 from jaxllm.entrypoints.cli import flags
 from jaxllm.entrypoints.cli.terminal import printable
 
@@ -25,8 +26,9 @@ def generate(model: str, prompt: str, chat: bool, quiet: bool, **given: Any) -> 
     engine = flags.engine(given, quiet)
     if not (text := sys.stdin.read() if prompt == "-" else prompt):
         raise ValueError("the prompt is empty")
-    params = load(model, **loading, progress=not quiet)
     asked = [{"role": "user", "content": text}] if chat else text
+    compile_ = functools.partial(precompile, prompt=asked, **sampling, **engine)
+    params = load(model, **loading, progress=not quiet, meanwhile=compile_)
     for piece in stream(params, asked, **sampling, **engine, progress=not quiet):
         print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
     print()

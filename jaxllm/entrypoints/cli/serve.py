@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-from jaxllm.checkpoint.load import load
 from jaxllm.entrypoints.cli import flags
 from jaxllm.entrypoints.cli.terminal import tell
 
@@ -58,7 +57,7 @@ def serve(
             tell(f"warning: without --api-key, anyone who can reach {host} can use the server")
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         tell(f"Listening on {url}")
-        params = load(model, **loading, progress=not quiet)
+        params = flags.load_for_engine(model, loading, options, quiet, first_step=None)
         tell("Warming up. That compiles every size of step, which can take minutes.")
         healthy = run(
             params,
