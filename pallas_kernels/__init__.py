@@ -1,11 +1,13 @@
 """Attention and matmuls for JAX: Pallas Mosaic GPU kernels, with twins in Triton and in XLA."""
 
 from pallas_kernels.attention import (
+    cascade_decode,
     merge_attention,
     mla_decode,
     paged_attention,
     paged_decode,
     paged_prefill,
+    plan_cascade,
     ragged_attention,
 )
 from pallas_kernels.gemm import Norm, QuantizedWeight, matmul
@@ -18,6 +20,7 @@ __all__ = [
     "Norm",
     "QuantizedWeight",
     "apply_rope",
+    "cascade_decode",
     "fused_experts",
     "matmul",
     "merge_attention",
@@ -26,6 +29,7 @@ __all__ = [
     "paged_attention",
     "paged_decode",
     "paged_prefill",
+    "plan_cascade",
     "quantize_nvfp4",
     "ragged_attention",
     "rewind",

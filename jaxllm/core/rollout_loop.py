@@ -92,6 +92,10 @@ class _Carry(NamedTuple):
     prompts: Int[Array, " rows"]  # each row's, as the layout names it
     started: Int[Array, ""]  # samples
 
+    def take(self, rows: Int[Array, " some"]) -> "_Carry":
+        state = self.state._replace(requests=self.state.requests.take(rows))
+        return self._replace(state=state, prompts=self.prompts[rows])
+
 
 def run_samples(
     plan: Plan, model: Model, prompts: Prompts, max_prompt_len: int, settings: SamplerSettings
@@ -150,11 +154,7 @@ class _Loop:
         waves = math.ceil(len(self.prompts.tokens) / self.layout.prefilled)
         carry = lax.fori_loop(0, waves, self.run_wave, carry)
         while size := self.next_batch_size(size):
-            # Longest first, so that the attention kernel does not end by waiting for a long one.
-            requests = carry.state.requests
-            order = jnp.argsort(requests.live * requests.length, descending=True)[:size]
-            state = carry.state._replace(requests=requests.take(order))
-            carry = self.decode(carry._replace(state=state), self.cannot_shrink)
+            carry = self.decode(carry.take(self.by_prompt(carry)[:size]), self.cannot_shrink)
         return carry.state.tokens, carry.generated
 
     def run_wave(self, wave: Int[Array, ""], carry: _Carry) -> _Carry:
@@ -171,11 +171,17 @@ class _Loop:
             waiting = now.started < self.num_samples
             return jnp.where(waiting, no_row | no_range, self.cannot_shrink(now))
 
-        return lax.while_loop(
-            lambda now: now.started < last,
-            lambda now: self.decode(self.start(now, outputs, ranges, last), nothing_can_start),
-            carry._replace(state=state),
-        )
+        def start_and_decode(now: _Carry) -> _Carry:
+            order = self.by_prompt(now := self.start(now, outputs, ranges, last))
+            return self.decode(now.take(order), nothing_can_start).take(jnp.argsort(order))
+
+        carry = carry._replace(state=state)
+        return lax.while_loop(lambda now: now.started < last, start_and_decode, carry)
+
+    def by_prompt(self, carry: _Carry) -> Int[Array, " rows"]:
+        """The live rows first. A prompt's samples are neighbours, and so read it together."""
+        requests = carry.state.requests
+        return jnp.argsort(jnp.where(requests.live, requests.text_row, self.num_samples))
 
     def in_use(self, carry: _Carry) -> Bool[Array, " cached"]:
         """The ranges of the prompts that running samples go on from."""

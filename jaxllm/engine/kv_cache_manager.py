@@ -53,6 +53,10 @@ class KVCacheManager:
         """In a layer, summed over the requests. A shared page counts as often as it is read."""
         return self._per_layer([g.pages_held() for g in self.groups]) * self.limits.page_size
 
+    def pages_of(self, request: Request) -> list[int]:
+        """In the first cache group."""
+        return self.groups[0].tables[request].pages
+
     def admit(self, request: Request) -> int | None:
         """Starts a request on its cached prefix, and returns that prefix's length.
 

@@ -139,9 +139,7 @@ class Runner:
     def _launch(self, batch: SchedulerOutput, before: list[InFlight]) -> list[InFlight]:
         self.wake_up()
         self._update_state(list(device_state.changes(batch, self.limits)))
-        # Longest first, so that the attention kernel does not end by waiting for a long one.
-        decodes = dict.fromkeys(sorted(batch.decodes, key=lambda r: -r.num_computed), 1)
-        calls = []
+        decodes, calls = dict.fromkeys(batch.decodes, 1), []
         # Drafts are verified apart from prompts, and first: a prompt may read a page they complete.
         if decodes and (self._model.drafter or not batch.chunks):
             calls.append(self._start(batch, decodes, before, prefills=False))

@@ -21,7 +21,7 @@ from jaxllm.outputs import ConstraintError, Stats
 class SchedulerOutput:
     """One launch: a step that reads prompts beside the decodes, or several that only decode."""
 
-    decodes: list[Request]
+    decodes: list[Request]  # those that share pages are neighbours, and so read them together
     # How many tokens each request prefills. One with 0 is another sample of the prompt before it,
     # and draws from that prompt's logits.
     chunks: dict[Request, int]
@@ -106,6 +106,7 @@ class Scheduler:
         changes, num_requests = self.kv_cache.take_changes(), len(self.running) + len(self.waiting)
         for request in chunks:  # or the next step's decodes might find no page, and preempt it
             self.kv_cache.slide_window(request, request.num_computed)
+        decodes.sort(key=self.kv_cache.pages_of)
         return SchedulerOutput(decodes, chunks, num_steps, new_requests, changes, num_requests)
 
     def update(self, output: LaunchOutput | None) -> list[Request]:

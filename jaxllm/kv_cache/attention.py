@@ -1,15 +1,18 @@
 """The `attend` that the model is handed when it runs on a paged cache."""
 
-from typing import Any
+import dataclasses
+from typing import Any, Self
 
 import flax.struct
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 import pallas_kernels
 from jaxllm.kv_cache import write
 from jaxllm.kv_cache.batch import Batch
+from jaxllm.kv_cache.groups import GroupSpec
 from jaxllm.kv_cache.layer_cache import LayerCache
 from jaxllm.kv_cache.spec import query_type
 from jaxllm.layers.fused_qkv import FusedQKV
@@ -33,6 +36,21 @@ class PagedAttention:
     backend: Backend = flax.struct.field(pytree_node=False)
     selection_backend: Backend = flax.struct.field(pytree_node=False)
     policy: Policy | None = flax.struct.field(pytree_node=False)
+    cascade: Any = None  # the plan by which its layers read shared pages once
+
+    def planned(
+        self, group: GroupSpec, layer: LayerCache, q_heads: int, q_dtype: DTypeLike
+    ) -> Self:
+        """With a plan for all the group's layers, if their decodes can share pages."""
+        batch, lens = self.batch, self.batch.table.kv_lens
+        if not (group.cascades and (batch.decode_only or batch.decodes is not None)):
+            return self
+        q = jnp.zeros((len(lens), batch.nodes, q_heads, group.head_dim), q_dtype)
+        lens = lens if batch.decodes is None else jnp.where(batch.decodes, lens, 0)
+        plan = pallas_kernels.plan_cascade(
+            q, layer.k, batch.table.page_table, lens, backend=self.backend
+        )
+        return dataclasses.replace(self, cascade=plan)
 
     def __call__(
         self, qkv: FusedQKV, layer: LayerCache
@@ -53,9 +71,11 @@ class PagedAttention:
         def decode(q: Float[Array, "batch nodes heads d"], kv_lens: Int[Array, " batch"]) -> Array:
             if layer.summaries is not None:
                 return self._select(q, layer, kv_lens, options)
-            where = page_table, kv_lens
-            return pallas_kernels.paged_decode(
-                q, layer.k, layer.v, *where, mask=tree_mask(batch), **dense
+            inputs = q, layer.k, layer.v, page_table, kv_lens
+            if self.cascade is None:
+                return pallas_kernels.paged_decode(*inputs, mask=tree_mask(batch), **dense)
+            return pallas_kernels.cascade_decode(
+                *inputs, mask=tree_mask(batch), plan=self.cascade, **dense
             )
 
         out = attend_by_kind(batch, scaled, prefill, decode)

@@ -70,12 +70,21 @@ class GroupSpec:
         """Whether a text may grow for ever in the same memory."""
         return False
 
+    @property
+    def cascades(self) -> bool:
+        """Whether sequences that share pages can read them together when they decode."""
+        return False
+
     def pages(self, slots: int) -> int:
         return -(-slots // self.page_size)
 
 
 class Full(GroupSpec):
     """Layers that attend to the whole text, and on which a sparse policy can act."""
+
+    @property
+    def cascades(self) -> bool:
+        return not (self.summary_size or self.evict_every)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,7 @@ from jaxllm.kv_cache.attention import PagedAttention
 from jaxllm.kv_cache.batch import Batch
 from jaxllm.kv_cache.layer_cache import LayerCache
 from jaxllm.kv_cache.paged_cache import Layers, PagedCache
+from jaxllm.kv_cache.spec import query_type
 from jaxllm.layers.execution import ExecutionConfig
 from jaxllm.layers.fused_qkv import FusedQKV
 from jaxllm.layers.latent import LatentHeads
@@ -38,16 +39,19 @@ def run[C: PagedCache](
     execution = ExecutionConfig(spec.backend, spec.parallel, only_logits=only_logits)
 
     def on_shard(params: Params, pools: Layers, batch: Batch, given: Any) -> tuple[Any, Layers]:
-        attention = dict[int, PagedAttention]()
+        attention, shard = dict[int, PagedAttention](), as_shard(params)
+        queries = shard.config.num_attention_heads, query_type(spec.model_dtype, spec.dtype)
         for index, group in enumerate(spec.groups):
             backends = group.backend, group.selection_backend
             own = PagedAttention(batch.of_group(index), *backends, spec.policy)
+            if group.layers:
+                own = own.planned(group, pools[group.layers[0]], *queries)
             attention |= dict.fromkeys(group.layers, own)
         states = [(attention[index], layer) for index, layer in enumerate(pools)]
         rows = None if batch.decode_only else batch.last_rows
         where = batch.positions, batch.prompt_lens[batch.owners]
         inputs = batch.tokens, *where, jax.tree_util.Partial(_attend), states, rows
-        head, pools = run_model(as_shard(params), execution, *inputs)
+        head, pools = run_model(shard, execution, *inputs)
         return read(head, given), pools
 
     weights, layout = (specs(params), cache.partition_specs()) if params.mesh else (P(), P())

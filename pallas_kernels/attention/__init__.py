@@ -2,10 +2,18 @@
 
 from pallas_kernels.attention.append_and_attend import paged_attention, split_mixed_batch
 from pallas_kernels.attention.merge import merge_attention
-from pallas_kernels.attention.ops import mla_decode, paged_decode, paged_prefill, ragged_attention
+from pallas_kernels.attention.ops import (
+    cascade_decode,
+    mla_decode,
+    paged_decode,
+    paged_prefill,
+    plan_cascade,
+    ragged_attention,
+)
 from pallas_kernels.attention.support import latent_unsupported, paged_unsupported
 
 __all__ = [
+    "cascade_decode",
     "latent_unsupported",
     "merge_attention",
     "mla_decode",
@@ -13,6 +21,7 @@ __all__ = [
     "paged_decode",
     "paged_prefill",
     "paged_unsupported",
+    "plan_cascade",
     "ragged_attention",
     "split_mixed_batch",
 ]

@@ -24,6 +24,8 @@ class PagedKV:
     - "packed" keys are `[keys, heads, d]`: one long page, which all sequences share.
     - "latent" keys are `[pages, page_size, d]`. There is no `v`, for a value is the first
       `latent_size` channels of its key.
+
+    `splits` is the plan of a cascade, which only the Mosaic kernel follows.
     """
 
     k: Float[Array, "... d"]
@@ -35,6 +37,7 @@ class PagedKV:
         default="HND", metadata={"static": True}
     )
     latent_size: int = dataclasses.field(default=0, metadata={"static": True})
+    splits: Any = None
 
     @property
     def pages(self) -> int:

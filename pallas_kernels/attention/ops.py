@@ -19,7 +19,7 @@ from pallas_kernels.attention.support import (
     latent_unsupported,
     paged_unsupported,
 )
-from pallas_kernels.backends import Unsupported
+from pallas_kernels.backends import MOSAIC, Backend, Unsupported, choose_backend
 from pallas_kernels.checks import Scale
 from pallas_kernels.dispatch import implementation
 from pallas_kernels.masks import Tree
@@ -57,10 +57,72 @@ def paged_decode(
         layout: Pools are `[pages, kv_heads, page_size, d]`, or with `"NHD"`,
             `[pages, page_size, kv_heads, d]`.
     """
-    checks.check_rank("q", q, "batch, q_len, q_heads, d")
-    check_paged(q, k_pages, v_pages, page_table, kv_lens, layout)
-    check_decode(q, kv_lens, mask)
     keys = PagedKV(k_pages, v_pages, page_table, kv_lens, layout=layout)
+    return _decode(q, keys, scale, mask, options)
+
+
+@standard_promotion()
+def cascade_decode(
+    q: Float[Array, "batch q_len q_heads d"],
+    k_pages: Float[Array, "pages _ _ d"],
+    v_pages: Float[Array, "pages _ _ d"],
+    page_table: Int[Array, "batch width"],
+    kv_lens: Int[Array, " batch"],
+    *,
+    scale: Scale | None = None,
+    mask: Bool[Array, "batch q_len q_len"] | None = None,
+    layout: Layout = "HND",
+    plan: Any = None,
+    **options: Unpack[Options],
+) -> Any:
+    """`paged_decode`, with the same arguments and result, for sequences that may share a prefix.
+
+    Where the page tables of neighbours in the batch begin alike, the Mosaic kernel reads those
+    pages once for all of them. It finds the groups itself, and leaves alone those that would not
+    pay. The other backends read the pages for each sequence.
+
+    Args:
+        plan: From `plan_cascade`, so that all layers of a step share the search.
+    """
+    if plan is None:
+        backend = options.get("backend", "auto")
+        plan = plan_cascade(q, k_pages, page_table, kv_lens, layout=layout, backend=backend)
+    keys = PagedKV(k_pages, v_pages, page_table, kv_lens, layout=layout, splits=plan)
+    return _decode(q, keys, scale, mask, options)
+
+
+@standard_promotion()
+def plan_cascade(
+    q: Float[Array, "batch q_len q_heads d"],
+    k_pages: Float[Array, "pages _ _ d"],
+    page_table: Int[Array, "batch width"],
+    kv_lens: Int[Array, " batch"],
+    *,
+    layout: Layout = "HND",
+    backend: Backend = "auto",
+) -> Any:
+    """The `plan` for calls of `cascade_decode` on this table, these lengths and these shapes.
+
+    It reads no query and no key. It is a pytree, or None where the backend shares nothing.
+    """
+    checks.check_rank("q", q, "batch, q_len, q_heads, d")
+    check_paged(q, k_pages, k_pages, page_table, kv_lens, layout)
+    check_decode(q, kv_lens, None)
+    keys = PagedKV(k_pages, k_pages, page_table, kv_lens, layout=layout)
+    q = _widened(q, keys)
+    unsupported = paged_unsupported(q.dtype, q.shape[3], keys.page_size)
+    traced = any(isinstance(array, jax.core.Tracer) for array in (q, k_pages, kv_lens))
+    if q.size == 0 or choose_backend(backend, unsupported, traced=traced) not in MOSAIC:
+        return None
+    from pallas_kernels.attention import mosaic
+
+    return mosaic.plan_cascade(q, keys)
+
+
+def _decode(q: Array, keys: Any, scale: Scale | None, mask: Array | None, options: Options) -> Any:
+    checks.check_rank("q", q, "batch, q_len, q_heads, d")
+    check_paged(q, keys.k, keys.v, keys.table, keys.lens, keys.layout)
+    check_decode(q, keys.lens, mask)
     call = Call.checked(q, keys.value_size, scale, options)
     return call.result(dispatch_attention("paged_decode", call, q, keys, _tree(mask, call)))
 
@@ -154,8 +216,7 @@ def dispatch_attention(
     name: str | None = None,
 ) -> Attended:
     """Runs a backend's `op`. `rows` is `q_starts` for a prefill, and for a decode any tree."""
-    if q.dtype in checks.FP8:  # widening is exact
-        q = q.astype(jnp.bfloat16 if keys.k.dtype in checks.FP8 else keys.k.dtype)
+    q = _widened(q, keys)
     if keys.v is None:
         unsupported = latent_unsupported(
             q.dtype, q.shape[-1], keys.page_size, keys.value_size, call.config.out_dtype
@@ -171,6 +232,13 @@ def dispatch_attention(
         return call.no_keys(q.shape[:-1], keys.value_size)
     with jax.named_scope(name or op):
         return run(q, keys, rows, call.config)
+
+
+def _widened(q: Float[Array, "... d"], keys: PagedKV) -> Float[Array, "... d"]:
+    """Widening fp8 is exact."""
+    if q.dtype not in checks.FP8:
+        return q
+    return q.astype(jnp.bfloat16 if keys.k.dtype in checks.FP8 else keys.k.dtype)
 
 
 def _tree(mask: Bool[Array, "batch q_len q_len"] | None, call: Call) -> Tree | None:

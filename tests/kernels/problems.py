@@ -44,6 +44,7 @@ class Problem:
     q_dtype: str | None = None
     out_dtype: str | None = None
     value_d: int | None = None  # for d = 576, the first channels of the keys
+    shared: list[int] | None = None  # the slots in whole pages that each has of the one before
 
     def __post_init__(self):
         rng = np.random.default_rng(self.seed)
@@ -55,6 +56,11 @@ class Problem:
 
         self.q = normal(self.q_lens, q_heads, jnp.dtype(self.q_dtype or dtype))
         self.keys, self.values = (normal(self.kv_lens, kv_heads, stored) for _ in range(2))
+        shared = [n // size * size for n in self.shared or [0] * len(self.kv_lens)]
+        for row, count in enumerate(shared):
+            before = max((b for b in range(row) if self.kv_lens[b]), default=row)
+            for own in (self.keys, self.values):
+                own[row][:count] = own[before][: min(count, self.kv_lens[row])]
         width = max(self.kv_lens) // size + 2
         pages = len(self.kv_lens) * width
         self.k_pages, self.v_pages = np.full((2, pages, kv_heads, size, self.d), self.fill, stored)
@@ -62,7 +68,8 @@ class Problem:
         free = iter(rng.permutation(pages))
         for row, (kv_len, q_len) in enumerate(zip(self.kv_lens, self.q_lens, strict=True)):
             passed = 0 if self.window_left < 0 else max(kv_len - q_len - self.window_left, 0)
-            for start in range(passed // size * size, kv_len, size):
+            self.table[row, : shared[row] // size] = self.table[row - 1, : shared[row] // size]
+            for start in range(max(passed // size * size, shared[row]), kv_len, size):
                 page = self.table[row, start // size] = next(free)
                 for pool, source in ((self.k_pages, self.keys), (self.v_pages, self.values)):
                     rows = source[row][start : start + size]
@@ -103,7 +110,8 @@ class Problem:
             return self._run(
                 pallas_kernels.mla_decode, q, self.k_pages[:, 0], *self.paged[2:], **options
             )
-        return self._run(pallas_kernels.paged_decode, q, *self.paged, layout=self.layout, **options)
+        op = pallas_kernels.cascade_decode if self.shared else pallas_kernels.paged_decode
+        return self._run(op, q, *self.paged, layout=self.layout, **options)
 
     def prefill(self, backend, before=0, after=0):
         """Surrounds the queries with rows of NaN that belong to no sequence."""

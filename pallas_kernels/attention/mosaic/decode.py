@@ -7,6 +7,9 @@ wgmma that read it has finished, so no barrier is needed in the other direction.
 A block of fp8, or of pages too short for the layout that wgmma reads, is first unpacked into a
 buffer of its own. That happens while the other matmul runs: a block's values during its scores, and
 the next block's keys during its weighing.
+
+A split of several sequences needs their queries one below the other. No copy can lay them out so
+for wgmma, so they land in a plain buffer first, and pass through the registers.
 """
 
 import functools
@@ -19,7 +22,19 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from pallas_kernels.attention.mosaic.splits import AXES, BLOCK, Plan, Split, Work, decode_in_splits
+from pallas_kernels.attention.mosaic.merge import mergeable_height
+from pallas_kernels.attention.mosaic.splits import (
+    AXES,
+    BLOCK,
+    Plan,
+    Split,
+    Work,
+    cascade_splits,
+    decode_in_splits,
+    for_each_split,
+    member_rows,
+)
+from pallas_kernels.attention.mosaic.uneven_splits import UnevenSplits
 from pallas_kernels.attention.operands import Attended, AttentionConfig, PagedKV
 from pallas_kernels.masks import Tree
 from pallas_kernels.mosaic import softmax
@@ -51,30 +66,48 @@ def paged_decode(
     splits: int | None = None,
 ) -> Attended:
     def launch(plan: Plan, work: Work) -> list[Array]:
+        uneven = work.keys.splits
+        height = mergeable_height(plan.height, keys.value_size) if uneven else plan.height
         return make_kernel(
             functools.partial(_kernel, plan, stages),
-            out_type=plan.out_types(plan.height, keys.value_size),
+            out_type=plan.out_types(height, keys.value_size, uneven),
             grid=plan.grid,
             grid_names=AXES,
             name="paged_decode",
             interpret=interpret,
         )(work)
 
-    if q.shape[3] <= 128:
-        stages, resident = 2, RESIDENT
-    elif Blocks(BLOCK, keys.page_size, keys.pages).needs_unpacking(keys.k):
-        stages, resident = 2, 1  # the buffers to unpack into leave no room for another thread block
-    else:
-        stages, resident = 1, RESIDENT  # a second thread block hides more than a second stage
+    stages, resident = _stages_and_resident(keys)
     return decode_in_splits(launch, q, keys, tree, config, resident, splits, interpret)
 
 
+@jax.jit
+def plan_cascade(q: Float[Array, "batch q_len q_heads d"], keys: PagedKV) -> UnevenSplits | None:
+    return cascade_splits(q, keys, _stages_and_resident(keys)[1])
+
+
+def _stages_and_resident(keys: PagedKV) -> tuple[int, int]:
+    if keys.k.shape[3] <= 128:
+        return 2, RESIDENT
+    if Blocks(BLOCK, keys.page_size, keys.pages).needs_unpacking(keys.k):
+        return 2, 1  # the buffers to unpack into leave no room for another thread block
+    return 1, RESIDENT  # a second thread block hides more than a second stage
+
+
 def _kernel(plan: Plan, stages: int, work: Work, out_ref: Ref, lse_ref: Ref = None) -> None:
-    split, blocks, k_ref, v_ref = Split(plan, work), plan.blocks, work.keys.k, work.keys.v
-    d, steps = out_ref.shape[-1], split.steps
+    def run(split: Split) -> None:
+        running, out = _attend(split, stages, out_ref.shape[-1])
+        _store(split, running, out, out_ref, lse_ref)
+
+    for_each_split(plan, work, run)
+
+
+def _attend(split: Split, stages: int, d: int) -> _State:
+    work, blocks, steps = split.work, split.plan.blocks, split.steps
+    k_ref, v_ref = work.keys.k, work.keys.v
 
     def attend(
-        q: Ref, k: Ref, v: Ref, q_ready: Ref, k_ready: Ref, v_ready: Ref, *unpacked: Ref
+        q: Ref, q_ready: Ref, k: Ref, v: Ref, k_ready: Ref, v_ready: Ref, *unpacked: Ref
     ) -> _State:
         def acquire(ring: Ref, ready: Ref, stage: Scalar, into: Ref) -> None:
             plgpu.barrier_wait(ready.at[stage])
@@ -89,7 +122,6 @@ def _kernel(plan: Plan, stages: int, work: Work, out_ref: Ref, lse_ref: Ref = No
                     blocks.fetch(pool, split.head, runs, ring.at[stage], ready.at[stage])
 
         of_keys, of_values = (k_ref, k, k_ready), (v_ref, v, v_ready)
-        split.fetch_queries(q, q_ready)
         for step, runs in enumerate([split.locate(step) for step in range(stages)]):
             fetch(step, runs, of_keys, of_values)
         plgpu.barrier_wait(q_ready)
@@ -131,30 +163,68 @@ def _kernel(plan: Plan, stages: int, work: Work, out_ref: Ref, lse_ref: Ref = No
             unpack_keys(jnp.int32(0))
         return lax.fori_loop(0, steps, fold, (split.begin(), softmax.zeros(d)))
 
-    running, out = pl.run_scoped(
-        attend,
-        operand((ROWS, d), work.q.dtype),
-        blocks.ring(stages, k_ref),
-        blocks.ring(stages, v_ref),
-        plgpu.Barrier(),
-        blocks.barriers(stages),
-        blocks.barriers(stages),
-        *[operand((BLOCK, d), work.q.dtype)] * (2 if blocks.needs_unpacking(k_ref) else 0),
-    )
+    def with_queries(q: Ref, q_ready: Ref) -> _State:
+        fetch = functools.partial(split.fetch_queries, q, q_ready)
+        if split.span and split.capacity > 1:
+            lax.cond(split.span.members > 1, lambda: _stack_queries(split, q, q_ready), fetch)
+        else:
+            fetch()
+        return pl.run_scoped(
+            functools.partial(attend, q, q_ready),
+            blocks.ring(stages, k_ref),
+            blocks.ring(stages, v_ref),
+            blocks.barriers(stages),
+            blocks.barriers(stages),
+            *[operand((BLOCK, d), work.q.dtype)] * (2 if blocks.needs_unpacking(k_ref) else 0),
+        )
 
-    out = running.normalise(out, split.out_scale).astype(out_ref.dtype)
-    parts = strips(out, out_ref.at[split.here])
+    return pl.run_scoped(with_queries, operand((ROWS, d), work.q.dtype), plgpu.Barrier())
 
-    def store(*buffers: Ref) -> None:
-        for staging, (strip, target) in zip(buffers, parts, strict=True):
+
+def _stack_queries(split: Split, into: Ref, ready: Ref) -> None:
+    """The rings take the landing buffer's place next, so `unpack` ends with a fence."""
+    q_ref: Ref = split.work.q
+    (height, d), capacity = q_ref.shape[3:], split.capacity
+
+    def through(landing: Ref, landed: Ref) -> None:
+        @pl.loop(0, capacity)
+        def _(member: Scalar) -> None:
+            sequence = jnp.minimum(split.sequence + member, q_ref.shape[0] - 1)
+            rows = landing.at[pl.ds(member * member_rows(q_ref), height)]
+            plgpu.copy_gmem_to_smem(q_ref.at[sequence, split.head, 0], rows, landed)
+
+        plgpu.barrier_wait(landed)
+        unpack(landing, into, tiled=False)
+        plgpu.barrier_arrive(ready)
+
+    pl.run_scoped(through, plgpu.SMEM((ROWS, d), q_ref.dtype), plgpu.Barrier(num_arrivals=capacity))
+
+
+def _store(
+    split: Split, running: Softmax, out: Float[Array, "rows d"], out_ref: Ref, lse_ref: Ref
+) -> None:
+    out, height = running.normalise(out, split.out_scale).astype(out_ref.dtype), split.plan.height
+
+    def through(*buffers: Ref) -> None:
+        for staging, (strip, _) in zip(buffers, strips(out, out_ref), strict=True):
             staging[...] = strip
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(staging.at[pl.ds(0, plan.height)], target)
+        plgpu.commit_smem()
+
+        def send(member: Scalar | int) -> None:
+            rows = pl.ds(member * member_rows(split.work.q), height)
+            targets = strips(out, out_ref.at[*split.output(member), pl.ds(0, height)])
+            for staging, (_, target) in zip(buffers, targets, strict=True):
+                plgpu.copy_smem_to_gmem(staging.at[rows], target)
+
+        if split.span and split.capacity > 1:
+            pl.loop(0, split.span.members)(send)
+        else:
+            send(0)
         if lse_ref is not None:
             lse_ref[split.here] = running.lse()
         plgpu.wait_smem_to_gmem(0)
 
-    pl.run_scoped(store, *(plgpu.SMEM(strip.shape, strip.dtype) for strip, _ in parts))
+    pl.run_scoped(through, *(plgpu.SMEM(x.shape, x.dtype) for x, _ in strips(out, out_ref)))
 
 
 def _scores(

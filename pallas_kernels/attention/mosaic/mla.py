@@ -76,7 +76,9 @@ def mla_decode(
         return make_kernel(
             functools.partial(_kernel, plan),
             # No room is left to stage the output, and only 32-bit values leave registers well.
-            out_type=plan._replace(out_dtype=jnp.float32).out_types(ROWS, keys.value_size),
+            out_type=plan._replace(out_dtype=jnp.float32).out_types(
+                ROWS, keys.value_size, work.keys.splits
+            ),
             scratch_types={"shared": shared},
             grid=plan.grid,
             grid_names=AXES,
@@ -127,12 +129,15 @@ def _kernel(
             return running, out
 
         running, out = lax.fori_loop(0, split.steps, fold, (split.begin(), softmax.zeros(half)))
-        out_ref[*split.here, :, own] = running.normalise(out, split.out_scale)
-        if lse_ref is not None:
 
-            @pl.when(warpgroup == 0)
-            def _() -> None:
-                lse_ref[split.here] = running.lse()
+        @pl.when(split.span is None or split.span.members > 0)
+        def _store() -> None:
+            out_ref[*split.output(), :, own] = running.normalise(out, split.out_scale)
+            if lse_ref is not None:
+
+                @pl.when(warpgroup == 0)
+                def _() -> None:
+                    lse_ref[split.here] = running.lse()
 
 
 def _load(split: Split, shared: _LatentBuffers, value_size: int) -> None:

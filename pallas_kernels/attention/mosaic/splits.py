@@ -6,7 +6,8 @@ rows below hold leftovers that no result depends on. A split takes an equal part
 sequence's real blocks, and the splits are then merged by their softmax denominators.
 
 If the table has room for long sequences and the batch leaves each few splits, the grid's first
-axis runs over the splits of `uneven_splits.py` instead.
+axis runs over the splits of `uneven_splits.py` instead. So it does in a cascade, where the rows of
+a split may be those of several sequences, one below the other.
 """
 
 import dataclasses
@@ -22,20 +23,37 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention.merge import merge
-from pallas_kernels.attention.mosaic import uneven_splits
-from pallas_kernels.attention.mosaic.merge import can_merge, merge_splits
+from pallas_kernels.attention.mosaic import prefixes, uneven_splits
+from pallas_kernels.attention.mosaic.merge import (
+    can_merge,
+    merge_splits,
+    merge_uneven_splits,
+    mergeable_height,
+)
+from pallas_kernels.attention.mosaic.uneven_splits import Span, UnevenSplits
 from pallas_kernels.attention.operands import Attended, AttentionConfig, PagedKV, as_operand
 from pallas_kernels.masks import Tree, first_visible
 from pallas_kernels.mosaic import softmax
 from pallas_kernels.mosaic.launch import split_count
-from pallas_kernels.mosaic.pages import Blocks, Ref, Scalar, row_tiles, split_range, top_rows
+from pallas_kernels.mosaic.pages import (
+    Blocks,
+    Ref,
+    Scalar,
+    div,
+    rem,
+    row_tiles,
+    split_range,
+    top_rows,
+)
 from pallas_kernels.mosaic.softmax import ROWS, Softmax
 from pallas_kernels.slots import usable_lens
 
 BLOCK = 64
 FEWEST_BLOCKS = 2  # that a split of the longest possible sequence takes
 LONG = 4096  # up to this many slots, waiting for a sequence costs little more than a merge
+ENOUGH_SPLITS = 8  # of each sequence, with which a long one holds nothing up
 MOST_SEQUENCES = 2**15  # of one launch, since CUDA limits that axis of the grid to 65,535
+MOST_IN_A_CASCADE = 2048  # since its plan compares all pairs
 AXES = ("sequence", "split", "head", "tile")
 
 
@@ -46,7 +64,6 @@ class Work(NamedTuple):
     keys: PagedKV
     tree: list[Int[Array, "batch tiles rows"]]
     config: AttentionConfig
-    spans: Int[Array, "splits 3"] | None
 
 
 class Plan(NamedTuple):
@@ -61,9 +78,13 @@ class Plan(NamedTuple):
     def height(self) -> int:
         return min(self.q_len * self.group, ROWS)
 
-    def out_types(self, height: int, value_size: int) -> list[jax.ShapeDtypeStruct]:
-        out = jax.ShapeDtypeStruct((*self.grid, height, value_size), self.out_dtype)
-        return [out] + [jax.ShapeDtypeStruct((*self.grid, ROWS), jnp.float32)] * self.writes_lse
+    def out_types(
+        self, height: int, value_size: int, uneven: UnevenSplits | None
+    ) -> list[jax.ShapeDtypeStruct]:
+        outs = (uneven.most_partials, *self.grid[2:]) if uneven else self.grid
+        lses = (len(uneven.spans), *self.grid[2:]) if uneven else self.grid
+        out = jax.ShapeDtypeStruct((*outs, height, value_size), self.out_dtype)
+        return [out] + [jax.ShapeDtypeStruct((*lses, ROWS), jnp.float32)] * self.writes_lse
 
 
 def decode_in_splits(
@@ -84,61 +105,113 @@ def decode_in_splits(
             halves.append(decode_in_splits(launch, *inputs, config, resident, splits, interpret))
         return jax.tree.map(lambda *parts: jnp.concatenate(parts), *halves)
     lens, keys = keys.lens.astype(jnp.int32), keys.as_pools()
-    (batch, q_len, q_heads, d), kv_heads = q.shape, keys.heads
-    group = q_heads // kv_heads
-    tiles = pl.cdiv(q_len * group, ROWS)
-    # Shorter copies read less past a sequence's ends. They pay where reading alone sets the pace.
-    run = BLOCK // 2 if keys.v is not None and keys.k.dtype.itemsize == 2 else BLOCK
-    blocks, spans, places = Blocks(BLOCK, keys.page_size, keys.pages, keys.layout, run), None, None
-    if splits is None:
-        slots = keys.table.shape[1] * keys.page_size
-        # Tiny pages need many copies for each block, so even one block is worth a split.
-        fewest = FEWEST_BLOCKS if blocks.tiled else 1
-        splits = split_count(batch * kv_heads * tiles, slots // (fewest * BLOCK), resident)
-        at_once = split_count(kv_heads * tiles, batch * uneven_splits.MOST, resident)
-        may_be_long = slots > LONG and not 0 <= config.window_left < LONG
-        if may_be_long and splits < min(at_once, uneven_splits.MOST):
-            origins = blocks.align(first_visible(keys.lens - q_len, config.window_left))
-            (spans, places), splits = (
-                uneven_splits.cut(blocks.count(origins, keys.lens), at_once),
-                1,
-            )
-    merges = splits > 1 or places is not None
-
-    rows = as_operand(q, keys.k).reshape(batch, q_len, kv_heads, group, d).swapaxes(1, 2)
-    rows = row_tiles(rows.reshape(batch, kv_heads, q_len * group, d))
+    (batch, q_len, q_heads, _), kv_heads, rows = q.shape, keys.heads, _rows(q, keys)
+    group, tiles = q_heads // kv_heads, rows.shape[2]
+    if keys.splits and (len(keys.splits.parts), keys.splits.capacity) != (
+        batch,
+        ROWS // member_rows(rows),
+    ):
+        raise ValueError(f"the plan was made for queries of another shape than {q.shape}")
+    splits, uneven = (splits, None) if splits else _splits(keys, q_len, tiles, config, resident)
+    merges = splits > 1 or uneven is not None
+    plan = Plan(
+        grid=(batch + (uneven.at_once if uneven else 0), splits, kv_heads, tiles),
+        q_len=q_len,
+        group=group,
+        blocks=_blocks(keys),
+        out_dtype=jnp.float32 if merges else config.out_dtype,
+        writes_lse=merges or config.return_lse,
+    )
     sinks, slopes = jax.tree.map(
         lambda x: _columns(jnp.tile(x.reshape(kv_heads, group), q_len)),
         (config.sinks, config.alibi_slopes),
     )
-    config = dataclasses.replace(config, sinks=sinks, alibi_slopes=slopes)
-    plan = Plan(
-        grid=(batch if spans is None else len(spans), splits, kv_heads, tiles),
-        q_len=q_len,
-        group=group,
-        blocks=blocks,
-        out_dtype=jnp.float32 if merges else config.out_dtype,
-        writes_lse=merges or config.return_lse,
+    work = Work(
+        rows,
+        # `Split` bounds the lengths, which saves XLA a kernel.
+        dataclasses.replace(keys, lens=lens, splits=uneven),
+        [] if tree is None else _tree_columns(tree, group),
+        dataclasses.replace(config, sinks=None if uneven else sinks, alibi_slopes=slopes),
     )
-    keys = dataclasses.replace(keys, lens=lens)  # `Split` bounds them, which saves XLA a kernel
-    work = Work(rows, keys, [] if tree is None else _tree_columns(tree, group), config, spans)
     out, *lse = launch(plan, work)
-    if splits > 1 and not config.return_lse and can_merge(splits, plan.height, keys.value_size):
-        out = merge_splits(out, lse[0], plan.height, config.out_dtype, interpret)
+
+    height, size, dtype = plan.height, keys.value_size, config.out_dtype
+    if uneven:
+        sizes, wanted = (
+            (mergeable_height(height, size), member_rows(rows)),
+            (dtype, config.return_lse),
+        )
+        merged = merge_uneven_splits(out, lse[0], uneven, sinks, *sizes, *wanted, interpret)
+        out, *lse = (x[:, :, :, :height] for x in merged)
+    elif merges and not config.return_lse and can_merge(splits, height, size):
+        out = merge_splits(out, lse[0], height, dtype, interpret)
     else:
-        out, *lse = (x[:, :, :, :, : plan.height] for x in (out, *lse))
-        if places is not None:
-            out, lse[0] = (x.at[places, 0].get(mode="promise_in_bounds") for x in (out, lse[0]))
+        out, *lse = (x[:, :, :, :, :height] for x in (out, *lse))
         if merges:
             out, lse[0] = merge(out, lse[0], axis=1)
 
     def like_q(x: Array, *size: int) -> Array:
-        x = x.reshape(batch, kv_heads, tiles * plan.height, *size)[:, :, : q_len * group]
+        x = x.reshape(batch, kv_heads, tiles * height, *size)[:, :, : q_len * group]
         x = x.reshape(batch, kv_heads, q_len, group, *size).swapaxes(1, 2)
         return x.reshape(batch, q_len, q_heads, *size)
 
-    out = like_q(out.astype(config.out_dtype), keys.value_size)
-    return out, like_q(lse[0]) if config.return_lse else None
+    return like_q(out.astype(dtype), size), like_q(lse[0]) if config.return_lse else None
+
+
+def cascade_splits(
+    q: Float[Array, "batch q_len q_heads d"], keys: PagedKV, resident: int
+) -> UnevenSplits | None:
+    """None if no two sequences can share a split."""
+    keys = keys.as_pools()
+    (batch, q_len), capacity = q.shape[:2], ROWS // member_rows(_rows(q, keys))
+    if capacity < 2 or not 2 <= batch <= MOST_IN_A_CASCADE:
+        return None
+    slots = keys.table.shape[1] * keys.page_size
+    before_queries = jnp.where(keys.lens > 0, jnp.maximum(keys.lens - q_len, 0), slots)
+    common = prefixes.common_slots(keys.table, before_queries, keys.page_size) // BLOCK
+    segments = prefixes.segments(pl.cdiv(keys.lens, jnp.int32(BLOCK)), common, capacity)
+    at_once = split_count(keys.heads, batch * uneven_splits.MOST, resident)
+    return uneven_splits.cut(segments, at_once, capacity)
+
+
+def _splits(
+    keys: PagedKV, q_len: int, tiles: int, config: AttentionConfig, resident: int
+) -> tuple[int, UnevenSplits | None]:
+    """The number of even splits of each sequence, or else the uneven ones."""
+    # A window or a slope would treat the same key differently for each member.
+    if keys.splits and config.window_left < 0 and config.alibi_slopes is None:
+        return 1, keys.splits
+    batch, slots, blocks = len(keys.lens), keys.table.shape[1] * keys.page_size, _blocks(keys)
+    # Tiny pages need many copies for each block, so even one block is worth a split.
+    fewest = FEWEST_BLOCKS if blocks.tiled else 1
+    splits = split_count(batch * keys.heads * tiles, slots // (fewest * BLOCK), resident)
+    at_once = split_count(keys.heads * tiles, batch * uneven_splits.MOST, resident)
+    may_be_long = slots > LONG and not 0 <= config.window_left < LONG
+    if not may_be_long or splits >= min(at_once, ENOUGH_SPLITS):
+        return splits, None
+    origins = blocks.align(first_visible(keys.lens - q_len, config.window_left))
+    segments = prefixes.segments(blocks.count(origins, keys.lens), None, capacity=1)
+    return 1, uneven_splits.cut(segments, at_once, capacity=1)
+
+
+def _blocks(keys: PagedKV) -> Blocks:
+    """Shorter copies read less past a sequence's ends. They pay where reading sets the pace."""
+    run = BLOCK // 2 if keys.v is not None and keys.k.dtype.itemsize == 2 else BLOCK
+    return Blocks(BLOCK, keys.page_size, keys.pages, keys.layout, run)
+
+
+def _rows(
+    q: Float[Array, "batch q_len q_heads d"], keys: PagedKV
+) -> Float[Array, "batch kv_heads tiles height d"]:
+    batch, q_len, _, d = q.shape
+    rows = as_operand(q, keys.k).reshape(batch, q_len, keys.heads, -1, d).swapaxes(1, 2)
+    return row_tiles(rows.reshape(batch, keys.heads, -1, d))
+
+
+def member_rows(q: Float[Array, "batch kv_heads tiles height d"]) -> int:
+    """The rows of a wgmma that each member takes. A copy must start at a multiple of 128 bytes."""
+    height, d = q.shape[3:]
+    return height + bool(height * d * q.dtype.itemsize % 128)
 
 
 def _columns(values: Array) -> Array:
@@ -154,27 +227,56 @@ def _tree_columns(tree: Tree, group: int) -> list[Int[Array, "batch tiles rows"]
     return [_columns(x.repeat(group, axis=1)) for x in (tree.depths, *jnp.unstack(words, axis=2))]
 
 
-class Split:
-    """Inside a kernel: this block's `steps` blocks of keys, and the softmax over them."""
+def for_each_split(plan: Plan, work: Work, body: Callable[["Split"], None]) -> None:
+    """Inside a kernel: runs this thread block's splits. A cascade may have more splits than the
+    grid has places, and then they are dealt out in serpentine order."""
+    if work.keys.splits is None:
+        return body(Split(plan, work))
+    place, places, count = lax.axis_index(AXES[0]), plan.grid[0], work.keys.splits.num_splits[0]
 
-    def __init__(self, plan: Plan, work: Work) -> None:
+    def index(lap: Scalar) -> Scalar:
+        return lap * places + jnp.where(rem(lap, 2) == 0, place, places - 1 - place)
+
+    full_laps = div(count, places)
+    laps = full_laps + (index(full_laps) < count).astype(jnp.int32)
+    pl.loop(0, laps)(lambda lap: body(Split(plan, work, index(lap))))
+
+
+class Split:
+    """Inside a kernel: `steps` blocks of keys, and the softmax of its members over them.
+
+    Attributes:
+        here: Where its LSE goes.
+    """
+
+    def __init__(self, plan: Plan, work: Work, index: Scalar | None = None) -> None:
         self.plan, self.work, blocks = plan, work, plan.blocks
-        self.here = self.sequence, index, self.head, self.tile = tuple(map(lax.axis_index, AXES))
-        if work.spans is not None:
-            self.sequence, first_block, self.steps = (work.spans[self.here[0], i] for i in range(3))
+        self.here = place, self.nth, self.head, self.tile = tuple(map(lax.axis_index, AXES))
+        self.sequence, self.span, self.capacity = place, None, 1
+        if work.keys.splits is not None:
+            place, spans = place if index is None else index, work.keys.splits.spans
+            self.span = Span(*(spans[place, i] for i in range(len(Span._fields))))
+            self.sequence, self.here = self.span.lead, (place, self.head, self.tile)
+            self.capacity = work.keys.splits.capacity
         self.kv_len = usable_lens(work.keys.lens[self.sequence], work.keys.table, blocks.page_size)
-        self.first_query = self.kv_len - plan.q_len
-        origin = blocks.align(first_visible(self.first_query, work.config.window_left))
-        if work.spans is None:
-            first_block, self.steps = split_range(
-                blocks.count(origin, self.kv_len), index, plan.grid[1]
-            )
-        self.leads = (index if work.spans is None else first_block) == 0
+        origin = blocks.align(first_visible(self.kv_len - plan.q_len, work.config.window_left))
+        if self.span is None:
+            count = blocks.count(origin, self.kv_len)
+            first_block, self.steps = split_range(count, self.nth, plan.grid[1])
+        else:
+            first_block, self.steps = self.span.first_block, self.span.blocks
         self.start = origin + first_block * BLOCK
+        if self.span and self.capacity > 1:  # the lead may be empty, and the others are not
+            shared_len = self.start + self.steps * BLOCK + plan.q_len
+            self.kv_len = jnp.where(self.span.members > 1, shared_len, self.kv_len)
         self.tree = [
             softmax.load_column(self._view(x, self.sequence, self.tile)) for x in work.tree
         ]
         self.scale, self.out_scale = work.config.scales()
+
+    def output(self, member: Scalar | int = 0) -> tuple[Scalar, ...]:
+        """Where a member's output goes."""
+        return (self.span.partial + member, self.head, self.tile) if self.span else self.here
 
     def fetch_queries(self, into: Ref, barrier: Ref) -> None:
         top = top_rows(self.work.q.shape[3], self.tile)
@@ -193,7 +295,7 @@ class Split:
         """The first split takes the sinks."""
         if (sinks := self.work.config.sinks) is None:
             return Softmax.empty()
-        absent = jnp.where(self.leads, jnp.float32(0), jnp.float32(-jnp.inf))
+        absent = jnp.where(self.nth == 0, jnp.float32(0), jnp.float32(-jnp.inf))
         return Softmax.of_sinks(
             softmax.load_column(self._view(sinks, self.head, self.tile)) + absent
         )
