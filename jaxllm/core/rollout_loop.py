@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int, UInt32
 from jaxllm.core.rollout_pages import PageLayout
 from jaxllm.core.state import Model, Requests, State, cache_specs
 from jaxllm.core.step import Chunks, ModelOutput, StepOutput, execute_model, sample_tokens, step
-from jaxllm.core.wants import Wants
+from jaxllm.core.wants import CASCADE_SLOTS, Wants
 from jaxllm.kv_cache.cache import RING_SLACK
 from jaxllm.kv_cache.groups import PAGE_SIZE
 from jaxllm.layers.lm_head import Scores
@@ -121,6 +121,8 @@ def run_samples(
         max_new_tokens=plan.max_new_tokens,
         max_len=prompts.tokens.shape[1],
     )
+    cascade = (min(plan.n, rows) - 1) * filling * max_prompt_len >= CASCADE_SLOTS
+    plan = plan._replace(wants=plan.wants._replace(cascade=cascade))
     return _Loop(plan, model, prompts, settings, layout).run()
 
 

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int32
 from numpy.typing import ArrayLike
 
+from jaxllm.core.wants import Wants
 from jaxllm.kv_cache.batch import GroupTable, Sequences
 from jaxllm.kv_cache.paged_cache import Caches
 from jaxllm.kv_cache.spec import CacheSpec
@@ -51,9 +52,7 @@ class Requests(NamedTuple):
     def take(self, rows: Int32[Array | np.ndarray, " some"]) -> Self:
         return jax.tree.map(lambda field: field[rows], self)
 
-    def sequences(
-        self, spec: CacheSpec, decode_only: bool, selection_width: int | None
-    ) -> Sequences:
+    def sequences(self, spec: CacheSpec, decode_only: bool, wants: Wants) -> Sequences:
         """A request that decodes under `evict_every` uses only the first entries of its page table,
         and both attention and eviction are faster without the others."""
         tables, computed = [], jnp.where(self.live, self.num_computed, 0)
@@ -65,7 +64,8 @@ class Requests(NamedTuple):
         buffers: Array | None = self.query_buffer
         if not spec.evict_every:  # a request gives its buffer up once its prompt is complete
             buffers = None if decode_only else jnp.where(self.past_prompt, -1, self.query_buffer)
-        return Sequences(tuple(tables), computed, computed, self.live, buffers, selection_width)
+        static = wants.selection_width, wants.decode_slots, wants.cascade
+        return Sequences(tuple(tables), computed, computed, self.live, buffers, *static)
 
 
 class State(NamedTuple):

@@ -99,7 +99,7 @@ def sample_tokens(
 ) -> tuple[State, StepOutput]:
     """Draws tokens and appends them. `masks` has a bit for each token that may come."""
     spec, tree, logits = state.caches[0].spec, outputs.tree, outputs.logits
-    sequences = state.requests.sequences(spec, decode_only=True, selection_width=None)
+    sequences = state.requests.sequences(spec, decode_only=True, wants=Wants())
     history = _history(state, logits.shape[2], logits_processor)
     if wants.teacher_forcing:
         accepted = _given(state, logits[:, 0], history, wants)
@@ -125,7 +125,7 @@ def _prefill(model: Model, state: State, chunks: Chunks, wants: Wants) -> tuple[
     A further sample of a prompt has no tokens, and so gets the logits of the row before it.
     """
     (cache, *draft_caches), tokens, requests = state
-    sequences = requests.sequences(cache.spec, False, wants.selection_width)
+    sequences = requests.sequences(cache.spec, False, wants)
 
     def read_tokens(rows: Int[Array, " tokens"], offsets: Int[Array, " tokens"]) -> Array:
         positions = requests.num_computed[rows] + offsets
@@ -158,7 +158,7 @@ def _prefill(model: Model, state: State, chunks: Chunks, wants: Wants) -> tuple[
 def _decode(model: Model, state: State, wants: Wants) -> tuple[State, ModelOutput]:
     """Runs the model on each request's first token that is not cached, and on any drafts."""
     (params, drafter, _), (caches, tokens, requests) = model, state
-    sequences = requests.sequences(caches[0].spec, True, wants.selection_width)
+    sequences = requests.sequences(caches[0].spec, True, wants)
     drafts, tree = Drafts(tokens[requests.text_row, sequences.positions][:, None], None), NO_TREE
     draft_caches = caches[1:]
     if drafter is not None:
@@ -288,7 +288,7 @@ def _evict_when_full(state: State) -> State:
     A prompt is cut whole, by whoever writes the page tables, and so counts as empty here.
     """
     requests = state.requests
-    sequences = requests.sequences(state.caches[0].spec, decode_only=True, selection_width=None)
+    sequences = requests.sequences(state.caches[0].spec, decode_only=True, wants=Wants())
     sequences = dataclasses.replace(sequences, active=requests.live & requests.past_prompt)
     sequences = sequences.advanced(0)
     caches, lost = zip(*(evict_when_full(cache, sequences) for cache in state.caches), strict=True)

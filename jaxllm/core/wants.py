@@ -2,12 +2,16 @@
 
 from typing import NamedTuple
 
+CASCADE_SLOTS = 16_384  # that a batch must read more than once, for a cascade to pay
+
 
 class Wants(NamedTuple):
     """What a step is compiled to do. Whatever is not asked for costs nothing.
 
     Attributes:
         selection_width: The entries of the page table that a sparse policy selects among.
+        decode_slots: No sequence that decodes has more, however wide the page table is.
+        cascade: Neighbours may share pages, which they then read together.
         samples: Some request is known not to be greedy.
         teacher_forcing: The next token of each text is given, and is scored instead of drawn.
     """
@@ -15,6 +19,8 @@ class Wants(NamedTuple):
     top_logprobs: int = 0
     prompt_logprobs: bool = False
     selection_width: int | None = None
+    decode_slots: int | None = None
+    cascade: bool = False
     hidden_layers: tuple[int, ...] = ()
     stop_sequences: tuple[tuple[int, ...], ...] = ()
     samples: bool = False

@@ -110,8 +110,10 @@ class BucketPrograms:
             compilation.wait()
 
     def _program(self, function: Callable[..., Any], tokens: int | None, *donated: str) -> Program:
-        options = tuple(devices.compiler_options(self._device, tokens).items())
-        return _program(function, self._sharding, donated, options)
+        options = devices.compiler_options(self._device, tokens)
+        if self._device.platform == "gpu":  # beside a full pool, XLA would try for seconds in vain
+            options["xla_disable_hlo_passes"] = "rematerialization"
+        return _program(function, self._sharding, donated, tuple(options.items()))
 
 
 @functools.cache

@@ -7,13 +7,15 @@ GPU, a step of up to about 200 tokens takes no longer than reading the weights d
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from jaxllm.core.wants import Wants
+from jaxllm.core.wants import CASCADE_SLOTS, Wants
 from jaxllm.engine.limits import Limits, power_of_two
 from jaxllm.engine.request import Request
 
 DECODE_ROWS = (1, 8, 32, 64, 128, 192, 256, 384, 512, 768, 1024)
-PROMPT_TOKENS = (32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
+PROMPT_TOKENS = (32, 64, 128, 256, 512, 768, 1024, 2048, 4096, 8192)
 MOST_PADDING = 128  # tokens; more than this costs more than leaving some for the next step
+SHORT = 4096  # slots, up to which a sequence needs no care
+FEW_ROWS = 128  # for which a cascade costs a step with prompts too little to compile another
 FEWEST_SLOTS = 512  # that an eviction or a selection is compiled for
 
 
@@ -24,10 +26,13 @@ class Features(NamedTuple):
     prompt_logprobs: bool = False
     selection_width: int = 0
     constrained: bool = False
+    # Whether the step is ready for long sequences and shared pages. That costs a decode about 2%.
+    cascade: bool = True
 
     @property
     def wants(self) -> Wants:
-        return Wants(self.top_logprobs, self.prompt_logprobs, self.selection_width or None)
+        scores, slots = (self.top_logprobs, self.prompt_logprobs), None if self.cascade else SHORT
+        return Wants(*scores, self.selection_width or None, slots, self.cascade)
 
     def beside(self, other: "Features") -> "Features":
         """Those of a step that serves both."""
@@ -97,12 +102,25 @@ def _selection_width(limits: Limits, requests: Iterable[Request]) -> int:
     return min(power_of_two(group.pages(max(slots))), limits.table_width)
 
 
+def needs_cascade(limits: Limits, requests: Iterable[Request], shared_slots: int) -> bool:
+    return shared_slots >= CASCADE_SLOTS or any(
+        group.slots(len(request.prompt), request.max_computed + limits.num_drafts) > SHORT
+        for request in requests
+        for group in limits.groups
+    )
+
+
 def prompt_bucket(limits: Limits, requests: int, tokens: int, features: Features) -> Bucket:
-    return Bucket(prompt_rows(limits, requests), padded(tokens, token_sizes(limits)), features)
+    rows = prompt_rows(limits, requests)
+    if rows <= FEW_ROWS and not limits.groups[0].budget:  # each budget would have a plan
+        features = features._replace(cascade=True)
+    return Bucket(rows, padded(tokens, token_sizes(limits)), features)
 
 
 def decode_bucket(limits: Limits, requests: int, features: Features) -> Bucket:
-    return Bucket(decode_rows(limits, requests), None, features._replace(prompt_logprobs=False))
+    rows = decode_rows(limits, requests)
+    features = features._replace(prompt_logprobs=False, cascade=features.cascade or rows == 1)
+    return Bucket(rows, None, features)
 
 
 def decode_buckets(limits: Limits, requests: int, features: Features) -> list[Bucket]:
@@ -118,13 +136,18 @@ def all_buckets(limits: Limits, features: Features) -> list[Bucket]:
     return prompts + decode_buckets(limits, most, features)
 
 
-def likely_buckets(limits: Limits, bucket: Bucket, requests: int, on_cpu: bool) -> list[Bucket]:
+def likely_buckets(
+    limits: Limits, bucket: Bucket, features: Features, requests: int, on_cpu: bool
+) -> list[Bucket]:
     """The buckets that may follow this one, soonest first."""
-    most = min(requests, limits.max_batch_size)
-    decodes = decode_buckets(limits, most, bucket.features)
-    if bucket.tokens is None or requests == most or on_cpu:  # a CPU has no cores to spare
+    most, sizes = min(requests, limits.max_batch_size), token_sizes(limits)
+    decodes = decode_buckets(limits, most, features)
+    if bucket.tokens is None or on_cpu:  # a CPU has no cores to spare
         return decodes
-    # Requests that wait for a row will start, a few at a time, beside a full batch.
-    return [
-        bucket._replace(tokens=n) for n in token_sizes(limits) if most < n <= 4 * most
-    ] + decodes
+    if (
+        requests > most
+    ):  # those that wait for a row will start, a few at a time, beside a full batch
+        return [bucket._replace(tokens=n) for n in sizes if most < n <= 4 * most] + decodes
+    if requests > 1 and bucket.tokens == sizes[-1]:  # the first to decode crowd out a few tokens
+        return [bucket._replace(tokens=sizes[0]), *decodes]
+    return decodes

@@ -53,6 +53,11 @@ class KVCacheManager:
         """In a layer, summed over the requests. A shared page counts as often as it is read."""
         return self._per_layer([g.pages_held() for g in self.groups]) * self.limits.page_size
 
+    def shared_slots(self) -> int:
+        """In the first cache group, those of a shared page for each holder but one."""
+        first = self.groups[0]
+        return (first.pages_held() - first.pool.size + first.pool.free) * self.limits.page_size
+
     def pages_of(self, request: Request) -> list[int]:
         """In the first cache group."""
         return self.groups[0].tables[request].pages

@@ -14,7 +14,7 @@ from jaxllm import devices
 from jaxllm.core.state import Model, State
 from jaxllm.engine import buckets, device_state, launch, row_outputs
 from jaxllm.engine.bucket_programs import BucketPrograms
-from jaxllm.engine.buckets import Bucket
+from jaxllm.engine.buckets import Bucket, Features
 from jaxllm.engine.kv_cache_manager import Eviction
 from jaxllm.engine.launch import DeviceOutput
 from jaxllm.engine.limits import Limits, power_of_two
@@ -52,7 +52,9 @@ class Runner:
         model = Model(self.params, *self._put((options.drafter(params), processor)))
         self._model = without_text(model)
         self._launched: tuple[SchedulerOutput, list[InFlight]] | None = None
-        self._met: set[tuple[Bucket, int]] = set()  # each with a size of the batch
+        self._met: set[tuple[Bucket, Features, int]] = set()  # each with a size of the batch
+        # Once it is set it stays, so that the batch does not go back and forth between programs.
+        self._cascade = self._specs[0].groups[0].backend == "xla"
         self._allocate()
         arguments = self._model, self._caches, self._state
         self.programs = BucketPrograms(limits, arguments, device, self._sharding)
@@ -91,8 +93,8 @@ class Runner:
             return self.programs.start(first, later)
         limits, (requests, tokens) = self.limits, first_step
         tokens = min(tokens, buckets.token_budget(limits, 0, min(tokens, limits.max_num_tokens)))
-        plain = buckets.features_of(limits, [])
-        self._compile_ahead(buckets.prompt_bucket(limits, requests, tokens, plain), requests)
+        plain = buckets.features_of(limits, [])._replace(cascade=self._cascade)
+        self._compile_ahead(buckets.prompt_bucket(limits, requests, tokens, plain), plain, requests)
 
     def warmup(self, constraints: bool) -> None:
         """Runs every bucket empty."""
@@ -108,6 +110,7 @@ class Runner:
         self._copy([[(0, 0)]] * len(self.limits.groups), [])
         jax.block_until_ready(self._caches)
         self.programs.warm |= {bucket.features for bucket in every}
+        self._cascade = True
 
     def ready_among(self, requests: Iterable[Request]) -> list[Request]:
         """Once it is warmed up, an engine takes only requests for which no step must compile. It
@@ -139,6 +142,10 @@ class Runner:
     def _launch(self, batch: SchedulerOutput, before: list[InFlight]) -> list[InFlight]:
         self.wake_up()
         self._update_state(list(device_state.changes(batch, self.limits)))
+        if not self._cascade:
+            self._cascade = buckets.needs_cascade(
+                self.limits, batch.new_requests, batch.shared_slots
+            )
         decodes, calls = dict.fromkeys(batch.decodes, 1), []
         # Drafts are verified apart from prompts, and first: a prompt may read a page they complete.
         if decodes and (self._model.drafter or not batch.chunks):
@@ -161,21 +168,23 @@ class Runner:
         """Pads `work`, which has each request's number of tokens, and launches it."""
         limits, chunks = self.limits, batch.chunks if prefills else {}
         scored = {r: r.num_computed - n for r, n in chunks.items() if n and r.unscored is not None}
-        features = buckets.features_of(limits, work)._replace(prompt_logprobs=bool(scored))
+        features = buckets.features_of(limits, work)
+        features = features._replace(prompt_logprobs=bool(scored), cascade=self._cascade)
         if prefills:
             requests = limits.max_batch_size if self.programs.warm else batch.num_requests
             bucket = buckets.prompt_bucket(limits, requests, sum(work.values()), features)
         else:
             bucket = buckets.decode_bucket(limits, len(work), features)
-        self._compile_ahead(bucket, batch.num_requests)
+        self._compile_ahead(bucket, features, batch.num_requests)
         output = self._run_bucket(bucket, work, batch.num_steps, before, batch.decodes)
         return InFlight(work, scored, jax.copy_to_host_async(output))
 
-    def _compile_ahead(self, bucket: Bucket, requests: int) -> None:
-        if (key := (bucket, buckets.decode_rows(self.limits, requests))) not in self._met:
-            self.programs.start(
-                bucket, buckets.likely_buckets(self.limits, bucket, requests, devices.on_cpu())
+    def _compile_ahead(self, bucket: Bucket, features: Features, requests: int) -> None:
+        if (key := (bucket, features, buckets.decode_rows(self.limits, requests))) not in self._met:
+            later = buckets.likely_buckets(
+                self.limits, bucket, features, requests, devices.on_cpu()
             )
+            self.programs.start(bucket, later)
             self._met.add(key)
 
     def _run_bucket(
@@ -226,6 +235,8 @@ class Runner:
         if not any(group.evicted(prompt.length) for group in self.limits.groups):
             return self._copy([list(zip(*move, strict=True)) for move in prompt.moves], [])
         moves = self._moves(prompt)
+        if len(self.limits.groups) > 2:  # so that the budgets compile side by side
+            are_done(eviction_programs(self._caches[0], moves))
         self._caches = tuple(evict_prompts(cache, moves) for cache in self._caches)
 
     def _moves(self, prompt: Eviction) -> list[Moves | None]:

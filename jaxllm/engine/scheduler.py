@@ -29,6 +29,7 @@ class SchedulerOutput:
     new_requests: dict[Request, int]  # those that are new to the device, and their cached positions
     cache: CacheChanges
     num_requests: int  # running or waiting, which tells the runner what sizes may come next
+    shared_slots: int = 0  # that a step would read again, for a further request that holds them
 
 
 class RowOutput(NamedTuple):
@@ -107,7 +108,8 @@ class Scheduler:
         for request in chunks:  # or the next step's decodes might find no page, and preempt it
             self.kv_cache.slide_window(request, request.num_computed)
         decodes.sort(key=self.kv_cache.pages_of)
-        return SchedulerOutput(decodes, chunks, num_steps, new_requests, changes, num_requests)
+        counts = num_requests, self.kv_cache.shared_slots()
+        return SchedulerOutput(decodes, chunks, num_steps, new_requests, changes, *counts)
 
     def update(self, output: LaunchOutput | None) -> list[Request]:
         """Takes in a launch's tokens, frees what has ended, and returns the requests it served."""

@@ -27,7 +27,6 @@ from jaxllm.models.params import Params
 from jaxllm.models.sharding import bytes_per_device
 
 LONG_PAGE_STEP = 128  # a contiguous cache's page is a multiple of this
-DRAFTED_POSITIONS = 2048  # the fewest in the texts of a drafter, which may read all of them
 TYPICAL_WINDOWS = 4  # a sequence's length, where only the window says anything of it
 
 
@@ -74,7 +73,8 @@ def choose_limits(
         seq_len = min(seq_len, power_of_two(max(work), 512))
     elif work:
         batch_size = min(batch_size, padded(len(work), default.prompt_rows))
-        least = DRAFTED_POSITIONS if options.draft else default.fewest_positions
+        # A drafter or a policy may take time for every position, used or not.
+        least = (ON_CPU if options.draft or options.sparse else default).fewest_positions
         seq_len = min(seq_len, power_of_two(max(work), least))
     step_tokens = options.max_num_tokens or default.max_num_tokens
     step_tokens = min(step_tokens, power_of_two(batch_size * (seq_len + num_drafts)))

@@ -43,12 +43,13 @@ class PagedAttention:
     ) -> Self:
         """With a plan for all the group's layers, if their decodes can share pages."""
         batch, lens = self.batch, self.batch.table.kv_lens
-        if not (group.cascades and (batch.decode_only or batch.decodes is not None)):
+        decodes = batch.decode_only or batch.decodes is not None
+        if not (decodes and batch.sequences.cascade and group.cascades):
             return self
         q = jnp.zeros((len(lens), batch.nodes, q_heads, group.head_dim), q_dtype)
         lens = lens if batch.decodes is None else jnp.where(batch.decodes, lens, 0)
         plan = pallas_kernels.plan_cascade(
-            q, layer.k, batch.table.page_table, lens, backend=self.backend
+            q, layer.k, batch.decode_table(layer.page_size), lens, backend=self.backend
         )
         return dataclasses.replace(self, cascade=plan)
 
@@ -71,7 +72,7 @@ class PagedAttention:
         def decode(q: Float[Array, "batch nodes heads d"], kv_lens: Int[Array, " batch"]) -> Array:
             if layer.summaries is not None:
                 return self._select(q, layer, kv_lens, options)
-            inputs = q, layer.k, layer.v, page_table, kv_lens
+            inputs = q, layer.k, layer.v, batch.decode_table(layer.page_size), kv_lens
             if self.cascade is None:
                 return pallas_kernels.paged_decode(*inputs, mask=tree_mask(batch), **dense)
             return pallas_kernels.cascade_decode(

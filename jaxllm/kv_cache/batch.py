@@ -33,6 +33,8 @@ class Sequences:
         active: The others read nothing and write nowhere.
         query_buffer: In which it leaves its last queries for an eviction, or -1. None if none does.
         selection_width: The entries of the page tables that a selection must look at.
+        decode_slots: The most that a sequence which decodes has, if that is known.
+        cascade: Whether neighbours may share pages.
     """
 
     tables: tuple[GroupTable, ...]
@@ -41,6 +43,8 @@ class Sequences:
     active: Bool[Array, " batch"]
     query_buffer: Int[Array, " batch"] | None
     selection_width: int | None = flax.struct.field(pytree_node=False, default=None)
+    decode_slots: int | None = flax.struct.field(pytree_node=False, default=None)
+    cascade: bool = flax.struct.field(pytree_node=False, default=False)
 
     def advanced(self, counts: Int[Array, "*#batch"] | int) -> Self:
         """After this many more tokens. An inactive sequence is then left without keys."""
@@ -135,6 +139,11 @@ class Batch:
     @property
     def table(self) -> GroupTable:
         return self.sequences.tables[0]
+
+    def decode_table(self, page_size: int) -> Int[Array, "batch width"]:
+        """A narrow table tells the decode kernel that it need not look out for long sequences."""
+        slots = self.sequences.decode_slots
+        return self.table.page_table[:, : slots and -(-slots // page_size)]
 
     @property
     def nodes(self) -> int:

@@ -185,7 +185,8 @@ class KVCache(PagedCache):
     def sequences(self) -> Sequences:
         """A row that has overflowed takes no part in a step."""
         num_tokens, rows = self.positions - self._skipped, jnp.arange(self.batch_size)
-        return Sequences(self.tables, self.positions, num_tokens, ~self.overflowed, rows)
+        fields = self.tables, self.positions, num_tokens, ~self.overflowed, rows
+        return Sequences(*fields, cascade=self.branch is not None)
 
 
 def advanced(cache: KVCache, counts: Int[Array, " batch"]) -> KVCache:

@@ -42,7 +42,7 @@ def attend(
         latent = pallas_kernels.mla_decode(
             (heads.absorbed(q) * scale).astype(query_type(q.dtype, layer.dtype)),
             layer.k[:, 0],
-            batch.table.page_table,
+            batch.decode_table(layer.page_size),
             kv_lens,
             scale=q.shape[3] ** -0.5,
             value_size=heads.to_values.shape[2],

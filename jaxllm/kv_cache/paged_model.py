@@ -44,7 +44,7 @@ def run[C: PagedCache](
         for index, group in enumerate(spec.groups):
             backends = group.backend, group.selection_backend
             own = PagedAttention(batch.of_group(index), *backends, spec.policy)
-            if group.layers:
+            if group.layers and index == 0:  # a plan for each of many budgets would not pay
                 own = own.planned(group, pools[group.layers[0]], *queries)
             attention |= dict.fromkeys(group.layers, own)
         states = [(attention[index], layer) for index, layer in enumerate(pools)]

@@ -23,7 +23,7 @@ OURS = ("jaxllm", "pallas_kernels")
 ROOTS = Path(__file__).parents[1], Path(pallas_kernels.__file__).parent
 PACKAGES: tuple[str, ...] = ("jax", "jaxlib", "flax", "jax-triton", "triton")
 PACKAGES += tuple(f"jax-cuda{n}-{part}" for n in (12, 13) for part in ("plugin", "pjrt"))
-VARIABLES = ("XLA_FLAGS", "MOSAIC_GPU_", "NVIDIA_TF32_OVERRIDE")
+VARIABLES = ("XLA_FLAGS", "JAX_MOSAIC_GPU_", "NVIDIA_TF32_OVERRIDE")
 PLAIN = (type(None), bool, int, float, str, bytes, np.dtype, np.generic, enum.Enum, PartitionSpec)
 
 

@@ -82,6 +82,7 @@ class Compilation:
         self._lowered: Lowered | None = None
         self._compiled: Compiled | None = None
         self._lowering, self._building = threading.Lock(), threading.Lock()
+        self._saving: Future[None] | None = None
         self._queued: Future[Future[Compiled | None] | None] | None = None
 
     def result(self) -> Compiled:
@@ -120,6 +121,8 @@ class Compilation:
         """For the background, whether that succeeds or not."""
         if self._queued and (task := self._queued.result()):
             task.exception()
+        if self._saving:
+            self._saving.result()
 
     @functools.cached_property
     def _name(self) -> str | None:
@@ -138,9 +141,13 @@ class Compilation:
         return lowered
 
     def _compile(self) -> Compiled:
+        """One that was started in the background is saved there too."""
         compiled = self._lower_once().compile()
         if self._name and keys.source_digest() == keys.SOURCE:
-            store.save(self._name, compiled)
+            save = functools.partial(store.save, self._name, compiled)
+            self._saving = submit(_compiling, save) if self._queued else None
+            if not self._saving:
+                save()
         return compiled
 
 

@@ -13,7 +13,8 @@ from tests.kernels.problems import Problem, tree_mask
 
 @jax.jit(static_argnums=(2, 3))
 def planned(blocks, common, at_once, capacity):
-    return uneven_splits.cut(prefixes.segments(blocks, common, capacity), at_once, capacity)
+    segments = prefixes.segments(blocks, common, capacity)
+    return uneven_splits.cut(segments, 64 * blocks, at_once, capacity)
 
 
 def blocks_read(blocks, common, capacity=16):
@@ -33,15 +34,13 @@ def test_each_sequence_gets_each_of_its_blocks_once(at_once, capacity, blocks, c
         planned(np.int32(blocks), common if capacity > 1 else None, at_once, capacity)
     )
     spans, partials = uneven_splits.Span(*plan.spans.T), []
-    assert (
-        np.count_nonzero(spans.blocks) == plan.num_splits[0] and (np.diff(spans.blocks) <= 0).all()
-    )
+    assert (np.diff(spans.blocks) <= 0).all()
     even = max(spans.blocks.sum() / at_once, max(blocks) / uneven_splits.MOST) + 1
     assert spans.blocks[0] <= max(even, uneven_splits.FEWEST_BLOCKS)
     for sequence, count in enumerate(blocks):
         seen = []
         for partial, split, member in plan.parts[sequence, : plan.num_parts[sequence]]:
-            lead, members, first, length, first_partial = plan.spans[split]
+            lead, members, first, length, first_partial, _ = plan.spans[split]
             assert (lead + member, first_partial + member) == (sequence, partial)
             assert member < members <= capacity
             assert (common[lead + 1 : lead + members] >= first + length).all()

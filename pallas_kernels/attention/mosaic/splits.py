@@ -39,7 +39,6 @@ from pallas_kernels.mosaic.pages import (
     Blocks,
     Ref,
     Scalar,
-    div,
     rem,
     row_tiles,
     split_range,
@@ -171,7 +170,7 @@ def cascade_splits(
     common = prefixes.common_slots(keys.table, before_queries, keys.page_size) // BLOCK
     segments = prefixes.segments(pl.cdiv(keys.lens, jnp.int32(BLOCK)), common, capacity)
     at_once = split_count(keys.heads, batch * uneven_splits.MOST, resident)
-    return uneven_splits.cut(segments, at_once, capacity)
+    return uneven_splits.cut(segments, keys.lens, at_once, capacity)
 
 
 def _splits(
@@ -191,7 +190,7 @@ def _splits(
         return splits, None
     origins = blocks.align(first_visible(keys.lens - q_len, config.window_left))
     segments = prefixes.segments(blocks.count(origins, keys.lens), None, capacity=1)
-    return 1, uneven_splits.cut(segments, at_once, capacity=1)
+    return 1, uneven_splits.cut(segments, keys.lens, at_once, capacity=1)
 
 
 def _blocks(keys: PagedKV) -> Blocks:
@@ -232,14 +231,25 @@ def for_each_split(plan: Plan, work: Work, body: Callable[["Split"], None]) -> N
     grid has places, and then they are dealt out in serpentine order."""
     if work.keys.splits is None:
         return body(Split(plan, work))
-    place, places, count = lax.axis_index(AXES[0]), plan.grid[0], work.keys.splits.num_splits[0]
+    spans, place, places = work.keys.splits.spans, lax.axis_index(AXES[0]), plan.grid[0]
 
-    def index(lap: Scalar) -> Scalar:
-        return lap * places + jnp.where(rem(lap, 2) == 0, place, places - 1 - place)
+    def span_of(lap: Scalar) -> tuple[Scalar, Scalar, Span]:
+        index = lap * places + jnp.where(rem(lap, 2) == 0, place, places - 1 - place)
+        return lap, index, _span(spans, index)
 
-    full_laps = div(count, places)
-    laps = full_laps + (index(full_laps) < count).astype(jnp.int32)
-    pl.loop(0, laps)(lambda lap: body(Split(plan, work, index(lap))))
+    def run(now: tuple[Scalar, Scalar, Span]) -> tuple[Scalar, Scalar, Span]:
+        lap, index, span = now
+        following = span_of(lap + 1)  # early, so that the split hides the lookup
+        body(Split(plan, work, (index, span)))
+        return following
+
+    lax.while_loop(
+        lambda now: (now[1] < spans.shape[0]) & (now[2].blocks > 0), run, span_of(jnp.int32(0))
+    )
+
+
+def _span(spans: Ref, index: Scalar) -> Span:
+    return Span(*(spans[jnp.minimum(index, spans.shape[0] - 1), i] for i in range(spans.shape[1])))
 
 
 class Split:
@@ -249,16 +259,16 @@ class Split:
         here: Where its LSE goes.
     """
 
-    def __init__(self, plan: Plan, work: Work, index: Scalar | None = None) -> None:
-        self.plan, self.work, blocks = plan, work, plan.blocks
+    def __init__(self, plan: Plan, work: Work, own: tuple[Scalar, Span] | None = None) -> None:
+        self.plan, self.work, blocks, keys = plan, work, plan.blocks, work.keys
         self.here = place, self.nth, self.head, self.tile = tuple(map(lax.axis_index, AXES))
         self.sequence, self.span, self.capacity = place, None, 1
-        if work.keys.splits is not None:
-            place, spans = place if index is None else index, work.keys.splits.spans
-            self.span = Span(*(spans[place, i] for i in range(len(Span._fields))))
-            self.sequence, self.here = self.span.lead, (place, self.head, self.tile)
-            self.capacity = work.keys.splits.capacity
-        self.kv_len = usable_lens(work.keys.lens[self.sequence], work.keys.table, blocks.page_size)
+        if keys.splits is not None:
+            place, self.span = own or (place, _span(keys.splits.spans, place))
+            self.sequence, self.capacity = self.span.lead, keys.splits.capacity
+            self.here = place, self.head, self.tile
+        kv_len = self.span.kv_len if self.span else keys.lens[self.sequence]
+        self.kv_len = usable_lens(kv_len, keys.table, blocks.page_size)
         origin = blocks.align(first_visible(self.kv_len - plan.q_len, work.config.window_left))
         if self.span is None:
             count = blocks.count(origin, self.kv_len)
@@ -266,9 +276,6 @@ class Split:
         else:
             first_block, self.steps = self.span.first_block, self.span.blocks
         self.start = origin + first_block * BLOCK
-        if self.span and self.capacity > 1:  # the lead may be empty, and the others are not
-            shared_len = self.start + self.steps * BLOCK + plan.q_len
-            self.kv_len = jnp.where(self.span.members > 1, shared_len, self.kv_len)
         self.tree = [
             softmax.load_column(self._view(x, self.sequence, self.tile)) for x in work.tree
         ]

@@ -24,6 +24,7 @@ class Span(NamedTuple):
     first_block: Int[Array, "*splits"]
     blocks: Int[Array, "*splits"]
     partial: Int[Array, "*splits"]
+    kv_len: Int[Array, "*splits"]  # beyond any table if it is shared, since the lead may be empty
 
 
 class Part(NamedTuple):
@@ -37,10 +38,9 @@ class Part(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class UnevenSplits:
-    """The first `num_splits` of the `spans` are real, and come longest first. The rest are 0."""
+    """The `spans` come longest first, and those that are not needed are all zeros."""
 
-    spans: Int[Array, "splits 5"]
-    num_splits: Int[Array, " 1"]
+    spans: Int[Array, "splits 6"]
     parts: Int[Array, "batch most 3"]
     num_parts: Int[Array, " batch"]
     at_once: int = dataclasses.field(metadata={"static": True})
@@ -51,7 +51,9 @@ class UnevenSplits:
         return len(self.spans) + self.at_once * (self.capacity - 1)
 
 
-def cut(segments: Segments, at_once: int, capacity: int) -> UnevenSplits:
+def cut(
+    segments: Segments, kv_lens: Int[Array, " batch"], at_once: int, capacity: int
+) -> UnevenSplits:
     """For a GPU that runs `at_once` splits at a time. Every layer of a step shares the result."""
     (levels, batch), (lead, members, start, stop) = segments.lead.shape, map(jnp.ravel, segments)
     index, count = jnp.arange(levels * batch, dtype=jnp.int32), levels * batch + at_once
@@ -79,7 +81,8 @@ def cut(segments: Segments, at_once: int, capacity: int) -> UnevenSplits:
     own, nth = index[:, None], jnp.arange(min(MOST, at_once), dtype=jnp.int32)
     places, partials = nth_split(own, nth)
     lengths = jnp.where(nth < whole[own], size, rest[own])
-    spans = Span(lead[own], members[own], start[own] + nth * size, lengths, partials)
+    lens = jnp.where(members > 1, 2**30, jnp.tile(kv_lens, levels))
+    spans = Span(lead[own], members[own], start[own] + nth * size, lengths, partials, lens[own])
     table = jnp.zeros((count, len(spans)), jnp.int32)
     table = table.at[jnp.where(nth < splits[own], places, count)].set(
         _stacked(spans), mode="drop", unique_indices=True
@@ -98,7 +101,7 @@ def cut(segments: Segments, at_once: int, capacity: int) -> UnevenSplits:
     member = index[:batch, None] - lead[own]
     parts = _stacked(Part(partials + member, places, member))
     num_parts = jnp.where(segments.stop[-1] > 0, num_parts[:, 0], 0)
-    return UnevenSplits(table, splits.sum(keepdims=True), parts, num_parts, at_once, capacity)
+    return UnevenSplits(table, parts, num_parts, at_once, capacity)
 
 
 def _stacked(fields: tuple[Array, ...]) -> Array:
