@@ -43,9 +43,12 @@ class Model(NamedTuple):
     workloads: tuple[str, ...]  # the first one meets a process that has compiled nothing
 
 
+SHARING = ("groups", "small-groups", "questions")
 MODELS = {
     "llama-3.1-8b": Model(
-        LLAMA_8B, None, ("mixed", "offline", "batch-64", "batch-8", "batch-1", "8k-prompt")
+        LLAMA_8B,
+        None,
+        ("mixed", "offline", "batch-64", "batch-8", "batch-1", "8k-prompt", *SHARING),
     ),
     "llama-3.1-8b-w8a8": Model(LLAMA_8B, "w8a8", ("batch-1", "batch-64", "8k-prompt", "offline")),
     "llama-3.1-8b-int4": Model(LLAMA_8B, "int4", ("batch-1", "batch-8", "8k-prompt")),
@@ -77,6 +80,12 @@ class Workload(NamedTuple):
     counts: str  # whose rate is reported: the "decode" steps', the "prompt"'s or all the "output"'s
     temperature: float = 0
     top_p: float = 1
+    n: int = 1
+    document: int = 0  # tokens with which all prompts begin
+
+    def prompts(self, rng: np.random.Generator, vocab_size: int) -> list[list[int]]:
+        document = rng.integers(vocab_size, size=self.document).tolist()
+        return [document + rng.integers(vocab_size, size=n).tolist() for n in self.prompt_lens]
 
 
 def lognormal(seed: int, median: int, most: int) -> list[int]:
@@ -89,6 +98,9 @@ WORKLOADS = {
     "8k-prompt": Workload([8192], [1], "prompt"),
     "offline": Workload([256] * 1000, [256] * 1000, "output"),
     "mixed": Workload(lognormal(0, 150, 2048), lognormal(1, 170, 1024), "output", 0.8, 0.95),
+    "groups": Workload([8192] * 4, [257] * 4, "output", temperature=1, n=32),
+    "small-groups": Workload([2048] * 16, [257] * 16, "output", temperature=1, n=8),
+    "questions": Workload([32] * 64, [257] * 64, "output", temperature=1, document=32_768),
 }
 
 # Takes the prompts, and returns the length of each output.
@@ -111,7 +123,22 @@ def start_jaxllm(model: Model) -> Generate:
     def generate(prompts: list[list[int]], work: Workload) -> list[int]:
         each = [jaxllm.Sampling(max_new_tokens=count) for count in work.output_lens]
         shared = {"temperature": work.temperature, "top_p": work.top_p, "ignore_eos": True}
-        return [len(c.token_ids) for c in jaxllm.generate(params, prompts, sampling=each, **shared)]
+        done = jaxllm.generate(params, prompts, sampling=each, n=work.n, **shared)
+        return [len(sample.token_ids) for sample in done]
+
+    return generate
+
+
+def start_rollout(model: Model) -> Generate:
+    """For the workloads whose prompts and outputs all have one length."""
+    params = load_jaxllm(model)
+    import jax
+
+    def generate(prompts: list[list[int]], work: Workload) -> list[int]:
+        inputs = np.array(prompts), np.array(work.prompt_lens), jax.random.key(0)
+        shared: dict[str, Any] = {"temperature": work.temperature, "n": work.n, "ignore_eos": True}
+        out = jaxllm.rollout(params, *inputs, max_new_tokens=work.output_lens[0], **shared)
+        return out.lengths.tolist()
 
     return generate
 
@@ -151,14 +178,15 @@ def start_vllm(model: Model) -> Generate:
 
     def generate(prompts: list[list[int]], work: Workload) -> list[int]:
         shared = {"temperature": work.temperature, "top_p": work.top_p, "ignore_eos": True}
-        each = [vllm.SamplingParams(max_tokens=n, **shared) for n in work.output_lens]
+        each = [vllm.SamplingParams(max_tokens=n, n=work.n, **shared) for n in work.output_lens]
         outputs = llm.generate([{"prompt_token_ids": p} for p in prompts], each, use_tqdm=False)
-        return [len(output.outputs[0].token_ids) for output in outputs]
+        return [len(sample.token_ids) for output in outputs for sample in output.outputs]
 
     return generate
 
 
-ENGINES = {"jaxllm": start_jaxllm, "vllm": start_vllm}
+ENGINES = {"jaxllm": start_jaxllm, "vllm": start_vllm, "rollout": start_rollout}
+COMPARED = ["jaxllm", "vllm"]
 
 
 def rate(generate: Generate, name: str, vocab_size: int, compiles: bool) -> tuple[float, str]:
@@ -168,11 +196,11 @@ def rate(generate: Generate, name: str, vocab_size: int, compiles: bool) -> tupl
     def seconds(most_tokens: int = 2**31) -> float:
         """Every call has new prompts, so that no prefix is cached."""
         cut = work._replace(output_lens=[min(n, most_tokens) for n in work.output_lens])
-        prompts = [rng.integers(vocab_size, size=n).tolist() for n in work.prompt_lens]
+        prompts = work.prompts(rng, vocab_size)
         start = time.perf_counter()
         lengths = generate(prompts, cut)
         spent = time.perf_counter() - start
-        if lengths != cut.output_lens:
+        if lengths != np.repeat(cut.output_lens, work.n).tolist():
             raise AssertionError("a request was cut short")
         return spent
 
@@ -184,7 +212,8 @@ def rate(generate: Generate, name: str, vocab_size: int, compiles: bool) -> tupl
         prefill = statistics.median(seconds(most_tokens=1) for _ in range(3))
         tokens = sum(work.output_lens) - len(work.output_lens)
         return tokens / (later - prefill), f"{calls}, for one token {prefill:.3f} s"
-    return sum(work.prompt_lens if work.counts == "prompt" else work.output_lens) / later, calls
+    tokens = sum(work.prompt_lens) if work.counts == "prompt" else work.n * sum(work.output_lens)
+    return tokens / later, calls
 
 
 def measure(engine: str, model: str, workloads: list[str]) -> dict[str, float]:
@@ -216,12 +245,12 @@ def main() -> None:
         if args.model and (others := set(args.work or ()) - set(MODELS[model].workloads)):
             print(f"{model} has no workload {', '.join(others)}", file=sys.stderr)
         names = [name for name in MODELS[model].workloads if name in (args.work or WORKLOADS)]
-        engines = args.engine or list(ENGINES)
+        engines = args.engine or COMPARED
         if MODELS[model].quantize == "fp8" and "vllm" in engines:
             print(f"{model} is not timed in vLLM, whose fp8 is w8a8", file=sys.stderr)
             engines = [engine for engine in engines if engine != "vllm"]
         found = {engine: in_new_process(engine, model, names) for engine in engines if names}
-        for name in names if len(found) == len(ENGINES) else ():
+        for name in names if found.keys() >= set(COMPARED) else ():
             theirs, ours = found["vllm"][name], found["jaxllm"][name]
             table.append(
                 f"| {model} | {name} | {theirs:,.1f} | {ours:,.1f} | {ours / theirs:.2f} |"

@@ -6,7 +6,10 @@ Each part runs in two processes, one after the other, on a cache of programs tha
 """
 
 import argparse
+import itertools
 import os
+import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -17,16 +20,19 @@ from typing import Any
 
 import jax
 import numpy as np
+import tokenizers
 from beside_vllm import WORKLOADS, Workload
 
 import jaxllm
+from jaxllm.models.generation_config import GenerationConfig
+from jaxllm.text.tokenizer import Tokenizer
 
-CALLS = {  # each with its number of samples for a prompt
-    "mixed": (WORKLOADS["mixed"], 1),
-    **{f"batch-{n}": (Workload([1024] * n, [257] * n, "decode"), 1) for n in (1, 16, 64)},
-    "8k-prompt": (WORKLOADS["8k-prompt"], 1),
-    "32k-prompt": (Workload([32_768], [1], "prompt"), 1),
-    "groups": (Workload([8192] * 4, [257] * 4, "output", temperature=1), 32),
+CALLS = {
+    "mixed": WORKLOADS["mixed"],
+    **{f"batch-{n}": Workload([1024] * n, [257] * n, "decode") for n in (1, 16, 64)},
+    "8k-prompt": WORKLOADS["8k-prompt"],
+    "32k-prompt": Workload([32_768], [1], "prompt"),
+    "groups": WORKLOADS["groups"],
 }
 
 
@@ -34,12 +40,11 @@ def random_model(shape: str) -> jaxllm.Params:
     return jax.block_until_ready(jaxllm.init(jaxllm.Config.named(shape), jax.random.key(0)))
 
 
-def timed_call(params: jaxllm.Params, work: Workload, n: int, seed: int) -> tuple[float, int]:
+def timed_call(params: jaxllm.Params, work: Workload, seed: int) -> tuple[float, int]:
     """The seconds, and a checksum of the tokens."""
-    rng = np.random.default_rng(seed)
-    prompts = [rng.integers(params.config.vocab_size, size=s).tolist() for s in work.prompt_lens]
+    prompts = work.prompts(np.random.default_rng(seed), params.config.vocab_size)
     each = [jaxllm.Sampling(max_new_tokens=count) for count in work.output_lens]
-    shared: dict[str, Any] = {"temperature": work.temperature, "top_p": work.top_p, "n": n}
+    shared: dict[str, Any] = {"temperature": work.temperature, "top_p": work.top_p, "n": work.n}
     start = time.perf_counter()
     done = jaxllm.generate(params, prompts, sampling=each, ignore_eos=True, seed=seed, **shared)
     spent = time.perf_counter() - start
@@ -50,7 +55,7 @@ def first_token(shape: str, started: float, folder: Path) -> None:
     """Two tokens are asked for, since a longer call too compiles decode before it shows one."""
     device = jax.devices()[0]
     ready = time.time() - started
-    spent, _ = timed_call(random_model(shape), Workload([1024], [2], "output"), 1, seed=0)
+    spent, _ = timed_call(random_model(shape), Workload([1024], [2], "output"), seed=0)
     print(f"{ready:.1f} s to import and to open the {device.device_kind}, {spent:.1f} to generate")
 
 
@@ -58,8 +63,8 @@ def calls(shape: str, started: float, folder: Path) -> None:
     """A call waited for as long as it took beyond a second one, which has other prompts."""
     params, waited = random_model(shape), 0.0
     for seed, (name, call) in enumerate(CALLS.items()):
-        first, checksum = timed_call(params, *call, seed=2 * seed)
-        later, _ = timed_call(params, *call, seed=2 * seed + 1)
+        first, checksum = timed_call(params, call, seed=2 * seed)
+        later, _ = timed_call(params, call, seed=2 * seed + 1)
         waited += first - later
         print(f"{name}: {first:.1f} s, and later {later:.1f}; tokens {checksum:08x}", flush=True)
     print(f"The calls waited {waited:.1f} s in all")
@@ -77,7 +82,44 @@ def load(shape: str, started: float, folder: Path) -> None:
     print(f"{size / 1e9:.1f} GB were loaded in {spent:.1f} s")
 
 
-PARTS = {"first-token": first_token, "calls": calls, "load": load}
+def made_up_tokenizer(size: int) -> Tokenizer:
+    """The server prepares all its tokens for grammars, so it has as many as a real one."""
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    words = ("".join(word) for n in (1, 2, 3) for word in itertools.product(letters, repeat=n))
+    made = tokenizers.Tokenizer(
+        tokenizers.models.BPE(dict(zip(words, range(size), strict=False)), [])
+    )
+    made.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    made.decoder = tokenizers.decoders.ByteLevel()
+    return Tokenizer({"tokenizer.json": made.to_str().encode()})
+
+
+def serve(shape: str, started: float, folder: Path) -> None:
+    """The command starts sooner than this, since it compiles while its weights load."""
+    from jaxllm.entrypoints.server.run import run
+
+    params = random_model(shape)
+    ends = GenerationConfig.from_dict({"eos_token_id": 0})
+    tokenizer = made_up_tokenizer(params.config.vocab_size)
+    params, start = params.replace(tokenizer=tokenizer, generation_config=ends), time.perf_counter()
+
+    def ready() -> None:
+        print(f"The server was ready after {time.perf_counter() - start:.1f} s")
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        run(
+            params,
+            listener,
+            name=shape,
+            api_key=None,
+            tool_format=None,
+            max_queued=1,
+            on_ready=ready,
+        )
+
+
+PARTS = {"first-token": first_token, "calls": calls, "load": load, "serve": serve}
 
 
 def main() -> None:

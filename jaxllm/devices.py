@@ -1,5 +1,6 @@
 """The device that jaxllm runs on: what it is, and how to compile for it."""
 
+import importlib
 import os
 from typing import Any
 
@@ -41,6 +42,12 @@ def nominal_rates() -> tuple[float, float]:
     """Bytes and FLOP per second that an accelerator of this generation can be counted on for."""
     hopper_or_later = getattr(default_device(), "compute_capability", "") in ("9.0", "10.0", "10.3")
     return (2.5e12, 5e14) if hopper_or_later else (3e11, 5e13)
+
+
+def import_kernels() -> None:
+    """That takes half a second, which is better spent while the weights are on their way."""
+    if getattr(default_device(), "compute_capability", "") == "9.0":
+        importlib.import_module("pallas_kernels.attention.mosaic")
 
 
 def tracing() -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
-from jaxllm import dtypes
+from jaxllm import devices, dtypes
 from jaxllm import progress as bars
 from jaxllm.checkpoint import formats, peft
 from jaxllm.checkpoint.source import Source, open_folder
@@ -87,6 +87,7 @@ def load(
         bars.task("Loading the weights", checkpoint.nbytes, progress) as advance,
         _uploading(checkpoint, TensorParallel.checked(config, mesh), advance) as uploaded,
     ):
+        devices.import_kernels()
         if meanwhile and mesh is None:
             stored = checkpoint.weights.items()
             meanwhile(with_weights({n: jax.ShapeDtypeStruct(x.shape, x.dtype) for n, x in stored}))

@@ -35,7 +35,7 @@ WAVE_TOKENS = 16_384  # the most that a wave's padded prompts hold, unless it ha
 # sample ends, which for eight of them takes about three times the mean.
 LINGERING = 3
 STARTS = 16  # samples that start together
-SMALLER_BATCHES = (2048, 1024, 512, 256, 128, 64, 32, 8)  # each compiles the model once more
+SMALLER_BATCHES = (2048, 1024, 512, 256, 128, 64, 8)  # each compiles the model once more
 
 
 class Plan(NamedTuple):

@@ -73,7 +73,8 @@ class EngineLoop:
             for update in updates:
                 done[update.request_id] = update.completion
                 advance(1)
-        self.runner.programs.wait()  # so that nothing is left running when the call returns
+        if not self.runner.programs.warm:  # or what is being compiled is for another's request
+            self.runner.programs.wait()  # so that nothing is left running when the call returns
         return [done[number] for number in range(len(requests))]
 
     def stream(self, request: Request, show: bool | None) -> Iterator[str]:

@@ -4,7 +4,6 @@ The host runs one launch ahead of the device: a launch is scheduled before the o
 before it has come. So it reserves pages for the furthest that a request may have got by then.
 """
 
-import collections
 import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
@@ -14,6 +13,7 @@ from jaxllm.engine.buckets import token_budget
 from jaxllm.engine.kv_cache_manager import CacheChanges, KVCacheManager
 from jaxllm.engine.limits import MAX_STEPS, Limits
 from jaxllm.engine.request import Request
+from jaxllm.engine.waiting import WaitingQueue
 from jaxllm.outputs import ConstraintError, Stats
 
 
@@ -54,7 +54,7 @@ class LaunchOutput(NamedTuple):
 
 
 class Scheduler:
-    """`running` and then `waiting` hold the requests from oldest to newest.
+    """`running` holds the requests in the order in which they started.
 
     A request starts only when all before it decode, so only the newest can have a prompt to finish.
     """
@@ -63,14 +63,14 @@ class Scheduler:
         self.limits, self.stats = limits, stats
         self.kv_cache = KVCacheManager(limits)
         self.running: dict[Request, None] = {}
-        self.waiting: collections.OrderedDict[Request, None] = collections.OrderedDict()
+        self.waiting = WaitingQueue(patience=limits.max_batch_size if limits.prefix_cache else 0)
         self._free_indices = list(range(limits.max_batch_size))
 
     def add(self, request: Request) -> None:
-        self.waiting[request] = None
+        self.waiting.add(request)
 
     def remove(self, request: Request) -> None:
-        self.waiting.pop(request, None)
+        self.waiting.discard(request)
         if request.index is not None:
             self.kv_cache.free(request)
             del self.running[request]
@@ -80,8 +80,7 @@ class Scheduler:
     def preempt(self, request: Request) -> None:
         """Sends a running request back to wait. Its tokens will be computed again."""
         self.remove(request)
-        self.waiting[request] = None
-        self.waiting.move_to_end(request, last=False)
+        self.waiting.put_back(request)
         self.stats.preemptions += 1
 
     def schedule(self, max_steps: int = MAX_STEPS) -> SchedulerOutput | None:
@@ -208,14 +207,14 @@ class Scheduler:
         return new_requests
 
     def _next_to_start(self) -> Request | None:
-        newest, request = next(reversed(self.running), None), next(iter(self.waiting), None)
+        newest, request = next(reversed(self.running), None), self.waiting.peek()
         if not self._free_indices or (newest and not newest.decoding):
             return None
         # One that was preempted waits for its last tokens.
         return None if request is None or request.steps_in_flight else request
 
     def _start(self, request: Request, cached: int) -> None:
-        del self.waiting[request]
+        self.waiting.start(request)
         self.running[request] = None
         request.index, request.num_computed = self._free_indices.pop(), cached
         self.stats.prefix_hit_tokens += cached

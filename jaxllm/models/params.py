@@ -16,7 +16,7 @@ from jax.tree_util import Partial
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxllm import arguments, dtypes, memory
+from jaxllm import arguments, devices, dtypes, memory
 from jaxllm.config.model import Config
 from jaxllm.inputs import random_key
 from jaxllm.layers import linear
@@ -180,6 +180,7 @@ def init(
             for suffix, leaf in rounding.rounded(parallel.place(flat[name]), quantize).items():
                 placed = shardable(config, parallel, name + suffix, leaf)
                 flat[name + suffix] = parallel.place(*placed)
+    devices.import_kernels()
     return Params(nest(flat), config, mesh=mesh, round_activations=quantize == "w8a8")
 
 

@@ -7,6 +7,7 @@ import hypothesis.strategies as st
 import pytest
 from hypothesis import stateful
 
+from jaxllm.engine import waiting
 from jaxllm.engine.limits import LONGEST_WAIT, Limits, StepTime
 from jaxllm.engine.loop import EngineLoop
 from jaxllm.engine.page_pool import PagePool
@@ -27,6 +28,11 @@ def limits_of(pools, page_size=4, **others):
 
 def windowed(full_pages, window_left, pages):
     return {FULL: full_pages, Window(layers=(1, 2, 3, 4, 5), window_left=window_left): pages}
+
+
+@pytest.fixture(autouse=True)
+def short_prefixes_count(monkeypatch):
+    monkeypatch.setattr(waiting, "PREFIX_STEP", 4)
 
 
 class Simulation:
@@ -278,3 +284,35 @@ def test_the_least_recently_used_prefix_goes_first():
     pool.release(pages[0])
     assert [pool.take(), pool.take()] == [pages[2], pages[1]]
     assert (pool.find(b"a"), pool.find(b"b")) == (pages[0], None)
+
+
+def order_of_starting(simulation):
+    simulation.drain()
+    started = (r for batch in filter(None, simulation.batches) for r in batch.new_requests)
+    return [simulation.requests.index(request) for request in started]
+
+
+def test_requests_that_share_a_prefix_start_together():
+    """Three documents under one system prompt, whose questions arrive in turn."""
+    simulation = Simulation(64, max_batch_size=3)
+    for number in range(9):
+        simulation.add([7] * 4 + [2 + number % 3] * 4 + [10 + number], 5)
+    assert order_of_starting(simulation) == [0, 3, 6, 1, 4, 7, 2, 5, 8]
+    assert simulation.loop.stats().prefix_hit_tokens == 2 * 4 + 6 * 8
+
+
+def test_a_batch_of_requests_goes_ahead_of_another_at_most():
+    simulation = Simulation(64, max_batch_size=3)
+    for number in range(9):
+        simulation.add([3 if number == 1 else 2] * 4 + [10 + number], 5)
+    assert order_of_starting(simulation) == [0, 2, 3, 4, 1, 5, 6, 7, 8]
+
+
+def test_decodes_that_share_pages_are_neighbours():
+    simulation = Simulation(64, max_batch_size=6)
+    for number in range(6):
+        simulation.add([2 + number % 2] * 8 + [10 + number], 20)
+        simulation.step()
+    documents = [number % 2 for number, _ in simulation.step()]
+    assert documents in ([0, 0, 0, 1, 1, 1], [1, 1, 1, 0, 0, 0])
+    assert simulation.batches[-1].shared_slots == 4 * 8

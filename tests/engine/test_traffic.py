@@ -14,11 +14,13 @@ import numpy as np
 import pytest
 
 import jaxllm
+from jaxllm.engine import buckets, waiting
 from tests import models
 from tests.models import exhaustive, slow
 
 SIZES = {**models.SMALL_POOL, "max_num_tokens": 16, "steps_per_launch": 4}
-LONGEST = 64  # tokens of a prompt and its output
+LONGEST = 64  # tokens of a prompt and its output, beyond any stem
+STEM = 384  # tokens with which all prompts begin, where pages are read together
 SNAP = jaxllm.SnapKV(window_size=4, kernel_size=3, prompt_budget=12)
 ROCKET = jaxllm.RocketKV(window_size=4, kernel_size=3, prompt_budget=12, topk=3, evict_every=9)
 
@@ -42,6 +44,17 @@ def on_kernels(params, options):
     return params, options | {"backend": "mosaic", "page_size": 16, "num_pages": 10}
 
 
+def with_stem(params, options):
+    sizes = {"page_size": 16, "num_pages": 70, "max_num_tokens": 128, "max_seq_len": STEM + LONGEST}
+    return params, options | sizes | {"stem": STEM}
+
+
+@pytest.fixture(autouse=True)
+def short_prefixes_count(monkeypatch):
+    monkeypatch.setattr(waiting, "PREFIX_STEP", 8)
+    monkeypatch.setattr(buckets, "CASCADE_SLOTS", STEM)
+
+
 # Each gives a model, and the engine's options beyond `SIZES`.
 FORMS = {
     "plain": lambda: (models.tiny(), {}),
@@ -57,6 +70,10 @@ FORMS = {
         models.tiny(),
         {"sparse": ROCKET},
     ),
+    "warm": lambda: (models.tiny(), {"warm": True}),
+    "stem": lambda: with_stem(models.tiny(), {}),
+    "cascade on kernels": lambda: with_stem(*on_kernels(for_kernels(), {})),
+    "tree and cascade on kernels": lambda: with_stem(*FORMS["tree on kernels"]()),
     "kernels": lambda: on_kernels(for_kernels(), {}),
     "tree on kernels": lambda: on_kernels(
         *drafted(for_kernels(), models.similar(for_kernels()), tree=(2, 1))
@@ -64,8 +81,9 @@ FORMS = {
 }
 
 
-def random_request(rng, texts, vocab):
-    prompt = rng.choice(texts)[: rng.randint(0, 36)]
+def random_request(rng, texts, vocab, warm):
+    """A warm engine holds back the first that ask for further scores, until it has compiled."""
+    prompt = rng.choice(texts)[: len(texts[0]) - 36 + rng.randint(0, 36)]
     prompt += [rng.randrange(vocab) for _ in range(rng.randint(not prompt, 6))]
     stops = [chr(rng.randrange(1, vocab)) for _ in range(rng.choice([0, 0, 6]))]
     sampling = jaxllm.Sampling(
@@ -78,6 +96,8 @@ def random_request(rng, texts, vocab):
         stop=stops,
         suppress_tokens=range(128, models.VOCAB) if stops else (),  # so that each token is a letter
         logprobs=True,
+        top_logprobs=2 if warm and len(prompt) % 7 == 0 else None,
+        prompt_logprobs=warm and len(prompt) % 9 == 0,
         cache_salt=[None, None, "one", "another"][len(prompt) % 4],
     )
     return prompt, sampling
@@ -89,14 +109,15 @@ def preempt_the_newest(scheduler):
         scheduler.preempt(newest)
 
 
-def traffic(engine, num_samples, seed):
+def traffic(engine, num_samples, seed, stem, warm):
     """Returns each sample's settings, index and completion."""
     rng, vocab = random.Random(seed), min(engine.params.config.vocab_size, 128)
-    texts = [[rng.randrange(vocab) for _ in range(36)] for _ in range(3)]
+    first = [rng.randrange(vocab) for _ in range(stem)]
+    texts = [first + [rng.randrange(vocab) for _ in range(36)] for _ in range(3)]
     asked, streamed, done, running = {}, collections.defaultdict(list), [], 0
     while len(done) + running < num_samples or engine.busy:
         while len(done) + running < num_samples and rng.random() < 2 / (running + 3):
-            prompt, sampling = random_request(rng, texts, vocab)
+            prompt, sampling = random_request(rng, texts, vocab, warm)
             asked[engine.add(prompt, sampling=sampling)] = sampling
             running += sampling.n
         if asked and rng.random() < 0.05:
@@ -121,10 +142,10 @@ def assert_ends_in_time(sampling, done):
     assert (len(ends) == sampling.max_new_tokens) == (done.finish_reason == "length") or any(ends)
 
 
-def errors_beside_forward(params, samples):
+def errors_beside_forward(params, samples, stem):
     """How far each sample's logprobs lie from `forward`'s, and a greedy one's from the top."""
     for some in itertools.batched(samples, 64):
-        tokens = np.zeros((64, LONGEST), np.int32)
+        tokens = np.zeros((64, stem + LONGEST), np.int32)
         for row, (*_, done) in zip(tokens, some, strict=False):
             text = done.prompt_token_ids + done.token_ids
             row[: len(text)] = text
@@ -151,15 +172,19 @@ def errors_beside_running_alone(engine, samples):
 
 def check(form, num_samples, seed=0, tolerance=1e-4):
     params, options = FORMS[form]()
+    stem, warm = options.pop("stem", 0), options.pop("warm", False)
     engine = jaxllm.Engine(params, **SIZES | options)
-    samples = traffic(engine, num_samples, seed)
+    if warm:
+        engine.warmup()
+    samples = traffic(engine, num_samples, seed, stem, warm)
+    assert engine._loop.runner._cascade or not stem
     stats, reasons = engine.stats, {done.finish_reason for *_, done in samples}
     assert stats.preemptions and stats.prefix_hit_tokens and len(reasons) == 3
     assert stats.accepted_tokens or "draft" not in options
     if "sparse" in options:
         errors = np.array(list(errors_beside_running_alone(engine, samples)))
     else:
-        errors = np.array(list(errors_beside_forward(params, samples)))
+        errors = np.array(list(errors_beside_forward(params, samples, stem)))
     wrong = np.count_nonzero(~(errors < tolerance))
     print(f"{form}: {wrong} of {len(samples)} wrong; the greatest error is {errors.max():.2g}")
     assert not wrong
@@ -171,9 +196,9 @@ def check(form, num_samples, seed=0, tolerance=1e-4):
     "form",
     [
         "plain",
-        *map(slow, ["some windows", "latent", "chain", "windowed tree"]),
+        *map(slow, ["some windows", "latent", "chain", "windowed tree", "warm"]),
         slow("selection and evict_every"),
-        *map(exhaustive, ["window", "ngram", "tree", "eviction"]),
+        *map(exhaustive, ["window", "ngram", "tree", "eviction", "stem"]),
     ],
 )
 def test_each_sample_is_right(form):
@@ -181,10 +206,10 @@ def test_each_sample_is_right(form):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", ["kernels", "tree on kernels"])
+@pytest.mark.parametrize("form", [form for form in FORMS if "kernels" in form])
 def test_each_sample_is_right_on_the_kernels(form):
     """The model is in float16, and the oracle in float32."""
-    check(form, 2000, tolerance=0.05)
+    check(form, 1000 if "cascade" in form else 2000, tolerance=0.05)
 
 
 @pytest.mark.exhaustive

@@ -1,8 +1,12 @@
-"""After `warmup`, no request compiles anything."""
+"""After `warmup`, no request waits for the programs of another."""
 
+import threading
+
+import jax
 import pytest
 
 import jaxllm
+from jaxllm.programs import program
 from tests import models
 
 
@@ -26,3 +30,41 @@ def test_nothing_compiles_afterwards(params, compilations, draft):
     engine.generate(models.prompts(11), max_new_tokens=3, **asked)
     assert compilations == [] and engine.stats.pages_in_use == 0
     models.assert_greedy(params, done)
+
+
+SNAP = jaxllm.SnapKV(window_size=4, kernel_size=3, prompt_budget=24)
+
+
+@pytest.mark.parametrize(
+    ("options", "asked", "length"),
+    [
+        ({}, {"top_logprobs": 3, "prompt_logprobs": True}, 9),
+        models.exhaustive({}, {"choices": ["yes", "no"]}, 9),
+        models.slow({"sparse": SNAP}, {}, 40),
+    ],
+)
+@pytest.mark.slow
+def test_a_request_that_needs_a_program_waits_alone(params, options, asked, length, monkeypatch):
+    monkeypatch.setattr(program, "_compilations", {})
+    engine = jaxllm.Engine(params, **models.SMALL_POOL, **options)
+    engine.warmup()
+    may_compile, compile_ = threading.Event(), jax.stages.Lowered.compile
+
+    def in_the_background(lowered):
+        assert threading.current_thread() is not threading.main_thread()
+        assert may_compile.wait(60)
+        return compile_(lowered)
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", in_the_background)
+    (long, short), asked = models.prompts(length, 5), asked | {"max_new_tokens": 6}
+    try:
+        waits, cancelled = engine.add(long, **asked), engine.add(long, **asked)
+        assert len(engine.generate([short], max_new_tokens=6)[0].token_ids) == 6
+        assert engine.cancel(cancelled)
+        assert [update.request_id for update in engine.step()] == [cancelled]
+    finally:
+        may_compile.set()
+    other = engine.add(short, max_new_tokens=30)
+    done = {update.request_id: update.completion for update in models.drain(engine)}
+    assert done.keys() == {waits, other} and engine.stats.pages_in_use == 0
+    assert done[waits].token_ids == engine.generate([long], **asked)[0].token_ids

@@ -1,0 +1,74 @@
+"""Calls of `generate` share their programs, and so do engines whose weights are yet to load."""
+
+import jax
+import pytest
+
+import jaxllm
+from jaxllm.engine import api, buckets
+from jaxllm.engine.options import EngineOptions
+from jaxllm.engine.request import Request
+from jaxllm.engine.sizing import choose_limits
+from jaxllm.programs import program
+from tests import models
+
+CARD = 79 * 2**30
+
+
+@pytest.fixture
+def on_an_h100(monkeypatch):
+    monkeypatch.setattr(jaxllm.devices, "on_cpu", lambda: False)
+    monkeypatch.setattr(jaxllm.memory, "memory_bytes", lambda: CARD)
+
+
+def limits_for(name, work):
+    params = models.abstract(jaxllm.Config.named(name))
+    return choose_limits(params, EngineOptions(), work, work and max(work))
+
+
+@pytest.mark.parametrize("name", ["llama-3.1-8b", "llama-3.2-1b", "qwen3-1.7b"])
+def test_short_calls_have_the_same_sizes_and_leave_most_of_the_card(name, on_an_h100):
+    calls = [[20], [1281] * 16, [1281] * 64, [32_769], [300] * 100]
+    (limits,) = {limits_for(name, work) for work in calls}
+    assert 64 * 1281 < limits.num_pages * limits.page_size <= 2**17
+    assert limits.num_pages < limits_for(name, None).num_pages / 3.5
+
+
+def test_a_long_call_gets_all_the_memory(on_an_h100):
+    whole = limits_for("llama-3.1-8b", None).num_pages
+    assert limits_for("llama-3.1-8b", [4000] * 512).num_pages >= whole
+
+
+def test_samples_count_their_prompt_once(params):
+    asked = {"n": 3, "max_new_tokens": 10}
+    work = jaxllm.submission.Submission(params, [1] * 130, None, asked, 512)
+    assert api._own_lengths(work, EngineOptions()) == [140, 12, 12]
+    assert api._own_lengths(work, EngineOptions(prefix_cache=False)) == [140] * 3
+
+
+def test_only_long_or_shared_sequences_need_a_cascade(on_an_h100):
+    limits = limits_for("llama-3.1-8b", None)
+    short, long = Request([1] * 4000, 97), Request([1] * 4000, 98)
+    assert not buckets.needs_cascade(limits, [short], shared_slots=1000)
+    assert buckets.needs_cascade(limits, [short, long], shared_slots=0)
+    assert buckets.needs_cascade(limits, [short], shared_slots=31 * 8192)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, models.exhaustive({"quantize": "fp8"})])
+def test_programs_compile_while_the_weights_load(options, compilations, monkeypatch):
+    monkeypatch.setattr(program, "_compilations", {})
+    engines, prompt = [], [1, 2, 3]
+
+    def precompile(shapes):
+        assert not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(shapes))
+        engines.append(jaxllm.Engine(shapes, **models.SMALL_POOL))
+        engines[0].precompile()
+
+    params = jaxllm.load(models.REFERENCE / "models/llama3", meanwhile=precompile, **options)
+    engines[0]._loop.runner.programs.wait()
+    assert any("model_half" in name for name in compilations)
+    compilations.clear()
+    engine = jaxllm.Engine(params, **models.SMALL_POOL)
+    engine.warmup()
+    assert not any("model_half" in name or "decode_steps" in name for name in compilations)
+    models.assert_greedy(params, engine.generate([prompt], max_new_tokens=4))
