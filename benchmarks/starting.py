@@ -6,6 +6,7 @@ Each part runs in two processes, one after the other, on a cache of programs tha
 """
 
 import argparse
+import dataclasses
 import itertools
 import os
 import signal
@@ -101,7 +102,8 @@ def serve(shape: str, started: float, folder: Path) -> None:
     params = random_model(shape)
     ends = GenerationConfig.from_dict({"eos_token_id": 0})
     tokenizer = made_up_tokenizer(params.config.vocab_size)
-    params, start = params.replace(tokenizer=tokenizer, generation_config=ends), time.perf_counter()
+    params = dataclasses.replace(params, tokenizer=tokenizer, generation_config=ends)
+    start = time.perf_counter()
 
     def ready() -> None:
         print(f"The server was ready after {time.perf_counter() - start:.1f} s")
