@@ -11,6 +11,7 @@ import itertools
 import os
 import signal
 import socket
+import string
 import subprocess
 import sys
 import tempfile
@@ -86,7 +87,7 @@ def load(shape: str, started: float, folder: Path) -> None:
 def made_up_tokenizer(size: int) -> Tokenizer:
     """The server prepares all its tokens for grammars, so it has as many as a real one."""
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    words = ("".join(word) for n in (1, 2, 3) for word in itertools.product(letters, repeat=n))
+    words = [*letters, *map("".join, itertools.product(string.ascii_letters, repeat=3))]
     made = tokenizers.Tokenizer(
         tokenizers.models.BPE(dict(zip(words, range(size), strict=False)), [])
     )

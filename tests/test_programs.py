@@ -218,4 +218,6 @@ def test_two_commands_share_the_folder_and_a_third_compiles_nothing(folder, home
         first, second = threads.map(command, range(2))
     third = command(2)
     assert first.stdout == second.stdout == third.stdout and "warning" not in third.stderr
-    assert "jit(launch)" in first.stderr + second.stderr and "jit(launch)" not in third.stderr
+    assert (
+        "jit(model_half)" in first.stderr + second.stderr and "jit(model_half)" not in third.stderr
+    )

@@ -59,7 +59,9 @@ def test_a_rollout_has_the_logprobs_of_each_sample_alone(model, plans, options):
     """The model is in float16, and the oracle in float32."""
     out = sampled(model, 20, **options)
     with jax.default_matmul_precision("highest"):
-        expected = jaxllm.score(model, out.sequences, out.sequence_lengths, dtype="float32", backend="xla")
+        expected = jaxllm.score(
+            model, out.sequences, out.sequence_lengths, dtype="float32", backend="xla"
+        )
     errors = np.abs(expected - out.sequence_logprobs)[np.asarray(out.loss_mask)]
     assert plans and len(set(out.lengths.tolist())) > 10 and errors.max() < 0.05
 
