@@ -58,7 +58,8 @@ def precompile(params: Params, prompt: Prompt, **options: Any) -> None:
     settings, asked, longest = _split(params, options)
     work = Submission(params, prompt, None, asked, longest)
     limits = choose_limits(params, settings, work.lengths, len(work.tokens))
-    Runner(params, settings, limits).precompile((1, len(work.tokens)))
+    request = streamed_request(work, limits)
+    Runner(params, settings, limits).precompile((1, len(work.tokens)), [request])
 
 
 def _own_lengths(work: Submission, settings: EngineOptions) -> list[int]:

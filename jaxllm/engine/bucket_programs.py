@@ -16,7 +16,7 @@ from jaxllm.engine.limits import Limits
 from jaxllm.engine.masks import mask_words
 from jaxllm.kv_cache.paged_cache import Caches
 from jaxllm.programs import keys
-from jaxllm.programs.program import Compilation, Program, are_done
+from jaxllm.programs.program import Compilation, Program, start_all
 
 
 class BucketPrograms:
@@ -37,6 +37,7 @@ class BucketPrograms:
         self._compilations: dict[tuple[Bucket, str, Any], Compilation] = {}
         # The features for which every size is compiled. Any mix of them is among them too.
         self.warm: set[Features] = set()
+        self._awaited: dict[Features, Compilation | None] = {}
 
     def set_model(self, model: Model) -> None:
         """Other hooks or another adapter need other programs."""
@@ -91,19 +92,21 @@ class BucketPrograms:
         for bucket in later:
             self.model(bucket).start()
 
-    def warm_up(self, features: Features) -> bool:
+    def are_ready_for(self, features: Features) -> bool:
         """Whether all steps that can have a request with these features are compiled. If not, it
         sets the background to work on them, and does not wait."""
         if features in self.warm:
             return True
+        if (awaited := self._awaited.get(features)) and awaited.in_progress:
+            return False  # as in most steps, for which the rest would take too long
         own = {features, features._replace(prompt_logprobs=False)}  # once its prompt is scored
         mixes = {one.beside(other) for one in own for other in own | self.warm} - self.warm
         every = [bucket for mix in mixes for bucket in buckets.all_buckets(self._limits, mix)]
         halves = (self.sampler(bucket) for bucket in every if bucket.in_halves)
-        if not (are_done(map(self.model, every)) and are_done(halves)):
-            return False
-        self.warm |= mixes
-        return True
+        awaited = self._awaited[features] = start_all(map(self.model, every)) or start_all(halves)
+        if not awaited:
+            self.warm |= mixes
+        return not awaited
 
     def wait(self) -> None:
         for compilation in list(self._compilations.values()):

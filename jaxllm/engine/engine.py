@@ -70,12 +70,19 @@ class Engine:
 
         Args:
             first_step: How many requests are expected at first, and how many tokens of prompts.
-                Without it, all of `warmup(constraints=True)` is compiled.
+                Without it, it starts on every size of step, as `warmup(constraints=True)` does.
         """
+        if first_step is not None:
+            if not (isinstance(first_step, Sequence) and len(first_step) == 2):
+                raise arguments.WrongType(
+                    f"first_step must be (requests, tokens), not {arguments.brief(first_step)}"
+                )
+            requests, tokens = (arguments.integer("first_step", count) for count in first_step)
+            first_step = requests, tokens
         self._loop.exclusively(lambda: self._loop.runner.precompile(first_step))
 
     def warmup(self, *, constraints: bool = False) -> None:
-        """Compiles every size of step now. From then on, no request holds up another for that.
+        """Compiles every size of step now. From then on, no running request waits for that.
 
         One that needs further programs, as for `top_logprobs`, waits alone until they are compiled.
         `constraints` adds those for constrained output now.

@@ -30,7 +30,7 @@ from jaxllm.kv_cache.paged_cache import Caches, allocate
 from jaxllm.kv_cache.spec import CacheSpec
 from jaxllm.models.params import Params, without_text
 from jaxllm.models.sharding import specs, tensor_parallel
-from jaxllm.programs.program import Program, are_done
+from jaxllm.programs.program import Program, start_all
 from pallas_kernels.backends import default_device
 
 COPIES = 8  # of pages, in one call
@@ -54,6 +54,7 @@ class Runner:
         self._launched: tuple[SchedulerOutput, list[InFlight]] | None = None
         self._met: set[tuple[Bucket, Features, int]] = set()  # each with a size of the batch
         # Once it is set it stays, so that the batch does not go back and forth between programs.
+        # To XLA's attention both kinds are alike, so it gets only the one that serves any batch.
         self._cascade = self._specs[0].groups[0].backend == "xla"
         self._allocate()
         arguments = self._model, self._caches, self._state
@@ -76,25 +77,29 @@ class Runner:
     def reset(self) -> None:
         """Forgets the launch in flight. If an exception has lost some arrays, the others go too."""
         self._launched = None
-        if any(leaf.is_deleted() for leaf in jax.tree.leaves((self._caches, self._state))):
+        if any(leaf.is_deleted() for leaf in self._arrays()):
             self.sleep()
 
     def sleep(self) -> None:
-        for leaf in jax.tree.leaves((self._caches, self._state)):
+        for leaf in self._arrays():
             leaf.delete()
 
     def wake_up(self) -> None:
-        if self._state.tokens.is_deleted():
+        if self._only_shapes:
+            raise ValueError("this engine's weights are only shapes; call update_params first")
+        if not isinstance(tokens := self._state.tokens, jax.Array) or tokens.is_deleted():
             self._allocate()
 
-    def precompile(self, first_step: tuple[int, int] | None) -> None:
+    def precompile(self, first_step: tuple[int, int] | None, like: Sequence[Request] = ()) -> None:
+        """`like` has some of the first step's requests, if they are known."""
         if first_step is None:
             first, *later = self._every_bucket(constraints=True)
             return self.programs.start(first, later)
-        limits, (requests, tokens) = self.limits, first_step
+        limits, (count, tokens) = self.limits, first_step
         tokens = min(tokens, buckets.token_budget(limits, 0, min(tokens, limits.max_num_tokens)))
-        plain = buckets.features_of(limits, [])._replace(cascade=self._cascade)
-        self._compile_ahead(buckets.prompt_bucket(limits, requests, tokens, plain), plain, requests)
+        cascade = self._cascade or buckets.needs_cascade(limits, like, shared_slots=0)
+        features = buckets.features_of(limits, like)._replace(cascade=cascade)
+        self._compile_ahead(buckets.prompt_bucket(limits, count, tokens, features), features, count)
 
     def warmup(self, constraints: bool) -> None:
         """Runs every bucket empty."""
@@ -118,7 +123,7 @@ class Runner:
         if not self.programs.warm:
             return list(requests)
         can_run, can_evict = (
-            functools.cache(self.programs.warm_up),
+            functools.cache(self.programs.are_ready_for),
             functools.cache(self._can_evict),
         )
         return [
@@ -137,7 +142,9 @@ class Runner:
         if not any(group.evicted(length) for group in groups):
             return True
         moves = self._moves(Eviction(length, 0, [([0] * g.pages(length), []) for g in groups]))
-        return are_done(own for cache in self._caches for own in eviction_programs(cache, moves))
+        return not start_all(
+            own for cache in self._caches for own in eviction_programs(cache, moves)
+        )
 
     def _launch(self, batch: SchedulerOutput, before: list[InFlight]) -> list[InFlight]:
         self.wake_up()
@@ -236,7 +243,7 @@ class Runner:
             return self._copy([list(zip(*move, strict=True)) for move in prompt.moves], [])
         moves = self._moves(prompt)
         if len(self.limits.groups) > 2:  # so that the budgets compile side by side
-            are_done(eviction_programs(self._caches[0], moves))
+            start_all(eviction_programs(self._caches[0], moves))
         self._caches = tuple(evict_prompts(cache, moves) for cache in self._caches)
 
     def _moves(self, prompt: Eviction) -> list[Moves | None]:
@@ -255,13 +262,22 @@ class Runner:
         """`pages` has the sources and targets of each cache group."""
         for first in range(0, max(map(len, [*pages, buffers])), COPIES):
             *some, of_buffers = (_copies(own[first : first + COPIES]) for own in [*pages, buffers])
-            self._caches = _copy(
+            self._caches = _copy_on_device(
                 self._caches, some, of_buffers if self.limits.evict_every else None
             )
 
+    @property
+    def _only_shapes(self) -> bool:
+        """Then it can compile, but not run."""
+        return isinstance(self.params.weights["embedding"], jax.ShapeDtypeStruct)
+
+    def _arrays(self) -> list[jax.Array]:
+        leaves = jax.tree.leaves((self._caches, self._state))
+        return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+
     def _allocate(self) -> None:
         empty = _allocator(self._sharding).compilation(specs=self._specs, limits=self.limits)
-        if isinstance(self.params.weights["embedding"], jax.ShapeDtypeStruct):  # it only compiles
+        if self._only_shapes:
             self._caches, self._state = empty.result().out_info
             return
         caches, state = empty.result()()
@@ -284,7 +300,7 @@ class Runner:
         return jax.tree.map(put, tree)
 
 
-_copy = Program(fork.copy, donate_argnames="caches")
+_copy_on_device = Program(fork.copy, donate_argnames="caches")
 
 
 @functools.cache

@@ -27,6 +27,8 @@ from jaxllm.models.params import Params
 from jaxllm.models.sharding import bytes_per_device
 
 LONG_PAGE_STEP = 128  # a contiguous cache's page is a multiple of this
+SHORT_TEXT = 2048  # tokens
+BATCH_SIZES = (8, 64, 256)  # to which a call is rounded up, where each row costs time or memory
 TYPICAL_WINDOWS = 4  # a sequence's length, where only the window says anything of it
 
 
@@ -41,7 +43,7 @@ class Defaults(NamedTuple):
     prompt_rows: tuple[int, ...]  # the sizes of its batch
 
 
-ON_CPU = Defaults(256, 512, 32, 0.1, 4096, 2048, (8, 64, 256))
+ON_CPU = Defaults(256, 512, 32, 0.1, 4096, SHORT_TEXT, BATCH_SIZES)
 ON_GPU = Defaults(512, 8192, 256, 0.9, 2**17, 2**16, (128, 512))
 
 
@@ -74,7 +76,7 @@ def choose_limits(
     elif work:
         batch_size = min(batch_size, padded(len(work), default.prompt_rows))
         # A drafter or a policy may take time for every position, used or not.
-        least = (ON_CPU if options.draft or options.sparse else default).fewest_positions
+        least = SHORT_TEXT if options.draft or options.sparse else default.fewest_positions
         seq_len = min(seq_len, power_of_two(max(work), least))
     step_tokens = options.max_num_tokens or default.max_num_tokens
     step_tokens = min(step_tokens, power_of_two(batch_size * (seq_len + num_drafts)))
@@ -112,7 +114,7 @@ def choose_limits(
         wanted += first.pages(first.slots(seq_len, seq_len))
     typical = TYPICAL_WINDOWS * (params.config.sliding_window or seq_len)
     typical = power_of_two(sum(work) // len(work)) if work else min(typical, seq_len)
-    running = min(batch_size, padded(len(work), ON_CPU.prompt_rows)) if work else batch_size
+    running = min(batch_size, padded(len(work), BATCH_SIZES)) if work else batch_size
     sizes = GroupSizer(specs, prompt_len, typical, running, slots // page_size)
     most = sizes.most_pages()
     num_pages = options.num_pages or min(wanted, most if options.contiguous else _coarse(most))

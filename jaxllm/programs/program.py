@@ -102,7 +102,7 @@ class Compilation:
         as_here = _with_these_settings()
 
         def take_turn() -> Future[Compiled | None] | None:
-            if not threading.main_thread().is_alive():
+            if not submit(_compiling, lambda: None):  # Python is exiting, and waits for this queue
                 return None
             with _sharing_the_gil(), contextlib.suppress(Exception):  # `result` raises it again
                 as_here(self._lower_unless_stored)
@@ -168,12 +168,12 @@ def _with_these_settings() -> Callable[[Callable[[], Any]], Any]:
     return run
 
 
-def are_done(compilations: Iterable[Compilation]) -> bool:
-    """Starts all of them, and says whether the background has nothing more to do for them."""
+def start_all(compilations: Iterable[Compilation]) -> Compilation | None:
+    """Returns the last of them that the background is still working on, if any."""
     started = list(compilations)
     for compilation in started:
         compilation.start()
-    return not any(compilation.in_progress for compilation in started)
+    return next((one for one in reversed(started) if one.in_progress), None)
 
 
 @contextlib.contextmanager

@@ -87,6 +87,11 @@ def cascade_decode(
     if plan is None:
         backend = options.get("backend", "auto")
         plan = plan_cascade(q, k_pages, page_table, kv_lens, layout=layout, backend=backend)
+    else:
+        from pallas_kernels.attention.mosaic.uneven_splits import UnevenSplits
+
+        if not isinstance(plan, UnevenSplits):
+            raise TypeError(f"plan must come from plan_cascade, but it is a {type(plan).__name__}")
     keys = PagedKV(k_pages, v_pages, page_table, kv_lens, layout=layout, splits=plan)
     return _decode(q, keys, scale, mask, options)
 

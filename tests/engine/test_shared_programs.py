@@ -1,5 +1,8 @@
 """Calls of `generate` share their programs, and so do engines whose weights are yet to load."""
 
+import subprocess
+import sys
+
 import jax
 import pytest
 
@@ -71,4 +74,42 @@ def test_programs_compile_while_the_weights_load(options, compilations, monkeypa
     engine = jaxllm.Engine(params, **models.SMALL_POOL)
     engine.warmup()
     assert not any("model_half" in name or "decode_steps" in name for name in compilations)
-    models.assert_greedy(params, engine.generate([prompt], max_new_tokens=4))
+    models.assert_greedy(params, done := engine.generate([prompt], max_new_tokens=4))
+
+    with pytest.raises(ValueError, match="only shapes"):
+        engines[0].generate([prompt])
+    engines[0].update_params(params)
+    assert engines[0].generate([prompt], max_new_tokens=4) == done
+
+
+@pytest.mark.parametrize("first_step", [5, (1.5, 2), (1, 2, 3), (1, -1)])
+def test_a_bad_first_step(params, first_step):
+    with pytest.raises((TypeError, ValueError), match="first_step must"):
+        jaxllm.Engine(params, **models.SMALL_POOL).precompile(first_step)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("draft", [None, models.exhaustive(jaxllm.NGram(3))])
+def test_a_narrow_table_holds_all_of_a_short_sequence(params, draft, monkeypatch):
+    """The first request fills the narrow table, and the second needs one slot more."""
+    monkeypatch.setattr(buckets, "SHORT", 40)
+    engine = jaxllm.Engine(params, draft=draft, **models.SMALL_POOL)
+    runner, most = engine._loop.runner, 11 - (3 if draft else 0)
+    runner._cascade = False
+    for count, cascade in ((most, False), (most + 1, True)):
+        models.assert_greedy(params, engine.generate(models.prompts(30, 4), max_new_tokens=count))
+        assert runner._cascade == cascade
+
+
+EXITS = """
+import time
+from jaxllm.programs import program
+for n in range(9):
+    program.Compilation(lambda: None, None, lambda: print("lowering") or time.sleep(1)).start()
+"""
+
+
+@pytest.mark.slow
+def test_a_process_does_not_work_off_its_queue_before_it_exits():
+    done = subprocess.run([sys.executable, "-c", EXITS], capture_output=True, text=True, check=True)
+    assert done.stdout.count("lowering") <= 2

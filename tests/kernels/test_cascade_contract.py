@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import pallas_kernels
 from pallas_kernels.attention.mosaic import prefixes, uneven_splits
 from pallas_kernels.mosaic import launch
 from tests.kernels.problems import Problem, tree_mask
@@ -119,3 +120,18 @@ def test_large_groups(pool_dtype, q_len, sizes):
     options = {"page_size": 64, "pool_dtype": pool_dtype, "shared": shared.tolist(), "d": 128}
     problem = Problem(lens, [q_len] * len(lens), (32, 8), **options)
     problem.check(problem.decode("mosaic"))
+
+
+def test_a_plan_of_another_kind_is_refused():
+    problem = Problem([400, 400], [1] * 2, shared=[0, 384])
+    q = np.stack(problem.q)
+    with pytest.raises(TypeError, match="plan must come from plan_cascade"):
+        pallas_kernels.cascade_decode(q, *problem.paged, plan=True)
+
+    def with_more_queries(q, k, v, table, lens):
+        plan = pallas_kernels.plan_cascade(q, k, table, lens, backend="mosaic")
+        more = q.repeat(2, axis=1)
+        return pallas_kernels.cascade_decode(more, k, v, table, lens, plan=plan, backend="mosaic")
+
+    with pytest.raises(ValueError, match="queries of another shape"):
+        jax.eval_shape(with_more_queries, q, *problem.paged)

@@ -44,7 +44,7 @@ def segments(
 ) -> Segments:
     """Of sequences that have so many `blocks`, the first `common` of them like the one before.
 
-    At most `capacity` read together. An empty sequence does not part its neighbours.
+    At most `capacity` read together. An empty sequence with their pages does not part a group.
     """
     rows, levels = jnp.arange(len(blocks), dtype=jnp.int32), []
     start = jnp.zeros_like(rows)
