@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 import pallas_kernels
 from jaxllm.kv_cache import write
 from jaxllm.kv_cache.batch import Batch
-from jaxllm.kv_cache.groups import GroupSpec
+from jaxllm.kv_cache.groups import GroupSpec, Latent
 from jaxllm.kv_cache.layer_cache import LayerCache
 from jaxllm.kv_cache.spec import query_type
 from jaxllm.layers.fused_qkv import FusedQKV
@@ -48,8 +48,9 @@ class PagedAttention:
             return self
         q = jnp.zeros((len(lens), batch.nodes, q_heads, group.head_dim), q_dtype)
         lens = lens if batch.decodes is None else jnp.where(batch.decodes, lens, 0)
+        pool = layer.k[:, 0] if isinstance(group, Latent) else layer.k
         plan = pallas_kernels.plan_cascade(
-            q, layer.k, batch.decode_table(layer.page_size), lens, backend=self.backend
+            q, pool, batch.decode_table(layer.page_size), lens, backend=self.backend
         )
         return dataclasses.replace(self, cascade=plan)
 

@@ -148,3 +148,7 @@ class Latent(GroupSpec):
             name: ArraySpec((pages, 1, self.page_size, channels), self.dtype, head_axis=None)
             for name, channels in (("stored_k", self.head_dim), ("stored_v", 0))
         }
+
+    @property
+    def cascades(self) -> bool:
+        return True

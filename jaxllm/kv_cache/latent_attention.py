@@ -6,6 +6,7 @@ are expanded, and so are those of the rows that are cached before it, `SPAN` at 
 """
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +28,7 @@ type _Out = Float[Array, "tokens heads value_d"]
 
 
 def attend(
-    heads: LatentHeads, layer: LayerCache, batch: Batch, backend: Backend
+    heads: LatentHeads, layer: LayerCache, batch: Batch, backend: Backend, cascade: Any
 ) -> tuple[_Out, LayerCache]:
     """A row has one scale, which is that of the keys."""
     scale = 1 if layer.scales is None else layer.scales[0]
@@ -46,6 +47,7 @@ def attend(
             kv_lens,
             scale=q.shape[3] ** -0.5,
             value_size=heads.to_values.shape[2],
+            plan=cascade,
             mask=tree_mask(batch),
             backend=backend,
         )

@@ -68,5 +68,7 @@ def _attend(
     """A layer's state is its cache group's attention, and its own pages."""
     attention, layer = state
     if isinstance(qkv, LatentHeads):
-        return latent_attention.attend(qkv, layer, attention.batch, attention.backend)
+        return latent_attention.attend(
+            qkv, layer, attention.batch, attention.backend, attention.cascade
+        )
     return attention(qkv, layer)

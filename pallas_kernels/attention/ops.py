@@ -7,6 +7,7 @@ from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import checks
@@ -87,35 +88,35 @@ def cascade_decode(
     if plan is None:
         backend = options.get("backend", "auto")
         plan = plan_cascade(q, k_pages, page_table, kv_lens, layout=layout, backend=backend)
-    else:
-        from pallas_kernels.attention.mosaic.uneven_splits import UnevenSplits
-
-        if not isinstance(plan, UnevenSplits):
-            raise TypeError(f"plan must come from plan_cascade, but it is a {type(plan).__name__}")
-    keys = PagedKV(k_pages, v_pages, page_table, kv_lens, layout=layout, splits=plan)
+    keys = PagedKV(k_pages, v_pages, page_table, kv_lens, layout=layout, splits=_checked(plan))
     return _decode(q, keys, scale, mask, options)
 
 
 @standard_promotion()
 def plan_cascade(
     q: Float[Array, "batch q_len q_heads d"],
-    k_pages: Float[Array, "pages _ _ d"],
+    k_pages: Float[Array, "pages *_ d"],
     page_table: Int[Array, "batch width"],
     kv_lens: Int[Array, " batch"],
     *,
     layout: Layout = "HND",
     backend: Backend = "auto",
 ) -> Any:
-    """The `plan` for calls of `cascade_decode` on this table, these lengths and these shapes.
+    """The `plan` for calls of `cascade_decode` on this table, these lengths and these shapes, or
+    for those of `mla_decode` if the pool is latent.
 
     It reads no query and no key. It is a pytree, or None where the backend shares nothing.
     """
     checks.check_rank("q", q, "batch, q_len, q_heads, d")
-    check_paged(q, k_pages, k_pages, page_table, kv_lens, layout)
+    if getattr(k_pages, "ndim", None) == 3:
+        check_latent(q, k_pages, page_table, kv_lens, q.shape[3])
+        keys = PagedKV(k_pages, None, page_table, kv_lens, layout="latent", latent_size=MLA_VALUE)
+    else:
+        check_paged(q, k_pages, k_pages, page_table, kv_lens, layout)
+        keys = PagedKV(k_pages, k_pages, page_table, kv_lens, layout=layout)
     check_decode(q, kv_lens, None)
-    keys = PagedKV(k_pages, k_pages, page_table, kv_lens, layout=layout)
     q = _widened(q, keys)
-    unsupported = paged_unsupported(q.dtype, q.shape[3], keys.page_size)
+    unsupported = _unsupported(q, keys, "float16")
     traced = any(isinstance(array, jax.core.Tracer) for array in (q, k_pages, kv_lens))
     if q.size == 0 or choose_backend(backend, unsupported, traced=traced) not in MOSAIC:
         return None
@@ -192,6 +193,7 @@ def mla_decode(
     *,
     scale: Scale,
     value_size: int | None = None,
+    plan: Any = None,
     mask: Bool[Array, "batch q_len q_len"] | None = None,
     **options: Unpack[Options],
 ) -> Any:
@@ -199,7 +201,8 @@ def mla_decode(
 
     All heads share one row per token. Scores use all of it, and values are its first 512
     channels. `scale` has no default, since DeepSeek's is `1 / sqrt(192)`. With `value_size` in
-    place of 512, a row may have any size. The other arguments are those of `paged_decode`.
+    place of 512, a row may have any size. With a `plan` from `plan_cascade`, neighbours read shared
+    pages once. The other arguments are those of `paged_decode`.
     """
     checks.check_rank("q", q, "batch, q_len, q_heads, d")
     check_latent(q, kv_pages, page_table, kv_lens, MLA_KEY if value_size is None else q.shape[3])
@@ -208,7 +211,15 @@ def mla_decode(
         raise ValueError(f"value_size is {size}, but a row has {q.shape[3]} channels")
     check_decode(q, kv_lens, mask)
     call = Call.checked(q, size, checks.factor("scale", scale), options)
-    keys = PagedKV(kv_pages, None, page_table, kv_lens, layout="latent", latent_size=size)
+    keys = PagedKV(
+        kv_pages,
+        None,
+        page_table,
+        kv_lens,
+        layout="latent",
+        latent_size=size,
+        splits=_checked(plan),
+    )
     return call.result(dispatch_attention("mla_decode", call, q, keys, _tree(mask, call)))
 
 
@@ -222,14 +233,7 @@ def dispatch_attention(
 ) -> Attended:
     """Runs a backend's `op`. `rows` is `q_starts` for a prefill, and for a decode any tree."""
     q = _widened(q, keys)
-    if keys.v is None:
-        unsupported = latent_unsupported(
-            q.dtype, q.shape[-1], keys.page_size, keys.value_size, call.config.out_dtype
-        )
-    else:
-        unsupported = paged_unsupported(
-            q.dtype, q.shape[-1], keys.page_size, keys.value_size, call.config.out_dtype
-        )
+    unsupported = _unsupported(q, keys, call.config.out_dtype)
     if isinstance(rows, Tree) and call.config.alibi_slopes is not None:
         unsupported = Unsupported(ALIBI_IN_A_TREE, ALIBI_IN_A_TREE)
     run = implementation(f"attention.{op}", call.backend, unsupported, q, keys.k, keys.lens)
@@ -237,6 +241,20 @@ def dispatch_attention(
         return call.no_keys(q.shape[:-1], keys.value_size)
     with jax.named_scope(name or op):
         return run(q, keys, rows, call.config)
+
+
+def _unsupported(q: Float[Array, "... d"], keys: PagedKV, out_dtype: DTypeLike) -> Unsupported:
+    reasons = latent_unsupported if keys.v is None else paged_unsupported
+    return reasons(q.dtype, q.shape[-1], keys.page_size, keys.value_size, out_dtype)
+
+
+def _checked(plan: Any) -> Any:
+    if plan is not None:
+        from pallas_kernels.attention.mosaic.uneven_splits import UnevenSplits
+
+        if not isinstance(plan, UnevenSplits):
+            raise TypeError(f"plan must come from plan_cascade, but it is a {type(plan).__name__}")
+    return plan
 
 
 def _widened(q: Float[Array, "... d"], keys: PagedKV) -> Float[Array, "... d"]:

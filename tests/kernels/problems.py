@@ -107,9 +107,9 @@ class Problem:
     def decode(self, backend):
         q, options = np.stack(self.q), {"mask": self.mask, "backend": backend}
         if self.d == 576:
-            return self._run(
-                pallas_kernels.mla_decode, q, self.k_pages[:, 0], *self.paged[2:], **options
-            )
+            inputs = q, self.k_pages[:, 0], *self.paged[2:]
+            plan = pallas_kernels.plan_cascade(*inputs, backend=backend) if self.shared else None
+            return self._run(pallas_kernels.mla_decode, *inputs, plan=plan, **options)
         op = pallas_kernels.cascade_decode if self.shared else pallas_kernels.paged_decode
         return self._run(op, q, *self.paged, layout=self.layout, **options)
 

@@ -72,6 +72,7 @@ def test_what_is_shared_is_read_once(blocks, common, read):
 # system prompt, the first of which begins with an ended sample.
 LENS = [400, 0, 390, 513, 70, 0, 800, 771, 840, 900, 899]
 SHARED = [0, 384, 384, 384, 0, 0, 0, 768, 768, 384, 896]
+LATENT = {"d": 576, "value_d": 512, "heads": (16, 1), "scale": 0.07, "page_size": 64}
 CASES = {
     "plain": {},
     "a tree, sinks and a cap": {
@@ -85,6 +86,8 @@ CASES = {
     "odd heads": {"heads": (9, 3), "layout": "NHD", "traced": True, "out_scale": 0.5},
     "a tile of two": {"q_len": 3, "heads": (7, 1), "d": 96, "dtype": "float16"},
     "wide heads": {"d": 256, "causal": False, "with_sinks": True, "return_lse": True},
+    "latent": LATENT | {"with_sinks": True},
+    "latent in fp8": LATENT | {"pool_dtype": "float8_e4m3fn", "q_len": 2},
     "alibi": {"with_alibi": True},
 }
 

@@ -83,7 +83,7 @@ def paged_decode(
 
 @jax.jit
 def plan_cascade(q: Float[Array, "batch q_len q_heads d"], keys: PagedKV) -> UnevenSplits | None:
-    return cascade_splits(q, keys, _stages_and_resident(keys)[1])
+    return cascade_splits(q, keys, 1 if keys.v is None else _stages_and_resident(keys)[1])
 
 
 def _stages_and_resident(keys: PagedKV) -> tuple[int, int]:

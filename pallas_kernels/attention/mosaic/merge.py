@@ -65,11 +65,15 @@ def merge_uneven_splits(
     sinks: Float32[Array, "heads tiles 64"] | None,
     height: int,
     member_rows: int,
+    whole_tiles: bool,
     dtype: np.dtype,
     return_lse: bool,
     interpret: bool,
 ) -> list[Array]:
-    """The output, as `[batch, heads, tiles, height, d]`, and on request its LSE."""
+    """The output, as `[batch, heads, tiles, height, d]`, and on request its LSE.
+
+    With `whole_tiles`, the outputs lie as the LSEs do: by split, a member below the other.
+    """
     (_, heads, tiles, _, d), batch = outs.shape, len(splits.parts)
 
     def kernel(run: _Run, outs_ref: Ref, lses_ref: Ref, *refs: Ref) -> None:
@@ -82,8 +86,10 @@ def merge_uneven_splits(
             for nth in (lap * AT_ONCE + i for i in range(AT_ONCE)):
                 own = parts_ref.at[run.sequence, jnp.minimum(nth, count - 1)]
                 part = Part(*(own[i] for i in range(len(Part._fields))))
-                outs.append(run.load(outs_ref.at[part.partial]))
-                lse = run.of_rows(lses_ref.at[part.split], part.member * member_rows)
+                row = part.member * member_rows
+                index, first_row = (part.split, row) if whole_tiles else (part.partial, 0)
+                outs.append(run.load(outs_ref.at[index], first_row))
+                lse = run.of_rows(lses_ref.at[part.split], row)
                 lses.append(lse + jnp.where(nth < count, jnp.float32(0), jnp.float32(-jnp.inf)))
             return so_far.add(outs, lses)
 
@@ -141,8 +147,8 @@ class _Run:
     def zeros(self) -> Values:
         return plgpu.layout_cast(jnp.zeros(self.width, jnp.float32), self.layout)
 
-    def load(self, tiles: Ref) -> Values:
-        own = tiles.at[self.tile, pl.ds(self.index * self.width, self.width)]
+    def load(self, tiles: Ref, first_row: Scalar | int = 0) -> Values:
+        own = tiles.at[self.tile, pl.ds(first_row * self.d + self.index * self.width, self.width)]
         return plgpu.load(own, layout=self.layout, optimized=False)
 
     def store(self, ref: Ref, values: Values) -> None:

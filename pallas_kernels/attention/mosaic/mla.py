@@ -64,7 +64,9 @@ def mla_decode(
         )
         shared = _LatentBuffers(
             q=operand((ROWS, d), work.q.dtype),
-            q_ready=plgpu.Barrier(),
+            q_ready=plgpu.Barrier(
+                num_arrivals=work.keys.splits.capacity if work.keys.splits else 1
+            ),
             rows=Ring(
                 operand((stages, BLOCK, d), work.q.dtype),
                 arrivals,
@@ -96,17 +98,18 @@ def mla_decode(
 def _kernel(
     plan: Plan, work: Work, out_ref: Ref, lse_ref: Ref = None, *, shared: _LatentBuffers
 ) -> None:
-    warpgroup = lax.axis_index("warpgroup")
+    warpgroup, span = lax.axis_index("warpgroup"), Split(plan, work).span
+    needed = span is None or span.members > 0
 
-    @pl.when(warpgroup == CONSUMERS)
+    @pl.when(needed & (warpgroup == CONSUMERS))
     def _producer() -> None:
         plgpu.set_max_registers(56, action="decrease")
         split, load = Split(plan, work), _load if shared.landing is None else _load_and_widen
-        split.fetch_queries(shared.q, shared.q_ready)
+        _fetch_queries(split, shared)
         load(split, shared, out_ref.shape[-1])
         shared.rows.drain(split.steps)
 
-    @pl.when(warpgroup < CONSUMERS)
+    @pl.when(needed & (warpgroup < CONSUMERS))
     def _consumer() -> None:
         plgpu.set_max_registers(224, action="increase")
         split, half = Split(plan, work), out_ref.shape[-1] // CONSUMERS
@@ -129,15 +132,21 @@ def _kernel(
             return running, out
 
         running, out = lax.fori_loop(0, split.steps, fold, (split.begin(), softmax.zeros(half)))
+        out_ref[*split.here, :, own] = running.normalise(out, split.out_scale)
+        if lse_ref is not None:
 
-        @pl.when(split.span is None or split.span.members > 0)
-        def _store() -> None:
-            out_ref[*split.output(), :, own] = running.normalise(out, split.out_scale)
-            if lse_ref is not None:
+            @pl.when(warpgroup == 0)
+            def _() -> None:
+                lse_ref[split.here] = running.lse()
 
-                @pl.when(warpgroup == 0)
-                def _() -> None:
-                    lse_ref[split.here] = running.lse()
+
+def _fetch_queries(split: Split, shared: _LatentBuffers) -> None:
+    """Each member's go below those before. The producer arrives in place of an absent one's."""
+    split.fetch_queries(shared.q, shared.q_ready)
+    for member in range(1, split.capacity):
+        assert split.span
+        fetch = functools.partial(split.fetch_queries, shared.q, shared.q_ready, member)
+        lax.cond(member < split.span.members, fetch, lambda: plgpu.barrier_arrive(shared.q_ready))
 
 
 def _load(split: Split, shared: _LatentBuffers, value_size: int) -> None:

@@ -36,6 +36,7 @@ from pallas_kernels.masks import Tree, first_visible
 from pallas_kernels.mosaic import softmax
 from pallas_kernels.mosaic.launch import split_count
 from pallas_kernels.mosaic.pages import (
+    TILE_ROWS,
     Blocks,
     Ref,
     Scalar,
@@ -72,6 +73,7 @@ class Plan(NamedTuple):
     blocks: Blocks
     out_dtype: Any
     writes_lse: bool
+    whole_tiles: bool  # a split stores all its 64 rows as one output, and takes a place of its own
 
     @property
     def height(self) -> int:
@@ -80,8 +82,9 @@ class Plan(NamedTuple):
     def out_types(
         self, height: int, value_size: int, uneven: UnevenSplits | None
     ) -> list[jax.ShapeDtypeStruct]:
-        outs = (uneven.most_partials, *self.grid[2:]) if uneven else self.grid
-        lses = (len(uneven.spans), *self.grid[2:]) if uneven else self.grid
+        outs = lses = (len(uneven.spans), *self.grid[2:]) if uneven else self.grid
+        if uneven and not self.whole_tiles:
+            outs = (uneven.most_partials, *self.grid[2:])
         out = jax.ShapeDtypeStruct((*outs, height, value_size), self.out_dtype)
         return [out] + [jax.ShapeDtypeStruct((*lses, ROWS), jnp.float32)] * self.writes_lse
 
@@ -112,14 +115,18 @@ def decode_in_splits(
     ):
         raise ValueError(f"the plan was made for queries of another shape than {q.shape}")
     splits, uneven = (splits, None) if splits else _splits(keys, q_len, tiles, config, resident)
-    merges = splits > 1 or uneven is not None
+    merges, whole_tiles = splits > 1 or uneven is not None, keys.v is None
+    places = (
+        batch if uneven is None else len(uneven.spans) if whole_tiles else batch + uneven.at_once
+    )
     plan = Plan(
-        grid=(batch + (uneven.at_once if uneven else 0), splits, kv_heads, tiles),
+        grid=(places, splits, kv_heads, tiles),
         q_len=q_len,
         group=group,
         blocks=_blocks(keys),
         out_dtype=jnp.float32 if merges else config.out_dtype,
         writes_lse=merges or config.return_lse,
+        whole_tiles=whole_tiles,
     )
     sinks, slopes = jax.tree.map(
         lambda x: _columns(jnp.tile(x.reshape(kv_heads, group), q_len)),
@@ -140,7 +147,9 @@ def decode_in_splits(
             (mergeable_height(height, size), member_rows(rows)),
             (dtype, config.return_lse),
         )
-        merged = merge_uneven_splits(out, lse[0], uneven, sinks, *sizes, *wanted, interpret)
+        merged = merge_uneven_splits(
+            out, lse[0], uneven, sinks, *sizes, whole_tiles, *wanted, interpret
+        )
         out, *lse = (x[:, :, :, :height] for x in merged)
     elif merges and not config.return_lse and can_merge(splits, height, size):
         out = merge_splits(out, lse[0], height, dtype, interpret)
@@ -163,7 +172,8 @@ def cascade_splits(
     """None if no two sequences can share a split."""
     keys = keys.as_pools()
     (batch, q_len), capacity = q.shape[:2], ROWS // member_rows(_rows(q, keys))
-    if capacity < 2 or not 2 <= batch <= MOST_IN_A_CASCADE:
+    copies_align = keys.v is not None or member_rows(_rows(q, keys)) % TILE_ROWS == 0
+    if capacity < 2 or not copies_align or not 2 <= batch <= MOST_IN_A_CASCADE:
         return None
     slots = keys.table.shape[1] * keys.page_size
     before_queries = jnp.where(keys.lens > 0, jnp.maximum(keys.lens - q_len, 0), slots)
@@ -285,10 +295,13 @@ class Split:
         """Where a member's output goes."""
         return (self.span.partial + member, self.head, self.tile) if self.span else self.here
 
-    def fetch_queries(self, into: Ref, barrier: Ref) -> None:
-        top = top_rows(self.work.q.shape[3], self.tile)
-        queries = self._view(self.work.q, self.sequence, self.head, self.tile, top)
-        plgpu.copy_gmem_to_smem(queries, into.at[pl.ds(0, top.size)], barrier)
+    def fetch_queries(self, into: Ref, barrier: Ref, member: int = 0) -> None:
+        """Any member but the first needs a height that is a multiple of 8."""
+        top, sequence = top_rows(self.work.q.shape[3], self.tile), self.sequence
+        if member:
+            sequence += member
+        queries = self._view(self.work.q, sequence, self.head, self.tile, top)
+        plgpu.copy_gmem_to_smem(queries, into.at[pl.ds(member * top.size, top.size)], barrier)
 
     def locate(self, step: Scalar | int) -> list[tuple[Scalar, Scalar]]:
         table = self._view(self.work.keys.table, self.sequence)
