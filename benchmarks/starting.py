@@ -9,8 +9,6 @@ import argparse
 import dataclasses
 import itertools
 import os
-import signal
-import socket
 import string
 import subprocess
 import sys
@@ -75,7 +73,10 @@ def calls(shape: str, started: float, folder: Path) -> None:
 def load(shape: str, started: float, folder: Path) -> None:
     """The first process writes the checkpoint, which leaves it in the page cache."""
     if not (checkpoint := folder / "checkpoint").exists():
-        return jaxllm.save(random_model(shape), checkpoint, format="hf")
+        params, ends = random_model(shape), GenerationConfig.from_dict({"eos_token_id": 0})
+        tokenizer = made_up_tokenizer(params.config.vocab_size)
+        params = dataclasses.replace(params, tokenizer=tokenizer, generation_config=ends)
+        return jaxllm.save(params, checkpoint, format="hf")
     jax.devices()
     start = time.perf_counter()
     jax.block_until_ready(jaxllm.load(checkpoint))
@@ -97,29 +98,17 @@ def made_up_tokenizer(size: int) -> Tokenizer:
 
 
 def serve(shape: str, started: float, folder: Path) -> None:
-    """The command starts sooner than this, since it compiles while its weights load."""
-    from jaxllm.entrypoints.server.run import run
-
-    params = random_model(shape)
-    ends = GenerationConfig.from_dict({"eos_token_id": 0})
-    tokenizer = made_up_tokenizer(params.config.vocab_size)
-    params = dataclasses.replace(params, tokenizer=tokenizer, generation_config=ends)
-    start = time.perf_counter()
-
-    def ready() -> None:
-        print(f"The server was ready after {time.perf_counter() - start:.1f} s")
-        os.kill(os.getpid(), signal.SIGTERM)
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        run(
-            params,
-            listener,
-            name=shape,
-            api_key=None,
-            tool_format=None,
-            max_queued=1,
-            on_ready=ready,
-        )
+    """Runs the command, and times it from its line after loading to that which says it is ready."""
+    if not (checkpoint := folder / "checkpoint").exists():
+        subprocess.run([sys.executable, __file__, "load", *sys.argv[2:]], check=True)
+    command = [sys.executable, "-m", "jaxllm", "serve", str(checkpoint), "--port=0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        times = {}
+        for line in server.stderr or ():
+            times[line.split(".")[0]] = time.perf_counter()
+            if line.startswith("Ready"):
+                server.terminate()
+    print(f"The server was ready {times['Ready'] - times['Warming up']:.1f} s after its weights")
 
 
 PARTS = {"first-token": first_token, "calls": calls, "load": load, "serve": serve}

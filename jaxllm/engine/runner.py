@@ -109,8 +109,12 @@ class Runner:
         for bucket in every:
             if bucket.in_halves:
                 self.programs.sampler(bucket).start()
-        for bucket in every:
-            self._run_bucket(bucket, {}, 1, [], [])
+        smallest = buckets.token_sizes(self.limits)[0]
+        for (
+            bucket
+        ) in every:  # constrained steps with prompts differ from plain ones only in sampling
+            if not bucket.features.constrained or bucket.tokens in (None, smallest):
+                self._run_bucket(bucket, {}, 1, [], [])
         self._update_state([("length", self.limits.max_batch_size, 0, [0])])
         self._copy([[(0, 0)]] * len(self.limits.groups), [])
         jax.block_until_ready(self._caches)

@@ -74,6 +74,17 @@ FORMS = {
     "stem": lambda: with_stem(models.tiny(), {}),
     "cascade on kernels": lambda: with_stem(*on_kernels(for_kernels(), {})),
     "tree and cascade on kernels": lambda: with_stem(*FORMS["tree on kernels"]()),
+    "latent cascade on kernels": lambda: with_stem(
+        *on_kernels(
+            for_kernels(
+                latent=jaxllm.LatentConfig(),
+                head_dim=64,
+                num_attention_heads=16,
+                num_key_value_heads=16,
+            ),
+            {},
+        )
+    ),
     "kernels": lambda: on_kernels(for_kernels(), {}),
     "tree on kernels": lambda: on_kernels(
         *drafted(for_kernels(), models.similar(for_kernels()), tree=(2, 1))

@@ -136,7 +136,7 @@ def engine(given: Values, quiet: bool) -> Values:
 
 
 def load_for_engine(
-    model: str, loading: Values, options: Values, quiet: bool, first_step: tuple[int, int] | None
+    model: str, loading: Values, options: Values, quiet: bool, first_step: tuple[int, int]
 ) -> Params:
     """Loads the weights, while an `Engine` with these options compiles."""
 

@@ -7,8 +7,12 @@ from typing import Any
 
 import click
 
+from jaxllm.checkpoint.load import load
+from jaxllm.engine.engine import Engine
 from jaxllm.entrypoints.cli import flags
 from jaxllm.entrypoints.cli.terminal import tell
+from jaxllm.grammars.constraint import vocabulary
+from jaxllm.models.params import Params
 
 
 @flags.add(flags.LOADING, flags.ENGINE)
@@ -57,7 +61,12 @@ def serve(
             tell(f"warning: without --api-key, anyone who can reach {host} can use the server")
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         tell(f"Listening on {url}")
-        params = flags.load_for_engine(model, loading, options, quiet, first_step=None)
+
+        def prepare(shapes: Params) -> None:
+            Engine(shapes, **options).precompile()
+            vocabulary(shapes)
+
+        params = load(model, **loading, progress=not quiet, meanwhile=prepare)
         tell("Warming up. That compiles every size of step, which can take minutes.")
         healthy = run(
             params,
