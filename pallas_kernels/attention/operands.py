@@ -95,6 +95,12 @@ class AttentionConfig:
     traced_scales: Float32[Array, " 2"] | None = None
     sinks: Float32[Array, "..."] | None = None
     alibi_slopes: Float32[Array, "..."] | None = None
+    score_mod: Any = None  # a `Partial`, or for a Mosaic kernel a `KernelScoreMod`
+
+    @property
+    def follows_slots(self) -> bool:
+        """Whether a score depends on where its query and its key stand."""
+        return self.alibi_slopes is not None or self.score_mod is not None
 
     def scales(self) -> tuple[Any, Any]:
         """Those of the scores and of the output."""

@@ -14,6 +14,7 @@ from pallas_kernels import checks
 from pallas_kernels.attention.checks import check_decode, check_latent, check_paged, check_ragged
 from pallas_kernels.attention.operands import Attended, PagedKV
 from pallas_kernels.attention.options import Call, Options
+from pallas_kernels.attention.score_mod import TracedScoreMod
 from pallas_kernels.attention.support import (
     MLA_KEY,
     MLA_VALUE,
@@ -27,7 +28,7 @@ from pallas_kernels.masks import Tree
 from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.slots import Layout
 
-ALIBI_IN_A_TREE = "only XLA serves alibi_slopes together with a mask"
+SLOTS_IN_A_TREE = "only XLA serves alibi_slopes or score_mod together with a mask"
 
 
 @standard_promotion()
@@ -234,8 +235,11 @@ def dispatch_attention(
     """Runs a backend's `op`. `rows` is `q_starts` for a prefill, and for a decode any tree."""
     q = _widened(q, keys)
     unsupported = _unsupported(q, keys, call.config.out_dtype)
-    if isinstance(rows, Tree) and call.config.alibi_slopes is not None:
-        unsupported = Unsupported(ALIBI_IN_A_TREE, ALIBI_IN_A_TREE)
+    if isinstance(rows, Tree) and call.config.follows_slots:
+        unsupported = Unsupported(SLOTS_IN_A_TREE, SLOTS_IN_A_TREE)
+    elif call.config.score_mod is not None:
+        reason = unsupported.mosaic or TracedScoreMod(call.config.score_mod).unsupported()
+        unsupported = Unsupported(reason, "it takes no score_mod")
     run = implementation(f"attention.{op}", call.backend, unsupported, q, keys.k, keys.lens)
     if q.size == 0 or len(keys.lens) == 0:
         return call.no_keys(q.shape[:-1], keys.value_size)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels import checks
 from pallas_kernels.attention.operands import Attended, AttentionConfig
+from pallas_kernels.attention.score_mod import ScoreMod, checked_score_mod
 from pallas_kernels.backends import Backend
 from pallas_kernels.quantize import check_nvfp4, quantize_nvfp4, saturate
 
@@ -27,6 +28,7 @@ class Options(TypedDict, total=False):
     logits_soft_cap: float | None
     sinks: Float[Array, " q_heads"] | None
     alibi_slopes: Float[Array, " q_heads"] | None
+    score_mod: ScoreMod | None
     return_lse: bool
     out_dtype: DTypeLike | Literal["nvfp4"] | None
     nvfp4_scale: float | Float[Array, ""] | None
@@ -80,6 +82,7 @@ class Call:
             traced_scales=None if fixed else _traced(*scales),
             sinks=sinks,
             alibi_slopes=slopes,
+            score_mod=checked_score_mod(options.get("score_mod")),
         )
         return cls(config, options.get("backend", "auto"), quantized, start_row)
 

@@ -80,7 +80,7 @@ def mask(
 
     Row r sits `lead + (first_row + r) // group` slots after the block's first key.
     """
-    query, key = _slots(scores, lead, group, first_row)
+    query, key = slots_of(scores, lead, group, first_row)
     return jnp.where(visible(query, key, window_left), scores, -jnp.inf)
 
 
@@ -104,11 +104,11 @@ def with_alibi(
     first_row: Int[Array, ""] | int = 0,
 ) -> Float[Array, "rows block"]:
     """Lowers each score by its row's slope times the key's distance. Rows sit as in `mask`."""
-    query, key = _slots(scores, lead, group, first_row)
+    query, key = slots_of(scores, lead, group, first_row)
     return scores - scale_rows(jnp.abs((query - key).astype(jnp.float32)), slopes)
 
 
-def _slots(
+def slots_of(
     scores: Array, lead: Int[Array, ""], group: int, first_row: Int[Array, ""] | int
 ) -> tuple[Int[Array, "rows block"], Int[Array, "rows block"]]:
     """Those of each score's query and key, counted from the block's first key."""

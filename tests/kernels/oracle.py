@@ -18,6 +18,7 @@ def attention(
     out_scale=1,
     alibi_slopes=None,
     logits_soft_cap=None,
+    score_mod=None,
 ):
     """The output and the LSE of one sequence's last tokens. q is [n, Hq, d]; keys [len, Hkv, d]."""
     q, keys, values = (np.asarray(x, np.float64) for x in (q, keys, values))
@@ -42,6 +43,9 @@ def attention(
             scores = logits_soft_cap * np.tanh(scores / logits_soft_cap)
         if alibi_slopes is not None:
             scores -= alibi_slopes.reshape(kv_heads, -1, 1) * np.abs(places[seen] - own)
+        if score_mod:
+            heads = np.arange(q_heads).reshape(kv_heads, -1, 1)
+            scores = np.broadcast_to(score_mod(np, scores, heads, own, places[seen]), scores.shape)
         peak = np.maximum(scores.max(-1).ravel(), sinks)
         weights = np.exp(scores - peak.reshape(kv_heads, -1, 1))
         total = weights.sum(-1).ravel() + np.exp(sinks - peak)

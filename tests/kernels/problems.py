@@ -40,6 +40,7 @@ class Problem:
     with_sinks: bool = False
     with_alibi: bool = False
     logits_soft_cap: float | None = None
+    score_mod: object = None  # its first argument is NumPy, or jax.numpy
     return_lse: bool = False
     q_dtype: str | None = None
     out_dtype: str | None = None
@@ -100,7 +101,8 @@ class Problem:
         rows = zip(self.q, self.keys, self.values, strict=True)
         masks = [None] * len(self.q) if self.mask is None else self.mask
         found = [
-            oracle.attention(*r, **self.options, mask=m) for r, m in zip(rows, masks, strict=True)
+            oracle.attention(*r, **self.options, mask=m, score_mod=self.score_mod)
+            for r, m in zip(rows, masks, strict=True)
         ]
         return [np.concatenate(parts) for parts in zip(*found, strict=True)]
 
@@ -138,6 +140,8 @@ class Problem:
 
     def _run(self, op, q, *args, rows=slice(None), **options):
         options |= self.options | {"return_lse": self.return_lse, "out_dtype": self.out_dtype}
+        if self.score_mod:
+            options["score_mod"] = functools.partial(self.score_mod, jnp)
         if self.traced:
             scales = {"scale": self.scale or self.d**-0.5, "out_scale": self.out_scale}
             found = jax.jit(lambda args, scales: op(*args, **options | scales))((q, *args), scales)

@@ -31,6 +31,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels.attention.mosaic.score_mod import for_kernel
 from pallas_kernels.attention.mosaic.widen import with_widened_pages
 from pallas_kernels.attention.operands import Attended, AttentionConfig, PagedKV, as_operand
 from pallas_kernels.attention.tiles import Tiles, plan_tiles
@@ -96,7 +97,7 @@ def paged_prefill(
     *,
     interpret: bool,
 ) -> Attended:
-    launch = functools.partial(_launch, q, q_starts, config, interpret)
+    launch = functools.partial(_launch, q, q_starts, for_kernel(config, q.shape[1]), interpret)
     return with_widened_pages(launch, q, keys.as_pools(), q_starts)
 
 
@@ -322,10 +323,19 @@ def _attend(
         scores: Float[Array, "rows block"], step: Scalar | int
     ) -> Float[Array, "rows block"]:
         scores = softmax.soft_capped(scores, config.logits_soft_cap, scale)
-        if config.alibi_slopes is None:
-            return scores
-        slopes = softmax.column(config.alibi_slopes[job.head] / scale)  # the scores are unscaled
-        return softmax.with_alibi(scores, slopes, lead - step * size)
+        if config.alibi_slopes is not None:
+            slopes = softmax.column(
+                config.alibi_slopes[job.head] / scale
+            )  # as the scores, unscaled
+            scores = softmax.with_alibi(scores, slopes, lead - step * size)
+        if config.score_mod is not None:
+            first = job.first_key + step * size
+            first -= 0 if keys.firsts is None else keys.firsts[job.tile.sequence]
+            slots = (x + first for x in softmax.slots_of(scores, lead - step * size, 1, 0))
+            scores = config.score_mod(
+                scores, scale, slots, lambda table: jnp.full((ROWS, size), table[job.head])
+            )
+        return scores
 
     def take_turn() -> None:
         plgpu.barrier_wait(shared.turn.at[consumer])

@@ -30,6 +30,7 @@ from pallas_kernels.attention.mosaic.merge import (
     merge_uneven_splits,
     mergeable_height,
 )
+from pallas_kernels.attention.mosaic.score_mod import for_kernel
 from pallas_kernels.attention.mosaic.uneven_splits import Span, UnevenSplits
 from pallas_kernels.attention.operands import Attended, AttentionConfig, PagedKV, as_operand
 from pallas_kernels.masks import Tree, first_visible
@@ -128,10 +129,12 @@ def decode_in_splits(
         writes_lse=merges or config.return_lse,
         whole_tiles=whole_tiles,
     )
-    sinks, slopes = jax.tree.map(
-        lambda x: _columns(jnp.tile(x.reshape(kv_heads, group), q_len)),
-        (config.sinks, config.alibi_slopes),
-    )
+
+    def by_row(of_heads: Array) -> Array:
+        return _columns(jnp.tile(of_heads.reshape(kv_heads, group), q_len))
+
+    sinks, slopes = jax.tree.map(by_row, (config.sinks, config.alibi_slopes))
+    config = for_kernel(config, q_heads, by_row)
     work = Work(
         rows,
         # `Split` bounds the lengths, which saves XLA a kernel.
@@ -187,8 +190,8 @@ def _splits(
     keys: PagedKV, q_len: int, tiles: int, config: AttentionConfig, resident: int
 ) -> tuple[int, UnevenSplits | None]:
     """The number of even splits of each sequence, or else the uneven ones."""
-    # A window or a slope would treat the same key differently for each member.
-    if keys.splits and config.window_left < 0 and config.alibi_slopes is None:
+    # A window, a slope or a score_mod would treat the same key differently for each member.
+    if keys.splits and config.window_left < 0 and not config.follows_slots:
         return 1, keys.splits
     batch, slots, blocks = len(keys.lens), keys.table.shape[1] * keys.page_size, _blocks(keys)
     # Tiny pages need many copies for each block, so even one block is worth a split.
@@ -324,12 +327,23 @@ class Split:
         self, scores: Float[Array, "rows block"], step: Scalar
     ) -> Float[Array, "rows block"]:
         """The scores are not yet scaled, so the slopes are divided by the scale."""
-        scores = softmax.soft_capped(scores, self.work.config.logits_soft_cap, self.scale)
-        if (slopes := self.work.config.alibi_slopes) is None:
-            return scores
-        slopes = softmax.load_column(self._view(slopes, self.head, self.tile)) / self.scale
-        lead = self.live(step) - self.plan.q_len
-        return softmax.with_alibi(scores, slopes, lead, self.plan.group, self.tile * ROWS)
+        config, lead = self.work.config, self.live(step) - self.plan.q_len
+        rows = self.plan.group, self.tile * ROWS
+
+        def column(table: Ref) -> Array:
+            return softmax.load_column(self._view(table, self.head, self.tile))
+
+        scores = softmax.soft_capped(scores, config.logits_soft_cap, self.scale)
+        if config.alibi_slopes is not None:
+            slopes = column(config.alibi_slopes) / self.scale
+            scores = softmax.with_alibi(scores, slopes, lead, *rows)
+        if config.score_mod is not None:
+            slots = (x + self.start + step * BLOCK for x in softmax.slots_of(scores, lead, *rows))
+            shape = scores.shape
+            scores = config.score_mod(
+                scores, self.scale, slots, lambda x: lax.broadcast_in_dim(column(x), shape, [0])
+            )
+        return scores
 
     def masked(
         self, scores: Float[Array, "rows block"], step: Scalar

@@ -67,12 +67,16 @@ def attend(
         listed = jnp.take_along_axis(tree.mask, new, axis=2, mode="clip")
         return jnp.where(new < 0, older, listed).repeat(group, axis=1)
 
-    def distances(slots: Int[Array, "batch block"]) -> Int[Array, "batch rows block"]:
-        if tree is None:
-            return jnp.abs(query_slots[:, :, None] - slots[:, None])
-        new = slots - first_slots[:, None]
-        places = jnp.where(new < 0, new, jnp.take_along_axis(tree.depths, new, axis=1, mode="clip"))
-        return jnp.abs(tree.depths[:, :, None] - places[:, None]).repeat(group, axis=1)
+    def places(slots: Int[Array, "batch block"]) -> tuple[Array, Array]:
+        """Of the queries and the keys, in their sequence. A new token of a tree has its depth."""
+        queries = query_slots
+        if tree is not None:
+            new = slots - first_slots[:, None]
+            depths = jnp.take_along_axis(tree.depths, new, axis=1, mode="clip")
+            slots = jnp.where(new < 0, slots, first_slots[:, None] + depths)
+            queries = first_slots[:, None] + tree.depths.repeat(group, axis=1)
+        queries, slots = (x - firsts[:, None] for x in (queries, slots))
+        return queries[:, None, :, None], slots[:, None, None]
 
     def per_row(values: Float[Array, " q_heads"]) -> Float[Array, "batch h rows 1"]:
         return jnp.tile(values.reshape(1, kv_heads, group, 1), (batch, 1, q_len, 1))
@@ -87,7 +91,11 @@ def attend(
         if cap := config.logits_soft_cap:
             scores = cap * jnp.tanh(scores / cap)
         if config.alibi_slopes is not None:
-            scores -= per_row(config.alibi_slopes) * distances(slots)[:, None].astype(jnp.float32)
+            distances = jnp.abs(jnp.subtract(*places(slots)))
+            scores -= per_row(config.alibi_slopes) * distances.astype(jnp.float32)
+        if config.score_mod is not None:
+            heads = per_row(jnp.arange(q_heads, dtype=jnp.int32))
+            scores = jnp.asarray(config.score_mod(scores, heads, *places(slots)), jnp.float32)
         scores = jnp.where(seen[:, None], scores, -jnp.inf)
         new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
         weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
