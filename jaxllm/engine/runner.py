@@ -12,28 +12,22 @@ from jax.sharding import PartitionSpec as P
 
 from jaxllm import devices
 from jaxllm.core.state import Model, State
-from jaxllm.engine import buckets, device_state, launch, row_outputs
+from jaxllm.engine import buckets, device_state, launch, page_moves, row_outputs
 from jaxllm.engine.bucket_programs import BucketPrograms
 from jaxllm.engine.buckets import Bucket, Features
-from jaxllm.engine.kv_cache_manager import Eviction
 from jaxllm.engine.launch import DeviceOutput
-from jaxllm.engine.limits import Limits, power_of_two
+from jaxllm.engine.limits import Limits
 from jaxllm.engine.masks import start_masks
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.request import Request
 from jaxllm.engine.row_outputs import InFlight
 from jaxllm.engine.scheduler import LaunchOutput, SchedulerOutput
-from jaxllm.kv_cache import fork
-from jaxllm.kv_cache.eviction import Moves, evict_prompts, eviction_programs
-from jaxllm.kv_cache.groups import GroupSpec
 from jaxllm.kv_cache.paged_cache import Caches, allocate
 from jaxllm.kv_cache.spec import CacheSpec
 from jaxllm.models.params import Params, without_text
 from jaxllm.models.sharding import specs, tensor_parallel
-from jaxllm.programs.program import Program, start_all
+from jaxllm.programs.program import Program
 from pallas_kernels.backends import default_device
-
-COPIES = 8  # of pages, in one call
 
 
 class Runner:
@@ -116,7 +110,8 @@ class Runner:
             if not bucket.features.constrained or bucket.tokens in (None, smallest):
                 self._run_bucket(bucket, {}, 1, [], [])
         self._update_state([("length", self.limits.max_batch_size, 0, [0])])
-        self._copy([[(0, 0)]] * len(self.limits.groups), [])
+        pages = [[(0, 0)]] * len(self.limits.groups)
+        self._caches = page_moves.copy_pages(self._caches, pages, [], self.limits)
         jax.block_until_ready(self._caches)
         self.programs.warm |= {bucket.features for bucket in every}
         self._cascade = True
@@ -126,9 +121,9 @@ class Runner:
         compiles in the background what the others lack."""
         if not self.programs.warm:
             return list(requests)
-        can_run, can_evict = (
-            functools.cache(self.programs.are_ready_for),
-            functools.cache(self._can_evict),
+        can_run = functools.cache(self.programs.are_ready_for)
+        can_evict = functools.cache(
+            functools.partial(page_moves.can_evict, self._caches, self.limits, self._put)
         )
         return [
             request
@@ -140,15 +135,6 @@ class Runner:
         plain = buckets.features_of(self.limits, [])
         kinds = [plain, plain._replace(constrained=True)] if constraints else [plain]
         return [bucket for kind in kinds for bucket in buckets.all_buckets(self.limits, kind)]
-
-    def _can_evict(self, length: int) -> bool:
-        groups = self.limits.groups
-        if not any(group.evicted(length) for group in groups):
-            return True
-        moves = self._moves(Eviction(length, 0, [([0] * g.pages(length), []) for g in groups]))
-        return not start_all(
-            own for cache in self._caches for own in eviction_programs(cache, moves)
-        )
 
     def _launch(self, batch: SchedulerOutput, before: list[InFlight]) -> list[InFlight]:
         self.wake_up()
@@ -164,9 +150,7 @@ class Runner:
             decodes = {}
         if batch.chunks:
             calls.append(self._start(batch, decodes | batch.chunks, before, prefills=True))
-        for prompt in batch.cache.evictions:
-            self._evict(prompt)
-        self._copy(batch.cache.copies, batch.cache.query_buffer_copies)
+        self._caches = page_moves.move_pages(self._caches, batch.cache, self.limits, self._put)
         return calls
 
     def _start(
@@ -241,35 +225,6 @@ class Runner:
         if changes:
             self._state = device_state.updated(self._state, changes, self.limits)
 
-    def _evict(self, prompt: Eviction) -> None:
-        # A prompt within the budget only moves to pages of its own.
-        if not any(group.evicted(prompt.length) for group in self.limits.groups):
-            return self._copy([list(zip(*move, strict=True)) for move in prompt.moves], [])
-        moves = self._moves(prompt)
-        if len(self.limits.groups) > 2:  # so that the budgets compile side by side
-            start_all(eviction_programs(self._caches[0], moves))
-        self._caches = tuple(evict_prompts(cache, moves) for cache in self._caches)
-
-    def _moves(self, prompt: Eviction) -> list[Moves | None]:
-        def moves_in(group: GroupSpec, move: tuple[list[int], list[int]]) -> Moves | None:
-            if group.budget is None:
-                return None
-            pages, survivors = move
-            old = launch.padded(pages, power_of_two(len(pages), group.pages(buckets.FEWEST_SLOTS)))
-            new = launch.padded(survivors, group.pages(group.budget))
-            fields = old, prompt.length, prompt.length, prompt.query_buffer, new
-            return Moves._make(self._put([np.array([field], np.int32) for field in fields]))
-
-        return list(map(moves_in, self.limits.groups, prompt.moves))
-
-    def _copy(self, pages: list[list[tuple[int, int]]], buffers: list[tuple[int, int]]) -> None:
-        """`pages` has the sources and targets of each cache group."""
-        for first in range(0, max(map(len, [*pages, buffers])), COPIES):
-            *some, of_buffers = (_copies(own[first : first + COPIES]) for own in [*pages, buffers])
-            self._caches = _copy_on_device(
-                self._caches, some, of_buffers if self.limits.evict_every else None
-            )
-
     @property
     def _only_shapes(self) -> bool:
         """Then it can compile, but not run."""
@@ -304,9 +259,6 @@ class Runner:
         return jax.tree.map(put, tree)
 
 
-_copy_on_device = Program(fork.copy, donate_argnames="caches")
-
-
 @functools.cache
 def _allocator(sharding: Sharding | None) -> Program:
     return Program(empty_arrays, out_shardings=sharding)
@@ -317,11 +269,6 @@ def empty_arrays(*, specs: tuple[CacheSpec, ...], limits: Limits) -> tuple[Cache
     sizes = limits.pool_sizes, limits.num_query_buffers
     caches = (allocate(spec, *sizes, zeroed=False) for spec in specs)
     return tuple(caches), device_state.empty_state(limits)
-
-
-def _copies(pairs: Sequence[tuple[int, int]]) -> Any:
-    """The sources and the targets."""
-    return np.array([*pairs, *[(0, fork.NOWHERE)] * (COPIES - len(pairs))], np.int32).T
 
 
 def _device_of(params: Params) -> jax.Device:

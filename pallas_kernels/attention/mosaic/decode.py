@@ -1,4 +1,4 @@
-"""Split-KV paged decode, with one warpgroup for each thread block of the grid in `splits.py`.
+"""Split-KV paged decode, with one warpgroup for each thread block of the grid in `grid.py`.
 
 The warpgroup keeps one or two blocks in flight. Keys and values have their own stages and barriers.
 The warpgroup waits on a barrier before reading its stage, and refills the stage only after the
@@ -22,18 +22,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from pallas_kernels.attention.mosaic.merge import mergeable_height
-from pallas_kernels.attention.mosaic.splits import (
+from pallas_kernels.attention.mosaic.grid import (
     AXES,
     BLOCK,
     Plan,
     Split,
     Work,
-    cascade_splits,
-    decode_in_splits,
     for_each_split,
     member_rows,
 )
+from pallas_kernels.attention.mosaic.merge import mergeable_height
+from pallas_kernels.attention.mosaic.splits import cascade_splits, decode_in_splits
 from pallas_kernels.attention.mosaic.uneven_splits import UnevenSplits
 from pallas_kernels.attention.operands import Attended, AttentionConfig, PagedKV
 from pallas_kernels.masks import Tree

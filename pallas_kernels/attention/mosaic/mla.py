@@ -1,4 +1,4 @@
-"""Split-KV decode over one latent row per token, on the grid in `splits.py`.
+"""Split-KV decode over one latent row per token, on the grid in `grid.py`.
 
 A thread block has three warpgroups. The producer fetches the queries, and the rows into a ring. An
 output of 512 channels is too wide for one warpgroup's registers, so two consumers take half each.
@@ -24,7 +24,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from pallas_kernels.attention.mosaic.splits import AXES, BLOCK, Plan, Split, Work, decode_in_splits
+from pallas_kernels.attention.mosaic.grid import AXES, BLOCK, Plan, Split, Work
+from pallas_kernels.attention.mosaic.splits import decode_in_splits
 from pallas_kernels.attention.operands import Attended, AttentionConfig, PagedKV
 from pallas_kernels.masks import Tree
 from pallas_kernels.mosaic import softmax

@@ -1,0 +1,74 @@
+"""What the device does to the pages after a launch: it evicts complete prompts, and copies."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxllm.engine.buckets import FEWEST_SLOTS
+from jaxllm.engine.kv_cache_manager import CacheChanges, Eviction
+from jaxllm.engine.launch import padded
+from jaxllm.engine.limits import Limits, power_of_two
+from jaxllm.kv_cache import fork
+from jaxllm.kv_cache.eviction import Moves, evict_prompts, eviction_programs
+from jaxllm.kv_cache.groups import GroupSpec
+from jaxllm.kv_cache.paged_cache import Caches
+from jaxllm.programs.program import Program, start_all
+
+COPIES = 8  # of pages, in one call
+
+type Pairs = Sequence[tuple[int, int]]  # sources and targets
+type Put = Callable[[Any], Any]  # places arrays on the engine's devices
+
+_copy = Program(fork.copy, donate_argnames="caches")
+
+
+def move_pages(caches: Caches, changes: CacheChanges, limits: Limits, put: Put) -> Caches:
+    for prompt in changes.evictions:
+        caches = _evict(caches, prompt, limits, put)
+    return copy_pages(caches, changes.copies, changes.query_buffer_copies, limits)
+
+
+def copy_pages(caches: Caches, pages: Sequence[Pairs], buffers: Pairs, limits: Limits) -> Caches:
+    """`pages` has those of each cache group."""
+    for first in range(0, max(map(len, [*pages, buffers])), COPIES):
+        *some, of_buffers = (_padded(own[first : first + COPIES]) for own in [*pages, buffers])
+        caches = _copy(caches, some, of_buffers if limits.evict_every else None)
+    return caches
+
+
+def can_evict(caches: Caches, limits: Limits, put: Put, length: int) -> bool:
+    """Whether such a prompt's eviction is compiled. If not, the background starts on it."""
+    if not any(group.evicted(length) for group in limits.groups):
+        return True
+    pages = [([0] * group.pages(length), list[int]()) for group in limits.groups]
+    moves = _moves(Eviction(length, 0, pages), limits, put)
+    return not start_all(own for cache in caches for own in eviction_programs(cache, moves))
+
+
+def _evict(caches: Caches, prompt: Eviction, limits: Limits, put: Put) -> Caches:
+    # A prompt within the budget only moves to pages of its own.
+    if not any(group.evicted(prompt.length) for group in limits.groups):
+        pages = [list(zip(*move, strict=True)) for move in prompt.moves]
+        return copy_pages(caches, pages, [], limits)
+    moves = _moves(prompt, limits, put)
+    if len(limits.groups) > 2:  # so that the budgets compile side by side
+        start_all(eviction_programs(caches[0], moves))
+    return tuple(evict_prompts(cache, moves) for cache in caches)
+
+
+def _moves(prompt: Eviction, limits: Limits, put: Put) -> list[Moves | None]:
+    def moves_in(group: GroupSpec, move: tuple[list[int], list[int]]) -> Moves | None:
+        if group.budget is None:
+            return None
+        pages, survivors = move
+        old = padded(pages, power_of_two(len(pages), group.pages(FEWEST_SLOTS)))
+        new = padded(survivors, group.pages(group.budget))
+        fields = old, prompt.length, prompt.length, prompt.query_buffer, new
+        return Moves._make(put([np.array([field], np.int32) for field in fields]))
+
+    return list(map(moves_in, limits.groups, prompt.moves))
+
+
+def _padded(pairs: Pairs) -> Any:
+    return np.array([*pairs, *[(0, fork.NOWHERE)] * (COPIES - len(pairs))], np.int32).T

@@ -1,0 +1,198 @@
+"""The decode kernels' grid, and the split that a thread block finds at its place there.
+
+The grid is (sequence, split, KV head, row tile). The rows are the queries that share a KV head,
+`q_len * group` of them, so every key is read once for 64 rows. They fill the top of a wgmma; the
+rows below hold leftovers that no result depends on. A split takes an equal part of the
+sequence's real blocks, and the splits are then merged by their softmax denominators.
+
+If the table has room for long sequences and the batch leaves each few splits, the grid's first
+axis runs over the splits of `uneven_splits.py` instead. So it does in a cascade, where the rows of
+a split may be those of several sequences, one below the other.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.attention.mosaic.uneven_splits import Span, UnevenSplits
+from pallas_kernels.attention.operands import AttentionConfig, PagedKV
+from pallas_kernels.masks import first_visible
+from pallas_kernels.mosaic import softmax
+from pallas_kernels.mosaic.pages import (
+    Blocks,
+    Ref,
+    Scalar,
+    rem,
+    split_range,
+    top_rows,
+)
+from pallas_kernels.mosaic.softmax import ROWS, Softmax
+from pallas_kernels.slots import usable_lens
+
+BLOCK = 64
+AXES = ("sequence", "split", "head", "tile")
+
+
+class Work(NamedTuple):
+    """A kernel's operands. `tree`, and the config's sinks and slopes, have a value for each row."""
+
+    q: Float[Array, "batch kv_heads tiles height d"]
+    keys: PagedKV
+    tree: list[Int[Array, "batch tiles rows"]]
+    config: AttentionConfig
+
+
+class Plan(NamedTuple):
+    grid: tuple[int, int, int, int]
+    q_len: int
+    group: int
+    blocks: Blocks
+    out_dtype: Any
+    writes_lse: bool
+    whole_tiles: bool  # a split stores all its 64 rows as one output, and takes a place of its own
+
+    @property
+    def height(self) -> int:
+        return min(self.q_len * self.group, ROWS)
+
+    def out_types(
+        self, height: int, value_size: int, uneven: UnevenSplits | None
+    ) -> list[jax.ShapeDtypeStruct]:
+        outs = lses = (len(uneven.spans), *self.grid[2:]) if uneven else self.grid
+        if uneven and not self.whole_tiles:
+            outs = (uneven.most_partials, *self.grid[2:])
+        out = jax.ShapeDtypeStruct((*outs, height, value_size), self.out_dtype)
+        return [out] + [jax.ShapeDtypeStruct((*lses, ROWS), jnp.float32)] * self.writes_lse
+
+
+def member_rows(q: Float[Array, "batch kv_heads tiles height d"]) -> int:
+    """The rows of a wgmma that each member takes. A copy must start at a multiple of 128 bytes."""
+    height, d = q.shape[3:]
+    return height + bool(height * d * q.dtype.itemsize % 128)
+
+
+def for_each_split(plan: Plan, work: Work, body: Callable[["Split"], None]) -> None:
+    """Inside a kernel: runs this thread block's splits. A cascade may have more splits than the
+    grid has places, and then they are dealt out in serpentine order."""
+    if work.keys.splits is None:
+        return body(Split(plan, work))
+    spans, place, places = work.keys.splits.spans, lax.axis_index(AXES[0]), plan.grid[0]
+
+    def span_of(lap: Scalar) -> tuple[Scalar, Scalar, Span]:
+        index = lap * places + jnp.where(rem(lap, 2) == 0, place, places - 1 - place)
+        return lap, index, _span(spans, index)
+
+    def run(now: tuple[Scalar, Scalar, Span]) -> tuple[Scalar, Scalar, Span]:
+        lap, index, span = now
+        following = span_of(lap + 1)  # early, so that the split hides the lookup
+        body(Split(plan, work, (index, span)))
+        return following
+
+    lax.while_loop(
+        lambda now: (now[1] < spans.shape[0]) & (now[2].blocks > 0), run, span_of(jnp.int32(0))
+    )
+
+
+def _span(spans: Ref, index: Scalar) -> Span:
+    return Span(*(spans[jnp.minimum(index, spans.shape[0] - 1), i] for i in range(spans.shape[1])))
+
+
+class Split:
+    """Inside a kernel: `steps` blocks of keys, and the softmax of its members over them.
+
+    Attributes:
+        here: Where its LSE goes.
+    """
+
+    def __init__(self, plan: Plan, work: Work, own: tuple[Scalar, Span] | None = None) -> None:
+        self.plan, self.work, blocks, keys = plan, work, plan.blocks, work.keys
+        self.here = place, self.nth, self.head, self.tile = tuple(map(lax.axis_index, AXES))
+        self.sequence, self.span, self.capacity = place, None, 1
+        if keys.splits is not None:
+            place, self.span = own or (place, _span(keys.splits.spans, place))
+            self.sequence, self.capacity = self.span.lead, keys.splits.capacity
+            self.here = place, self.head, self.tile
+        kv_len = self.span.kv_len if self.span else keys.lens[self.sequence]
+        self.kv_len = usable_lens(kv_len, keys.table, blocks.page_size)
+        origin = blocks.align(first_visible(self.kv_len - plan.q_len, work.config.window_left))
+        if self.span is None:
+            count = blocks.count(origin, self.kv_len)
+            first_block, self.steps = split_range(count, self.nth, plan.grid[1])
+        else:
+            first_block, self.steps = self.span.first_block, self.span.blocks
+        self.start = origin + first_block * BLOCK
+        self.tree = [
+            softmax.load_column(self._view(x, self.sequence, self.tile)) for x in work.tree
+        ]
+        self.scale, self.out_scale = work.config.scales()
+
+    def output(self, member: Scalar | int = 0) -> tuple[Scalar, ...]:
+        """Where a member's output goes."""
+        return (self.span.partial + member, self.head, self.tile) if self.span else self.here
+
+    def fetch_queries(self, into: Ref, barrier: Ref, member: int = 0) -> None:
+        """Any member but the first needs a height that is a multiple of 8."""
+        top, sequence = top_rows(self.work.q.shape[3], self.tile), self.sequence
+        if member:
+            sequence += member
+        queries = self._view(self.work.q, sequence, self.head, self.tile, top)
+        plgpu.copy_gmem_to_smem(queries, into.at[pl.ds(member * top.size, top.size)], barrier)
+
+    def locate(self, step: Scalar | int) -> list[tuple[Scalar, Scalar]]:
+        table = self._view(self.work.keys.table, self.sequence)
+        return self.plan.blocks.locate(table, self.start + step * BLOCK, self.kv_len)
+
+    def live(self, step: Scalar) -> Scalar:
+        """How many slots the sequence has from this block's first on."""
+        return self.kv_len - (self.start + step * BLOCK)
+
+    def begin(self) -> Softmax:
+        """The first split takes the sinks."""
+        if (sinks := self.work.config.sinks) is None:
+            return Softmax.empty()
+        absent = jnp.where(self.nth == 0, jnp.float32(0), jnp.float32(-jnp.inf))
+        return Softmax.of_sinks(
+            softmax.load_column(self._view(sinks, self.head, self.tile)) + absent
+        )
+
+    def biased(
+        self, scores: Float[Array, "rows block"], step: Scalar
+    ) -> Float[Array, "rows block"]:
+        """The scores are not yet scaled, so the slopes are divided by the scale."""
+        config, lead = self.work.config, self.live(step) - self.plan.q_len
+        rows = self.plan.group, self.tile * ROWS
+
+        def column(table: Ref) -> Array:
+            return softmax.load_column(self._view(table, self.head, self.tile))
+
+        scores = softmax.soft_capped(scores, config.logits_soft_cap, self.scale)
+        if config.alibi_slopes is not None:
+            slopes = column(config.alibi_slopes) / self.scale
+            scores = softmax.with_alibi(scores, slopes, lead, *rows)
+        if config.score_mod is not None:
+            slots = (x + self.start + step * BLOCK for x in softmax.slots_of(scores, lead, *rows))
+            shape = scores.shape
+            scores = config.score_mod(
+                scores, self.scale, slots, lambda x: lax.broadcast_in_dim(column(x), shape, [0])
+            )
+        return scores
+
+    def masked(
+        self, scores: Float[Array, "rows block"], step: Scalar
+    ) -> Float[Array, "rows block"]:
+        config, lead = self.work.config, self.live(step) - self.plan.q_len
+        if self.tree:
+            return softmax.mask_tree(scores, lead, config.window_left, *self.tree)
+        if not config.causal:
+            return softmax.mask_from(scores, self.live(step))
+        return softmax.mask(scores, lead, config.window_left, self.plan.group, self.tile * ROWS)
+
+    @staticmethod
+    def _view(ref: Ref, *index: Scalar | pl.Slice) -> Ref:
+        return ref.at[index]
