@@ -26,7 +26,7 @@ class Features(NamedTuple):
     prompt_logprobs: bool = False
     selection_width: int = 0
     constrained: bool = False
-    # Whether the step is ready for long sequences and shared pages. That costs a decode about 2%.
+    # Whether the step is ready for long sequences and shared pages. That costs a few percent.
     cascade: bool = True
 
     @property

@@ -94,6 +94,7 @@ CASES = {
 
 @pytest.mark.parametrize("options", CASES.values(), ids=CASES)
 @pytest.mark.interpreted(2)
+@pytest.mark.slow
 def test_groups_beside_sequences_that_share_nothing(backend, options, monkeypatch):
     """On a GPU so small that there are more splits than places."""
     monkeypatch.setattr(launch, "multiprocessors", lambda: 1)
