@@ -249,3 +249,8 @@ def test_a_traced_scale_that_is_not_positive_gives_nan(any_backend):
         lambda scale: pallas_kernels.paged_decode(*args, scale=scale, backend=any_backend)
     )
     assert np.isnan(run(0.0)).all() and np.isnan(run(-1.0)).all()
+
+
+def test_a_soft_cap_uncovers_no_key_of_the_sequence_before(backend):
+    problem = Problem([20, 9], [20, 9], logits_soft_cap=1.0, return_lse=True)
+    problem.check(problem.ragged(backend))

@@ -383,12 +383,13 @@ def _attend(
     scores = pl.run_scoped(first_scores, scores_type)
     shared.k.release(fills)
     v = shared.v.buffer(fills)
+    scores = biased(scores, 0)  # before any mask, since a cap would make -inf finite
     if keys.firsts is not None:  # the first block may begin with another sequence's keys
         start = keys.firsts[job.tile.sequence] - job.first_key
         scores = softmax.mask_before(scores, start)
     sinks = None if config.sinks is None else softmax.column(config.sinks[job.head])
     running = Softmax.empty() if sinks is None else Softmax.of_sinks(sinks)
-    running, weights, _ = running.add(mask(biased(scores, 0), 0), scale)
+    running, weights, _ = running.add(mask(scores, 0), scale)
     state = (running, weights.astype(q.dtype), softmax.zeros(value_d))
     shared.v.acquire(fills)
     if keys.firsts is not None:
