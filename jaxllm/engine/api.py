@@ -8,6 +8,7 @@ from jaxllm.engine import options as engine_options
 from jaxllm.engine.loop import EngineLoop
 from jaxllm.engine.new_requests import requests_of, streamed_request
 from jaxllm.engine.options import EngineOptions
+from jaxllm.engine.request import Request
 from jaxllm.engine.runner import Runner
 from jaxllm.engine.sizing import choose_limits
 from jaxllm.kv_cache.groups import PAGE_SIZE
@@ -46,20 +47,24 @@ def stream(
     params: Params, prompt: Prompt, *, sampling: Sampling | None = None, **options: Any
 ) -> Iterator[str]:
     """Yields one prompt's completion as it comes. The strings join to the text of `generate`."""
-    settings, asked, longest = _split(params, options)
-    work = Submission(params, prompt, sampling, asked, longest)
-    limits = choose_limits(params, settings, work.lengths, len(work.tokens))
-    request = streamed_request(work, limits)
-    return EngineLoop(Runner(params, settings, limits)).stream(request, settings.progress)
+    runner, request, settings = _for_a_stream(params, prompt, sampling, options)
+    return EngineLoop(runner).stream(request, settings.progress)
 
 
 def precompile(params: Params, prompt: Prompt, **options: Any) -> None:
     """Starts on the programs that `stream` will need. The weights may be only shapes."""
+    runner, request, _ = _for_a_stream(params, prompt, None, options)
+    runner.precompile((1, len(request.prompt)), [request])
+
+
+def _for_a_stream(
+    params: Params, prompt: Prompt, sampling: Sampling | None, options: dict[str, Any]
+) -> tuple[Runner, Request, EngineOptions]:
     settings, asked, longest = _split(params, options)
-    work = Submission(params, prompt, None, asked, longest)
+    work = Submission(params, prompt, sampling, asked, longest)
     limits = choose_limits(params, settings, work.lengths, len(work.tokens))
     request = streamed_request(work, limits)
-    Runner(params, settings, limits).precompile((1, len(work.tokens)), [request])
+    return Runner(params, settings, limits), request, settings
 
 
 def _own_lengths(work: Submission, settings: EngineOptions) -> list[int]:

@@ -144,9 +144,8 @@ def likely_buckets(
     decodes = decode_buckets(limits, most, features)
     if bucket.tokens is None or on_cpu:  # a CPU has no cores to spare
         return decodes
-    if (
-        requests > most
-    ):  # those that wait for a row will start, a few at a time, beside a full batch
+    # Requests that wait for a row will start, a few at a time, beside a full batch.
+    if requests > most:
         return [bucket._replace(tokens=n) for n in sizes if most < n <= 4 * most] + decodes
     if requests > 1 and bucket.tokens == sizes[-1]:  # the first to decode crowd out a few tokens
         return [bucket._replace(tokens=sizes[0]), *decodes]

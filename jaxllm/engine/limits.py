@@ -8,6 +8,7 @@ from jaxllm.kv_cache.groups import GroupSpec
 MAX_EVICTIONS = 8  # prompts that can await eviction at once; each holds a buffer of queries
 MAX_END_TOKENS = 16  # on the device; the host catches any further ones, as it does stop strings
 MAX_STEPS = 32  # in one launch
+BATCH_SIZES = (8, 64, 256)  # to which a call is rounded up, where each row costs time or memory
 LONGEST_WAIT = 0.025  # seconds that launches may keep a request waiting, beyond one step
 
 
@@ -42,7 +43,7 @@ class Limits:
     groups: tuple[GroupSpec, ...]  # the first keeps the most tokens
     pool_sizes: tuple[int, ...]  # the pages of each
     min_num_tokens: int = 1  # a step with prompts is padded to at least this many
-    prompt_rows: tuple[int, ...] = (8, 64, 256)  # and its requests to one of these counts
+    prompt_rows: tuple[int, ...] = BATCH_SIZES  # and its requests to one of these counts
     steps_per_launch: int | StepTime = 1
     prefix_cache: bool = True
     num_drafts: int = 0  # that a decode step writes after the newest token

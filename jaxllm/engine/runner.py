@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -26,7 +26,7 @@ from jaxllm.kv_cache.paged_cache import Caches, allocate
 from jaxllm.kv_cache.spec import CacheSpec
 from jaxllm.models.params import Params, without_text
 from jaxllm.models.sharding import specs, tensor_parallel
-from jaxllm.programs.program import Program
+from jaxllm.programs.program import Program, start_all
 from pallas_kernels.backends import default_device
 
 
@@ -100,13 +100,10 @@ class Runner:
         self.wake_up()
         every = self._every_bucket(constraints)
         self.programs.start(every[0], every[1:])
-        for bucket in every:
-            if bucket.in_halves:
-                self.programs.sampler(bucket).start()
+        start_all(self.programs.sampler(bucket) for bucket in every if bucket.in_halves)
+        # Constrained steps with prompts differ from plain ones only in sampling, so one will do.
         smallest = buckets.token_sizes(self.limits)[0]
-        for (
-            bucket
-        ) in every:  # constrained steps with prompts differ from plain ones only in sampling
+        for bucket in every:
             if not bucket.features.constrained or bucket.tokens in (None, smallest):
                 self._run_bucket(bucket, {}, 1, [], [])
         self._update_state([("length", self.limits.max_batch_size, 0, [0])])
@@ -116,10 +113,10 @@ class Runner:
         self.programs.warm |= {bucket.features for bucket in every}
         self._cascade = True
 
-    def ready_among(self, requests: Iterable[Request]) -> list[Request]:
+    def ready_among(self, requests: Collection[Request]) -> list[Request]:
         """Once it is warmed up, an engine takes only requests for which no step must compile. It
         compiles in the background what the others lack."""
-        if not self.programs.warm:
+        if not (requests and self.programs.warm):
             return list(requests)
         can_run = functools.cache(self.programs.are_ready_for)
         can_evict = functools.cache(
@@ -210,10 +207,8 @@ class Runner:
                 masks, late = wait_for_masks()
                 # To the sampler a late row is padding, so its next step runs on the same token.
                 rows = np.where(late, self.limits.max_batch_size, rows)
-        sampler, some = (
-            self.programs.sampler(bucket).result(),
-            self.programs.for_sampler(self._caches),
-        )
+        sampler = self.programs.sampler(bucket).result()
+        some = self.programs.for_sampler(self._caches)
         caches, self._state, output = sampler(
             self._model.logits_processor, some, self._state, rows, outputs, masks
         )

@@ -11,6 +11,7 @@ from jaxllm import devices, memory
 from jaxllm.engine.buckets import padded
 from jaxllm.engine.group_sizes import GroupSizer
 from jaxllm.engine.limits import (
+    BATCH_SIZES,
     MAX_EVICTIONS,
     Limits,
     StepTime,
@@ -28,7 +29,6 @@ from jaxllm.models.sharding import bytes_per_device
 
 LONG_PAGE_STEP = 128  # a contiguous cache's page is a multiple of this
 SHORT_TEXT = 2048  # tokens
-BATCH_SIZES = (8, 64, 256)  # to which a call is rounded up, where each row costs time or memory
 TYPICAL_WINDOWS = 4  # a sequence's length, where only the window says anything of it
 
 
