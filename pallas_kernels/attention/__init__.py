@@ -10,9 +10,12 @@ from pallas_kernels.attention.ops import (
     plan_cascade,
     ragged_attention,
 )
+from pallas_kernels.attention.score_mod import ScoreMod, TracedScoreMod
 from pallas_kernels.attention.support import latent_unsupported, paged_unsupported
 
 __all__ = [
+    "ScoreMod",
+    "TracedScoreMod",
     "cascade_decode",
     "latent_unsupported",
     "merge_attention",

@@ -10,8 +10,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import checks
 from pallas_kernels.attention.checks import check_appended, check_fused, check_paged
+from pallas_kernels.attention.dispatch import dispatch_attention
 from pallas_kernels.attention.operands import Attended, PagedKV
-from pallas_kernels.attention.ops import dispatch_attention
 from pallas_kernels.attention.options import Call, Options
 from pallas_kernels.checks import Scale
 from pallas_kernels.kv_cache.append import paged_append

@@ -1,6 +1,7 @@
 """Checks the arrays that the attention ops are given."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from jaxtyping import Array, Shaped
@@ -48,6 +49,16 @@ def check_ragged(
     check_heads(q, k.shape[1], "k is [keys, kv_heads, d]")
     check_indices("q_starts", q_starts, "batch + 1")
     check_starts("kv_starts", kv_starts, max(len(q_starts) - 1, 0), "that of q_starts, from 0 on")
+
+
+def check_first_slots(first_slots: Any, batch: int, options: Mapping[str, Any]) -> None:
+    if not isinstance(first_slots, tuple | list) or len(first_slots) != 2:
+        raise TypeError("first_slots must be a pair of arrays: for the queries, and for the keys")
+    if options.get("score_mod") is None:
+        raise ValueError("first_slots are for a score_mod, and this call has none")
+    for slots in first_slots:
+        check_indices("first_slots", slots, "batch")
+        check_shape("first_slots", slots, (batch,), "a slot for each sequence")
 
 
 def check_latent(

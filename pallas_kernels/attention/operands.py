@@ -1,7 +1,7 @@
 """What the public attention ops hand to a backend. Inside a kernel, the arrays are references."""
 
 import dataclasses
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from pallas_kernels.slots import usable_lens
 
 PACKED_STEP = 128  # the page of packed keys is padded to a multiple of this
 type Attended = tuple[Float[Array, "*rows value_d"], Float32[Array, "*rows"] | None]  # and its LSE
+type Gradients = tuple[Array, Array, Array, Any]  # of q, k, v and the `TracedScoreMod`
 
 
 @jax.tree_util.register_dataclass
@@ -25,7 +26,8 @@ class PagedKV:
     - "latent" keys are `[pages, page_size, d]`. There is no `v`, for a value is the first
       `latent_size` channels of its key.
 
-    `splits` is the plan of a cascade, which only the Mosaic kernel follows.
+    `origins` has the places at which a `score_mod` takes each sequence's slot 0 to lie, for its
+    queries and for its keys. `splits` is the plan of a cascade, which only Mosaic follows.
     """
 
     k: Float[Array, "... d"]
@@ -37,6 +39,7 @@ class PagedKV:
         default="HND", metadata={"static": True}
     )
     latent_size: int = dataclasses.field(default=0, metadata={"static": True})
+    origins: tuple[Int[Array, " batch"], Int[Array, " batch"]] | None = None
     splits: Any = None
 
     @property
@@ -76,15 +79,21 @@ class PagedKV:
         )
         return dataclasses.replace(self, k=k, v=v, table=table, lens=lens, layout=layout)
 
+    def origins_of(self, sequence: Any) -> tuple[Any, Any]:
+        return (self.origins[0][sequence], self.origins[1][sequence]) if self.origins else (0, 0)
+
     def of(self, sequences: Int[Array, " some"] | slice) -> Self:
-        fields = {name: getattr(self, name) for name in ("table", "lens", "firsts")}
+        fields = {name: getattr(self, name) for name in ("table", "lens", "firsts", "origins")}
         return dataclasses.replace(self, **jax.tree.map(lambda x: x[sequences], fields))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class AttentionConfig:
-    """Which keys a query sees, and how they are weighed. Traced scales replace the fixed ones."""
+    """Which keys a query sees, and how they are weighed. Traced scales replace the fixed ones.
+
+    `score_mod` includes the cap and the slopes. Only Triton, which cannot run it, reads those.
+    """
 
     out_dtype: np.dtype = dataclasses.field(metadata={"static": True})
     fixed_scales: tuple[float, float] = dataclasses.field(metadata={"static": True})
@@ -95,17 +104,24 @@ class AttentionConfig:
     traced_scales: Float32[Array, " 2"] | None = None
     sinks: Float32[Array, "..."] | None = None
     alibi_slopes: Float32[Array, "..."] | None = None
-    score_mod: Any = None  # a `Partial`, or for a Mosaic kernel a `KernelScoreMod`
-
-    @property
-    def follows_slots(self) -> bool:
-        """Whether a score depends on where its query and its key stand."""
-        return self.alibi_slopes is not None or self.score_mod is not None
+    score_mod: Any = None  # a `TracedScoreMod`, or for a Mosaic kernel a `KernelScoreMod`
 
     def scales(self) -> tuple[Any, Any]:
         """Those of the scores and of the output."""
         traced = self.traced_scales
         return self.fixed_scales if traced is None else (traced[0], traced[1])
+
+    def score_scales(self) -> tuple[Any, Any]:
+        """The scores' scale comes before a `score_mod`. Without one, the softmax applies it."""
+        return (self.scales()[0], 1.0) if self.score_mod else (1.0, self.scales()[0])
+
+
+class Cotangents(NamedTuple):
+    """What the backward pass knows of each query. `gradient.py` says what they mean."""
+
+    d_out: Float[Array, "tokens q_heads value_d"]
+    lse: Float32[Array, "tokens q_heads"]
+    delta: Float32[Array, "tokens q_heads"]
 
 
 def as_operand(q: Float[Array, "*shape"], pool: Array) -> Float[Array, "*shape"]:

@@ -7,28 +7,26 @@ from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import checks
-from pallas_kernels.attention.checks import check_decode, check_latent, check_paged, check_ragged
-from pallas_kernels.attention.operands import Attended, PagedKV
-from pallas_kernels.attention.options import Call, Options
-from pallas_kernels.attention.score_mod import TracedScoreMod
-from pallas_kernels.attention.support import (
-    MLA_KEY,
-    MLA_VALUE,
-    latent_unsupported,
-    paged_unsupported,
+from pallas_kernels.attention.checks import (
+    check_decode,
+    check_first_slots,
+    check_latent,
+    check_paged,
+    check_ragged,
 )
-from pallas_kernels.backends import MOSAIC, Backend, Unsupported, choose_backend
+from pallas_kernels.attention.dispatch import dispatch_attention, shapes_unsupported, widened
+from pallas_kernels.attention.gradient import attend_packed
+from pallas_kernels.attention.operands import PagedKV
+from pallas_kernels.attention.options import Call, Options
+from pallas_kernels.attention.support import MLA_KEY, MLA_VALUE
+from pallas_kernels.backends import MOSAIC, Backend, choose_backend
 from pallas_kernels.checks import Scale
-from pallas_kernels.dispatch import implementation
 from pallas_kernels.masks import Tree
 from pallas_kernels.promotion import standard_promotion
-from pallas_kernels.slots import Layout
-
-SLOTS_IN_A_TREE = "only XLA serves alibi_slopes or score_mod together with a mask"
+from pallas_kernels.slots import Layout, int32
 
 
 @standard_promotion()
@@ -116,8 +114,8 @@ def plan_cascade(
         check_paged(q, k_pages, k_pages, page_table, kv_lens, layout)
         keys = PagedKV(k_pages, k_pages, page_table, kv_lens, layout=layout)
     check_decode(q, kv_lens, None)
-    q = _widened(q, keys)
-    unsupported = _unsupported(q, keys, "float16")
+    q = widened(q, keys)
+    unsupported = shapes_unsupported(q, keys, "float16")
     traced = any(isinstance(array, jax.core.Tracer) for array in (q, k_pages, kv_lens))
     if q.size == 0 or choose_backend(backend, unsupported, traced=traced) not in MOSAIC:
         return None
@@ -169,20 +167,31 @@ def ragged_attention(
     kv_starts: Int[Array, " batch+1"],
     *,
     scale: Scale | None = None,
+    first_slots: tuple[Int[Array, " batch"], Int[Array, " batch"]] | None = None,
     **options: Unpack[Options],
 ) -> Any:
     """Attention of packed sequences without pages, as `[tokens, q_heads, value_d]`.
 
     Sequence `b` has the queries `q_starts[b]:q_starts[b + 1]` and the keys
     `kv_starts[b]:kv_starts[b + 1]`. If it is causal, its last query stands at its last key.
+    It has a gradient, in reverse mode.
+
+    Args:
+        first_slots: Those that `score_mod` is given for each sequence's first query and first key,
+            where these are parts of a longer sequence.
     """
     check_ragged(q, k, v, q_starts, kv_starts)
     call = Call.checked(q, v.shape[2], scale, options)
     bounds = jnp.clip(kv_starts.astype(jnp.int32), 0, len(k))
-    keys = PagedKV(k, v, jnp.zeros_like(bounds[1:, None]), bounds[1:], bounds[:-1], "packed")
-    return call.result(
-        dispatch_attention("paged_prefill", call, q, keys, q_starts, name="ragged_attention")
-    )
+    origins = bounds[:-1], bounds[:-1]
+    if first_slots is not None:
+        check_first_slots(first_slots, len(bounds) - 1, options)
+        starts = bounds[1:] - jnp.diff(q_starts), bounds[:-1]
+        query, key = int32(*first_slots)
+        origins = starts[0] - query, starts[1] - key
+    table = jnp.zeros_like(bounds[1:, None])
+    keys = PagedKV(k, v, table, bounds[1:], bounds[:-1], "packed", origins=origins)
+    return call.result(attend_packed(call, widened(q, keys), keys, q_starts))
 
 
 @standard_promotion()
@@ -224,34 +233,6 @@ def mla_decode(
     return call.result(dispatch_attention("mla_decode", call, q, keys, _tree(mask, call)))
 
 
-def dispatch_attention(
-    op: str,
-    call: Call,
-    q: Float[Array, "... d"],
-    keys: PagedKV,
-    rows: Tree | Int[Array, " batch+1"] | None,
-    name: str | None = None,
-) -> Attended:
-    """Runs a backend's `op`. `rows` is `q_starts` for a prefill, and for a decode any tree."""
-    q = _widened(q, keys)
-    unsupported = _unsupported(q, keys, call.config.out_dtype)
-    if isinstance(rows, Tree) and call.config.follows_slots:
-        unsupported = Unsupported(SLOTS_IN_A_TREE, SLOTS_IN_A_TREE)
-    elif call.config.score_mod is not None:
-        reason = unsupported.mosaic or TracedScoreMod(call.config.score_mod).unsupported()
-        unsupported = Unsupported(reason, "it takes no score_mod")
-    run = implementation(f"attention.{op}", call.backend, unsupported, q, keys.k, keys.lens)
-    if q.size == 0 or len(keys.lens) == 0:
-        return call.no_keys(q.shape[:-1], keys.value_size)
-    with jax.named_scope(name or op):
-        return run(q, keys, rows, call.config)
-
-
-def _unsupported(q: Float[Array, "... d"], keys: PagedKV, out_dtype: DTypeLike) -> Unsupported:
-    reasons = latent_unsupported if keys.v is None else paged_unsupported
-    return reasons(q.dtype, q.shape[-1], keys.page_size, keys.value_size, out_dtype)
-
-
 def _checked(plan: Any) -> Any:
     if plan is not None:
         from pallas_kernels.attention.mosaic.uneven_splits import UnevenSplits
@@ -259,13 +240,6 @@ def _checked(plan: Any) -> Any:
         if not isinstance(plan, UnevenSplits):
             raise TypeError(f"plan must come from plan_cascade, but it is a {type(plan).__name__}")
     return plan
-
-
-def _widened(q: Float[Array, "... d"], keys: PagedKV) -> Float[Array, "... d"]:
-    """Widening fp8 is exact."""
-    if q.dtype not in checks.FP8:
-        return q
-    return q.astype(jnp.bfloat16 if keys.k.dtype in checks.FP8 else keys.k.dtype)
 
 
 def _tree(mask: Bool[Array, "batch q_len q_len"] | None, call: Call) -> Tree | None:

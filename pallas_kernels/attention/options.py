@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels import checks
 from pallas_kernels.attention.operands import Attended, AttentionConfig
-from pallas_kernels.attention.score_mod import ScoreMod, checked_score_mod
+from pallas_kernels.attention.score_mod import ScoreMod, TracedScoreMod
 from pallas_kernels.backends import Backend
 from pallas_kernels.quantize import check_nvfp4, quantize_nvfp4, saturate
 
@@ -36,14 +36,17 @@ class Options(TypedDict, total=False):
     backend: Backend
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Call:
     """One call's options, checked. A backend follows `config`, and `result` does the rest."""
 
     config: AttentionConfig
-    backend: Backend
-    quantized: str | None  # the output's type, if a kernel cannot write it
-    start_row: int | None
+    backend: Backend = dataclasses.field(metadata={"static": True})
+    # The output's type, if a kernel cannot write it.
+    quantized: str | None = dataclasses.field(metadata={"static": True})
+    start_row: int | None = dataclasses.field(metadata={"static": True})
+    has_own_score_mod: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def checked(
@@ -71,20 +74,21 @@ class Call:
         if quantized:  # once scaled, all that these can hold lies within float16's range
             out_type = "float32" if q.dtype == jnp.float32 else "float16"
 
+        cap, own = _soft_cap(options.get("logits_soft_cap")), options.get("score_mod")
         fixed = all(isinstance(scale, numbers.Real) for scale in scales)
         config = AttentionConfig(
             out_dtype=jnp.dtype(out_type),
             fixed_scales=(scales[0], scales[1]) if fixed else (1.0, 1.0),
             causal=causal,
             window_left=window_left,
-            logits_soft_cap=_soft_cap(options.get("logits_soft_cap")),
+            logits_soft_cap=cap,
             return_lse=checks.flag("return_lse", options.get("return_lse", False)),
             traced_scales=None if fixed else _traced(*scales),
             sinks=sinks,
             alibi_slopes=slopes,
-            score_mod=checked_score_mod(options.get("score_mod")),
+            score_mod=TracedScoreMod.of(cap, slopes, own),
         )
-        return cls(config, options.get("backend", "auto"), quantized, start_row)
+        return cls(config, options.get("backend", "auto"), quantized, start_row, own is not None)
 
     def no_keys(self, rows: tuple[int, ...], value_size: int) -> Attended:
         sinks = -jnp.inf if self.config.sinks is None else self.config.sinks

@@ -1,135 +1,81 @@
-"""Brings a caller's function of the scores into a kernel.
+"""All that changes a score, as one traced function: the soft cap, ALiBi, and the caller's own."""
 
-The function is traced on scalars. What follows from the head alone, such as `slopes[head]`, is
-worked out by XLA for every head. The rest is elementwise, and the kernel runs it on whole tiles.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal
-from jaxtyping import Array, Float32, Int32, Shaped
+from jax.extend.core import Jaxpr
+from jax.tree_util import Partial
+from jaxtyping import Array, Float32, Int32
 
 # (score, head, query, key) -> score
 type ScoreMod = Callable[[Array, Array, Array, Array], Array]
 
-CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}  # and the parameter that they call
-CAST = "convert_element_type"
-_OF_NUMBERS = "add sub mul div neg abs sign max min square integer_pow eq ne lt le gt ge"
-ELEMENTWISE = {  # what Mosaic can do, by the type of the first operand
-    "float32": f"{_OF_NUMBERS} sqrt rsqrt exp exp2 log logistic tanh sin cos",
-    "int32": f"{_OF_NUMBERS} rem and or xor not shift_left shift_right_arithmetic",
-    "bool": "eq ne and or xor not select_n",
-}
 
-
-def checked_score_mod(function: Any) -> jax.tree_util.Partial | None:
-    """As a pytree, so that the arrays that a `Partial` holds can change without compiling."""
-    if function is None:
-        return None
-    if not callable(function):
-        raise TypeError(f"score_mod must be a function, not {function!r}")
-    if not isinstance(function, jax.tree_util.Partial):
-        function = jax.tree_util.Partial(function)
-    if (shape := TracedScoreMod(function).jaxpr.outvars[0].aval.shape) != ():
-        raise ValueError(f"score_mod must be elementwise, but it makes {shape} of one score")
-    return function
-
-
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class TracedScoreMod:
-    def __init__(self, function: ScoreMod) -> None:
-        def in_float32(*arguments: Array) -> Array:
-            return jnp.asarray(function(*arguments), jnp.float32)
+    """It is traced on scalars. Its leaves are the arrays that it holds or closes over, so they
+    change without compiling, and have gradients."""
 
+    arrays: list[Array]
+    jaxpr: Any = dataclasses.field(metadata={"static": True})  # of the arrays, then as a `ScoreMod`
+
+    @classmethod
+    def of(
+        cls, cap: float | None, slopes: Float32[Array, " q_heads"] | None, own: Any
+    ) -> Self | None:
+        if cap is None and slopes is None and own is None:
+            return None
+        if not (own is None or callable(own)):
+            raise TypeError(f"score_mod must be a function, not {own!r}")
+        held = slopes, own if isinstance(own, Partial | None) else Partial(own)
         scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in ("float32", *["int32"] * 3)]
-        closed = jax.make_jaxpr(in_float32)(*scalars)
-        self.jaxpr: Any = closed.jaxpr
-        self._consts = closed.consts
-        score, _, query, key = self.jaxpr.invars
-        self._inputs, self._in_kernel, self._before = [score, query, key], list[Any](), list[Any]()
-        varying = set(self._inputs)
-        for eqn in self.jaxpr.eqns:
-            if varying.isdisjoint(_variables(eqn.invars)):
-                self._before.append(eqn)
-            else:
-                self._in_kernel.append(eqn)
-                varying.update(eqn.outvars)
-        used = [*(atom for eqn in self._in_kernel for atom in eqn.invars), *self.jaxpr.outvars]
-        self._of_head = [var for var in dict.fromkeys(_variables(used)) if var not in varying]
-
-    def unsupported(self) -> str | None:
-        """Why a Mosaic kernel cannot run it."""
-        for eqn in _flattened(self._in_kernel):
-            name, avals = eqn.primitive.name, [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
-            known = name in (CAST, *ELEMENTWISE.get(avals[0].dtype.name, "").split())
-            scalars = all(not aval.shape and aval.dtype.name in ELEMENTWISE for aval in avals)
-            if not (known and scalars and eqn.params.get("y", 2) > 1):  # y is an integer power
-                types = ", ".join(aval.str_short() for aval in avals)
-                return f"score_mod applies {name} ({types}) to a score or a slot, which they cannot"
-        return None
-
-    def tables(self, heads: int) -> list[Shaped[Array, " heads"]]:
-        """What the kernel needs to know of each head. Truth values become integers."""
-        before = self.jaxpr.replace(eqns=self._before, outvars=self._of_head, effects=frozenset())
-
-        def of_head(head: Int32[Array, ""]) -> list[Array]:
-            found = jax.core.eval_jaxpr(before, self._consts, jnp.float32(0), head, head, head)
-            return [
-                jnp.asarray(x, "int32" if jnp.result_type(x) == jnp.bool_ else None) for x in found
-            ]
-
-        return jax.vmap(of_head)(jnp.arange(heads, dtype=jnp.int32))
+        traced = jax.make_jaxpr(_in_turn, static_argnums=0)(cap, *held, *scalars)
+        if shape := traced.out_avals[0].shape:
+            raise ValueError(f"score_mod must be elementwise, but it makes {shape} of one score")
+        return cls([*traced.consts, *jax.tree.leaves(held)], _without_consts(traced.jaxpr))
 
     def __call__(
         self,
-        scores: Float32[Array, "rows block"],
-        query: Int32[Array, "rows block"],
-        key: Int32[Array, "rows block"],
-        of_head: Sequence[Shaped[Array, "rows block"]],
-    ) -> Float32[Array, "rows block"]:
-        """Inside a kernel. `of_head` has each row's entries of the `tables`."""
-        values = dict(zip(self._inputs, (scores, query, key), strict=True))
-        for var, value in zip(self._of_head, of_head, strict=True):
-            values[var] = value != 0 if var.aval.dtype == jnp.bool_ else value
-        return _on_tiles(self._in_kernel, values, self.jaxpr.outvars, scores.shape)[0]
+        score: Float32[Array, "*shape"],
+        head: Int32[Array, "*#shape"],
+        query: Int32[Array, "*#shape"],
+        key: Int32[Array, "*#shape"],
+    ) -> Float32[Array, "*shape"]:
+        def one(*scalars: Array) -> Array:
+            return jax.core.eval_jaxpr(self.jaxpr, [], *self.arrays, *scalars)[0]
+
+        return jnp.vectorize(one)(score, head, query, key)
+
+    @property
+    def reads_only_the_score(self) -> bool:
+        used = [*self.jaxpr.outvars, *(atom for eqn in self.jaxpr.eqns for atom in eqn.invars)]
+        return not (self.arrays or any(x is y for x in used for y in self.jaxpr.invars[-3:]))
 
 
-def _on_tiles(
-    eqns: Sequence[Any], values: dict[Any, Array], results: Sequence[Any], shape: tuple[int, ...]
-) -> list[Array]:
-    def read(atom: Any) -> Array:
-        dtype = atom.aval.dtype
-        return jnp.full(shape, atom.val, dtype) if isinstance(atom, Literal) else values[atom]
-
-    for eqn in eqns:
-        inputs, name = list(map(read, eqn.invars)), eqn.primitive.name
-        if inner := _called(eqn):
-            own = dict(zip(inner.invars, inputs, strict=True))
-            outputs = _on_tiles(inner.eqns, own, inner.outvars, shape)
-        elif name == "tanh":  # the GPU's own has only 11 bits
-            outputs = [1 - 2 / (1 + jnp.exp(2 * inputs[0]))]
-        elif name == "not" and inputs[0].dtype == jnp.bool_:  # Mosaic lacks these two
-            outputs = [inputs[0] ^ True]
-        elif name == CAST and eqn.params["new_dtype"] == jnp.bool_:
-            outputs = [inputs[0] != 0]
-        else:
-            outputs = [eqn.primitive.bind(*inputs, **eqn.params)]
-        values.update(zip(eqn.outvars, outputs, strict=True))
-    return list(map(read, results))
+def _in_turn(
+    cap: float | None,
+    slopes: Float32[Array, " q_heads"] | None,
+    own: ScoreMod | None,
+    score: Float32[Array, ""],
+    head: Int32[Array, ""],
+    query: Int32[Array, ""],
+    key: Int32[Array, ""],
+) -> Float32[Array, ""]:
+    if cap is not None:
+        score = cap * jnp.tanh(score * (1 / cap))
+    if slopes is not None:
+        score -= slopes[head] * jnp.abs((query - key).astype(jnp.float32))
+    return score if own is None else jnp.asarray(own(score, head, query, key), jnp.float32)
 
 
-def _called(eqn: Any) -> Any:
-    """The jaxpr of a call, unless it closes over arrays."""
-    closed = eqn.params.get(CALLS.get(eqn.primitive.name))
-    return None if closed is None or closed.consts else closed.jaxpr
-
-
-def _flattened(eqns: Sequence[Any]) -> Iterator[Any]:
-    for eqn in eqns:
-        yield from _flattened(inner.eqns) if (inner := _called(eqn)) else [eqn]
-
-
-def _variables(atoms: Sequence[Any]) -> list[Any]:
-    return [atom for atom in atoms if not isinstance(atom, Literal)]
+@functools.lru_cache(256)  # JAX tells jaxprs apart by identity
+def _without_consts(jaxpr: Any) -> Any:
+    invars = [*jaxpr.constvars, *jaxpr.invars]
+    return Jaxpr(
+        [], invars, jaxpr.outvars, jaxpr.eqns, debug_info=jaxpr.debug_info.with_unknown_names()
+    )

@@ -2,6 +2,7 @@
 
 from jax.typing import DTypeLike
 
+from pallas_kernels.attention.score_mod import TracedScoreMod
 from pallas_kernels.backends import Unsupported, unsupported_head_size, unsupported_type
 
 MLA_KEY, MLA_VALUE = 576, 512
@@ -36,3 +37,13 @@ def latent_unsupported(
 
 def _unsupported_page_size(size: int) -> str | None:
     return f"page sizes must be multiples of 16, not {size}" if size % 16 else None
+
+
+def with_score_mod(
+    unsupported: Unsupported, score_mod: TracedScoreMod, backward: bool = False
+) -> Unsupported:
+    """For a call that has a caller's own function of the scores."""
+    from pallas_kernels.attention.mosaic.score_mod import score_mod_unsupported
+
+    mosaic = unsupported.mosaic or score_mod_unsupported(score_mod, backward)
+    return Unsupported(mosaic, "it takes no score_mod")

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+FEW = 2048  # up to so many entries, comparing all pairs is quicker than a search or a sort
+
 
 class Tiles(NamedTuple):
     """One entry per tile. A tile spans `height` rows from `row`, and owns `start:stop` of them."""
@@ -40,7 +42,7 @@ def plan_tiles(
 
     most = (tokens + min(batch + 2, tokens) * (align + height - 2)) // height
     tile = jnp.arange(most, dtype=jnp.int32)
-    owner = jnp.searchsorted(ends[:-1], tile, side="right", method="compare_all")
+    owner = count_up_to(ends[:-1], tile)
     row = origins[owner] + (tile - (ends - counts)[owner]) * height
     tiles = Tiles(
         sequence=jnp.clip(owner - 1, 0, batch - 1).astype(jnp.int32),
@@ -51,3 +53,8 @@ def plan_tiles(
         kv_len=kv_lens[owner],
     )
     return tiles, jnp.minimum(ends[-1], most)
+
+
+def count_up_to(ascending: Int[Array, " entries"], values: Int[Array, " n"]) -> Int[Array, " n"]:
+    method = "compare_all" if len(ascending) <= FEW else "scan_unrolled"
+    return jnp.searchsorted(ascending, values, side="right", method=method)

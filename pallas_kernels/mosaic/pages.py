@@ -30,13 +30,13 @@ def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzling))
 
 
-def strips(out: Float[Array, "rows d"], ref: Ref) -> list[tuple[Array, Ref]]:
+def strips(out: Float[Array, "rows d"], ref: Ref, width: int = STRIP) -> list[tuple[Array, Ref]]:
     """Cuts an output, and the last axis of its target, into the widths that are staged at once."""
-    if out.shape[1] <= STRIP:
+    if out.shape[1] <= width:
         return [(out, ref)]
     rest = (slice(None),) * (len(ref.shape) - 1)
-    firsts = range(0, out.shape[1], STRIP)
-    return [(out[:, i : i + STRIP], ref.at[*rest, pl.ds(i, STRIP)]) for i in firsts]
+    firsts = range(0, out.shape[1], width)
+    return [(out[:, i : i + width], ref.at[*rest, pl.ds(i, width)]) for i in firsts]
 
 
 def is_fp8(pool: Ref) -> bool:

@@ -84,30 +84,6 @@ def mask(
     return jnp.where(visible(query, key, window_left), scores, -jnp.inf)
 
 
-def soft_capped(
-    scores: Float[Array, "rows block"], cap: float | None, scale: float | Float[Array, ""]
-) -> Float[Array, "rows block"]:
-    """`cap * tanh(x / cap)` of the scaled scores. They come unscaled, and leave so.
-
-    The GPU's own tanh has 11 bits, which a cap of 50 would turn into errors of 2% in the weights.
-    """
-    if cap is None:
-        return scores
-    return cap / scale - 2 * cap / scale / (1 + jnp.exp2(scores * (2 * LOG2_E * scale / cap)))
-
-
-def with_alibi(
-    scores: Float[Array, "rows block"],
-    slopes: Float[Array, " rows"],
-    lead: Int[Array, ""],
-    group: int = 1,
-    first_row: Int[Array, ""] | int = 0,
-) -> Float[Array, "rows block"]:
-    """Lowers each score by its row's slope times the key's distance. Rows sit as in `mask`."""
-    query, key = slots_of(scores, lead, group, first_row)
-    return scores - scale_rows(jnp.abs((query - key).astype(jnp.float32)), slopes)
-
-
 def slots_of(
     scores: Array, lead: Int[Array, ""], group: int, first_row: Int[Array, ""] | int
 ) -> tuple[Int[Array, "rows block"], Int[Array, "rows block"]]:

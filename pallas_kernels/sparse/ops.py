@@ -14,8 +14,9 @@ from jaxtyping import Array, Float, Float32, Int, Shaped
 
 from pallas_kernels import checks
 from pallas_kernels.attention.checks import check_paged
-from pallas_kernels.attention.operands import PagedKV
+from pallas_kernels.attention.operands import AttentionConfig, PagedKV
 from pallas_kernels.attention.options import Call, Options
+from pallas_kernels.attention.score_mod import ScoreMod, TracedScoreMod
 from pallas_kernels.backends import Backend, Unsupported
 from pallas_kernels.dispatch import implementation
 from pallas_kernels.promotion import standard_promotion
@@ -135,6 +136,7 @@ def sparse_decode(
     scale: float | Float[Array, ""] | None = None,
     logits_soft_cap: float | None = None,
     sinks: Float[Array, " q_heads"] | None = None,
+    score_mod: ScoreMod | None = None,
     backend: Backend = "auto",
 ) -> Float[Array, "batch q_heads d"]:
     """Exact attention of each sequence's last token over some of its slots. It reads no others.
@@ -152,16 +154,20 @@ def sparse_decode(
         "sinks": sinks,
         "return_lse": sinks is not None,
     }
-    config = Call.checked(q, q.shape[2], scale, options).config
+    config = Call.checked(q, q.shape[2], scale, options | {"score_mod": score_mod}).config
     d = k_pages.shape[3]
     unsupported = sparse_unsupported(q.dtype, d, k_pages.dtype, size)
+    if score_mod is not None:
+        unsupported = Unsupported(*["only XLA applies a score_mod to selected slots"] * 2)
     run = implementation("attention.paged_decode", backend, unsupported, q, k_pages)
     if q.size == 0:
         return jnp.zeros_like(q)
     with jax.named_scope("sparse_decode"):
         page_table, selected = int32(page_table, selected)
-        keys = _selected_as_pages(k_pages, v_pages, page_table, kv_lens, selected, size)
+        keys, summaries = _selected_as_pages(k_pages, v_pages, page_table, kv_lens, selected, size)
         rows = q.reshape(len(keys.lens), 1, -1, d)
+        if score_mod is not None:
+            keys, config = _in_true_slots(keys, config, summaries, rows.shape[2])
         out, lse = run(rows, keys, None, dataclasses.replace(config, sinks=None))
         if config.sinks is None:
             return out.reshape(q.shape)
@@ -177,8 +183,9 @@ def _selected_as_pages(
     kv_lens: Int[Array, " batch"],
     selected: Int[Array, "batch kv_heads k"],
     size: int,
-) -> PagedKV:
-    """Views each summary's slots as a small page, and each KV head as a sequence of such pages."""
+) -> tuple[PagedKV, Int[Array, "batch kv_heads k+1"]]:
+    """Views each summary's slots as a small page, and each KV head as a sequence of such pages.
+    It also returns the summary that each page is."""
     pages, kv_heads, page_size, d = k_pages.shape
     kv_lens = usable_lens(kv_lens, page_table, page_size)[:, None, None]
     # A list is the selected summaries up to the first invalid entry, and then the query's own.
@@ -186,7 +193,8 @@ def _selected_as_pages(
     listed = jnp.pad(selected, ((0, 0), (0, 0), (0, 1)), constant_values=-1)
     valid = (listed >= 0) & (listed < own)
     # Small pages are numbered by the real page, then the head, then the place in the page.
-    index, place = jnp.divmod(jnp.where(valid, listed, own), page_size // size)
+    summaries = jnp.where(valid, listed, own)
+    index, place = jnp.divmod(summaries, page_size // size)
     page = jnp.take_along_axis(page_table[:, None], index, axis=2, mode="clip")
     heads = jnp.clip(page, 0, pages - 1) * kv_heads + jnp.arange(kv_heads)[:, None]
     table = heads * (page_size // size) + place
@@ -195,4 +203,23 @@ def _selected_as_pages(
     ending_at = jnp.where(kv_lens > 0, (entries - own) * size + kv_lens, 0)
     lens = jnp.where(valid, len(entries) * size, ending_at).min(axis=2)
     k, v = (pool.reshape(-1, 1, size, d) for pool in (k_pages, v_pages))
-    return PagedKV(k, v, table.reshape(lens.size, -1), lens.ravel())
+    return PagedKV(k, v, table.reshape(lens.size, -1), lens.ravel()), summaries
+
+
+def _in_true_slots(
+    keys: PagedKV, config: AttentionConfig, summaries: Int[Array, "batch kv_heads k+1"], group: int
+) -> tuple[PagedKV, AttentionConfig]:
+    """Numbers the small pages' rows through, so that `score_mod` can be told whose they are."""
+    size, length = keys.page_size, summaries.shape[2] * keys.page_size
+
+    def translated(score: Array, head: Array, *places: Array) -> Array:
+        slots = (summaries.ravel()[place // size] * size + place % size for place in places)
+        kv_head = places[0] // length % summaries.shape[1]
+        return config.score_mod(score, kv_head * group + head, *slots)
+
+    origins = -jnp.arange(len(keys.lens), dtype=jnp.int32) * length
+    score_mod = TracedScoreMod.of(None, None, translated)
+    return (
+        dataclasses.replace(keys, origins=(origins, origins)),
+        dataclasses.replace(config, score_mod=score_mod),
+    )

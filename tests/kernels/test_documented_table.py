@@ -10,7 +10,7 @@ import pytest
 
 import pallas_kernels
 from pallas_kernels import backends
-from pallas_kernels.attention import ops
+from pallas_kernels.attention import dispatch
 
 PAGE = (Path(__file__).parents[2] / "docs" / "attention.md").read_text()
 HEADER, _, *LINES = [
@@ -29,6 +29,7 @@ ROWS = {
     "logits_soft_cap": {"logits_soft_cap": 50.0},
     "alibi_slopes": {"alibi_slopes": jnp.zeros(4)},
     "mask with slopes": {"mask": jnp.ones((2, 2, 2), bool), "alibi_slopes": jnp.zeros(4)},
+    "score_mod": {"score_mod": lambda score, head, query, key: score - key},
     "return_lse": {"return_lse": True},
     'layout="NHD"': {"layout": "NHD"},
     "e4m3 output": {"out_dtype": E4M3},
@@ -71,7 +72,7 @@ def test_each_cell(op, monkeypatch):
     def choose(op, backend, unsupported, *arrays):
         raise Chosen(backends.choose_backend(backend, unsupported, traced=True))
 
-    monkeypatch.setattr(ops, "implementation", choose)
+    monkeypatch.setattr(dispatch, "implementation", choose)
     monkeypatch.setattr(backends, "has_triton", lambda: True)
     assert [line[0] for line in LINES] == list(ROWS)
     for line, backend in itertools.product(LINES, ("mosaic", "triton", "xla")):

@@ -9,7 +9,8 @@ import pytest
 from jax import lax
 
 import pallas_kernels
-from pallas_kernels.attention import score_mod
+from pallas_kernels.attention.mosaic import score_mod
+from pallas_kernels.attention.score_mod import TracedScoreMod
 from tests.kernels.problems import Problem, packed, tree_mask
 from tests.models import exhaustive
 
@@ -46,10 +47,10 @@ def test_latent_attention_of_sequences_that_share_pages(backend):
     problem.check(problem.decode(backend))
 
 
-def test_a_token_of_a_tree_stands_at_its_depth():
+def test_a_token_of_a_tree_stands_at_its_depth(backend):
     mask = tree_mask(np.random.default_rng(0), 2, 6)
-    problem = Problem([20, 300], [6] * 2, (4, 2), mask=mask, score_mod=uses_everything)
-    problem.check(problem.decode("xla"))
+    problem = Problem([20, 131], [6] * 2, (4, 2), mask=mask, score_mod=uses_everything)
+    problem.check(problem.decode(backend))
 
 
 def test_a_row_that_it_masks_wholly_gives_zeros(backend):
@@ -72,6 +73,10 @@ def lowered(function, op="decode"):
     else:
         q, starts = packed(problem.q)
         run, inputs = pallas_kernels.paged_prefill, (q, *problem.paged, starts)
+    if op == "backward":
+        k, kv_starts = packed(problem.keys)
+        attend = functools.partial(pallas_kernels.ragged_attention, k=k, v=k, kv_starts=kv_starts)
+        run, inputs = jax.grad(lambda q, **o: attend(q, q_starts=starts, **o).sum()), (q,)
     traced = jax.jit(functools.partial(run, **options)).trace(*inputs)
     return traced.lower(lowering_platforms=("cuda",)).as_text()
 
@@ -79,20 +84,21 @@ def lowered(function, op="decode"):
 def every_operation(score, head, query, key):
     for unary in (lax.sqrt, lax.rsqrt, lax.exp, lax.exp2, lax.log, lax.logistic, lax.tanh):
         score = lax.sin(lax.cos(unary(score)))
-    truth = jnp.bool_(key)
+    truth, score = jnp.bool_(key), score * score + lax.stop_gradient(score) * score**2
     for x in (score, query):
         y = lax.div(lax.neg(jnp.abs(x)) * lax.sign(x) - lax.square(x), x**3 + 1)
         y = jnp.minimum(jnp.maximum(y, 0), 9)
         truth ^= ((y == 1) & (y != 2) | (y < 3)) != ~((y <= 4) & (y > 5) == (y >= 6))
+    floats = jnp.minimum(jnp.maximum(jnp.abs(score) / score**3, 0), lax.square(-score))
     bits = lax.rem(~((query << 1) >> 2) & key | head ^ key, 5)
-    return jnp.where(truth, score, bits)
+    return jnp.where(truth, score, bits) + floats
 
 
-@pytest.mark.parametrize("op", ["decode", exhaustive("prefill")])
+@pytest.mark.parametrize("op", ["decode", exhaustive("backward")])
 @pytest.mark.slow
 def test_every_operation_that_is_allowed_lowers(op):
-    traced = score_mod.TracedScoreMod(every_operation)
-    eqns = score_mod._flattened(traced.jaxpr.eqns)
+    traced = TracedScoreMod.of(None, None, every_operation)
+    eqns = score_mod._flattened(score_mod._with_derivatives(score_mod._split(traced.jaxpr).within))
     used = {(eqn.invars[0].aval.dtype.name, eqn.primitive.name) for eqn in eqns}
     allowed = score_mod.ELEMENTWISE.items()
     assert used >= {(dtype, name) for dtype, names in allowed for name in names.split()}

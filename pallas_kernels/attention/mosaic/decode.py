@@ -144,7 +144,9 @@ def _attend(split: Split, stages: int, d: int) -> _State:
                 unpack_keys(step + 1)
 
             def add(scores: Float[Array, "rows block"]) -> tuple[Softmax, Array, Array]:
-                return running.add(_masked(split, split.biased(scores, step), step), split.scale)
+                return running.add(
+                    _masked(split, split.modified(scores, step), step), split.softmax_scale
+                )
 
             if unpacked:
                 running, weights, rescale = add(_scores(q, keys, meanwhile=take_values))

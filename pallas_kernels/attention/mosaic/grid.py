@@ -28,6 +28,7 @@ from pallas_kernels.mosaic.pages import (
     Blocks,
     Ref,
     Scalar,
+    div,
     rem,
     split_range,
     top_rows,
@@ -40,7 +41,7 @@ AXES = ("sequence", "split", "head", "tile")
 
 
 class Work(NamedTuple):
-    """A kernel's operands. `tree`, and the config's sinks and slopes, have a value for each row."""
+    """A kernel's operands. `tree`, and the config's sinks and tables, have a value for each row."""
 
     q: Float[Array, "batch kv_heads tiles height d"]
     keys: PagedKV
@@ -130,7 +131,8 @@ class Split:
         self.tree = [
             softmax.load_column(self._view(x, self.sequence, self.tile)) for x in work.tree
         ]
-        self.scale, self.out_scale = work.config.scales()
+        self.scale, self.softmax_scale = work.config.score_scales()
+        self.out_scale = work.config.scales()[1]
 
     def output(self, member: Scalar | int = 0) -> tuple[Scalar, ...]:
         """Where a member's output goes."""
@@ -161,27 +163,32 @@ class Split:
             softmax.load_column(self._view(sinks, self.head, self.tile)) + absent
         )
 
-    def biased(
+    def modified(
         self, scores: Float[Array, "rows block"], step: Scalar
     ) -> Float[Array, "rows block"]:
-        """The scores are not yet scaled, so the slopes are divided by the scale."""
-        config, lead = self.work.config, self.live(step) - self.plan.q_len
-        rows = self.plan.group, self.tile * ROWS
+        if (score_mod := self.work.config.score_mod) is None:
+            return scores
+        lead, first = self.live(step) - self.plan.q_len, self.start + step * BLOCK
+        query, key = softmax.slots_of(scores, lead, self.plan.group, self.tile * ROWS)
+        if self.tree:
+            query = lax.broadcast_in_dim(self.tree[0], scores.shape, [0]) + lead
+            key = self._at_depths(key, lead)
 
-        def column(table: Ref) -> Array:
-            return softmax.load_column(self._view(table, self.head, self.tile))
+        def read(table: Ref) -> Array:
+            column = softmax.load_column(self._view(table, self.head, self.tile))
+            return lax.broadcast_in_dim(column, scores.shape, [0])
 
-        scores = softmax.soft_capped(scores, config.logits_soft_cap, self.scale)
-        if config.alibi_slopes is not None:
-            slopes = column(config.alibi_slopes) / self.scale
-            scores = softmax.with_alibi(scores, slopes, lead, *rows)
-        if config.score_mod is not None:
-            slots = (x + self.start + step * BLOCK for x in softmax.slots_of(scores, lead, *rows))
-            shape = scores.shape
-            scores = config.score_mod(
-                scores, self.scale, slots, lambda x: lax.broadcast_in_dim(column(x), shape, [0])
-            )
-        return scores
+        return score_mod(scores * self.scale, query + first, key + first, read)[0]
+
+    def _at_depths(self, key: Int[Array, "rows block"], lead: Scalar) -> Int[Array, "rows block"]:
+        """Moves each of a tree's tokens in this block to its depth."""
+
+        def move(token: Scalar, moved: Array) -> Array:
+            row = token * self.plan.group
+            depth = self.work.tree[0][self.sequence, div(row, ROWS), rem(row, ROWS)]
+            return jnp.where(key == lead + token, lead + depth, moved)
+
+        return lax.fori_loop(jnp.int32(0), jnp.minimum(BLOCK - lead, self.plan.q_len), move, key)
 
     def masked(
         self, scores: Float[Array, "rows block"], step: Scalar

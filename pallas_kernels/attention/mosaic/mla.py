@@ -126,8 +126,8 @@ def _kernel(
                 return acc[...]
 
             scores = pl.run_scoped(score, plgpu.ACC((ROWS, BLOCK), jnp.float32))
-            scores = split.masked(split.biased(scores, step), step)
-            running, weights, rescale = running.add(scores, split.scale)
+            scores = split.masked(split.modified(scores, step), step)
+            running, weights, rescale = running.add(scores, split.softmax_scale)
             out = softmax.accumulate_values(out, rescale, weights, rows.at[:, own])
             shared.rows.release(step)
             return running, out

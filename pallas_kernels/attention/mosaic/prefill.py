@@ -1,8 +1,7 @@
 """Prefill of ragged chunks over paged keys. Unpaged keys are one page that all sequences share.
 
-Grid: one persistent thread block per multiprocessor. The work is every pair of a 128-query tile and
-a query head. XLA lists the tiles, longest first, and the blocks take the pairs in serpentine order,
-which evens out their loads.
+Grid: one persistent thread block per multiprocessor. A job of `schedule.py` is a tile of 128
+queries for one query head.
 
 A thread block has three warpgroups. The producer fetches each tile's queries, and its keys and
 values into rings of `STAGES` buffers, widening them if they are fp8. Two consumers take 64 queries
@@ -21,7 +20,6 @@ Barriers:
 """
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -31,16 +29,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels.attention.mosaic import schedule
+from pallas_kernels.attention.mosaic.schedule import Job, Schedule
 from pallas_kernels.attention.mosaic.score_mod import for_kernel
 from pallas_kernels.attention.mosaic.widen import with_widened_pages
 from pallas_kernels.attention.operands import Attended, AttentionConfig, PagedKV, as_operand
-from pallas_kernels.attention.tiles import Tiles, plan_tiles
-from pallas_kernels.backends import multiprocessors
+from pallas_kernels.attention.tiles import plan_tiles
 from pallas_kernels.masks import first_visible
 from pallas_kernels.mosaic import softmax
 from pallas_kernels.mosaic.launch import make_kernel
 from pallas_kernels.mosaic.pages import (
-    STRIP,
     TILE_ROWS,
     Blocks,
     Ref,
@@ -50,14 +48,10 @@ from pallas_kernels.mosaic.pages import (
     div,
     is_fp8,
     operand,
-    rem,
-    strips,
     unpack,
 )
 from pallas_kernels.mosaic.ring import Ring
 from pallas_kernels.mosaic.softmax import ROWS, Softmax
-
-RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # JAX 0.12.2 moved it
 
 CONSUMERS = 2
 TILE = CONSUMERS * ROWS
@@ -65,22 +59,11 @@ BLOCK = 128
 STAGES = 2
 
 
-class _Job(NamedTuple):
-    """One tile for one query head, and the blocks of keys that it reads."""
-
-    head: Scalar
-    first_key: Scalar
-    steps: Scalar
-    tile: Tiles
-
-
 class _PrefillBuffers(NamedTuple):
     q: Ring
     k: Ring
     v: Ring
     turn: Ref
-    # Each consumer's output. The same memory serves as plain rows, which can leave one by one, and
-    # as tiles, which are faster to write.
     out: list[Ref]
     landing: tuple[list[Ref], Ref] | None  # where fp8 keys and values arrive, and their barriers
 
@@ -110,8 +93,7 @@ def _launch(
 ) -> Attended:
     tokens, q_heads, d = q.shape
     blocks = Blocks(BLOCK if d <= 128 else BLOCK // 2, keys.page_size, keys.pages, keys.layout)
-    padding = max(-tokens % TILE_ROWS, TILE - tokens)
-    q = jnp.pad(as_operand(q, keys.k), ((0, padding), (0, 0), (0, 0)))
+    q = schedule.padded_rows(as_operand(q, keys.k), TILE)
 
     tiles, count = plan_tiles(q_starts, keys.lens, tokens, TILE, align=TILE_ROWS)
     first_query, stop = (tiles.slot + row - tiles.row for row in (tiles.start, tiles.stop))
@@ -121,16 +103,13 @@ def _launch(
     first_key = blocks.align(first_key)
     # A tile without keys takes one step, all of it masked, and so writes its zeros.
     steps = jnp.maximum(blocks.count(first_key, stop if config.causal else tiles.kv_len), 1)
-    real = jnp.arange(len(steps)) < count
-    places = _places(jnp.where(real, steps, 0))
-    order = (places == jnp.arange(len(places))[:, None]).argmax(axis=1)  # the tile in each place
-    plan = jnp.stack([first_key, steps, *tiles], axis=1)[order]
+    jobs, places = Schedule.longest_first(tiles, count, first_key, steps)
 
-    out_type = [jax.ShapeDtypeStruct((len(q), q_heads, _stored_size(keys)), config.out_dtype)]
+    out_shape = len(q), q_heads, schedule.stored_size(keys.value_size)
+    out_type = [jax.ShapeDtypeStruct(out_shape, config.out_dtype)]
     if config.return_lse:
-        out_type.append(jax.ShapeDtypeStruct((len(plan), q_heads, CONSUMERS, ROWS), jnp.float32))
-    # The interpreter mistakes the register references of two blocks for one, and reports a race.
-    grid = 1 if interpret else min(multiprocessors(), len(plan) * q_heads)
+        out_type.append(jax.ShapeDtypeStruct((len(steps), q_heads, CONSUMERS, ROWS), jnp.float32))
+    grid = jobs.thread_blocks(q_heads, interpret)
     out, *lse = make_kernel(
         functools.partial(_kernel, blocks, grid),
         out_type=out_type,
@@ -141,26 +120,9 @@ def _launch(
         thread_name="warpgroup",
         name="paged_prefill",
         interpret=interpret,
-    )(q, keys, config, plan, count[None])
+    )(q, keys, config, jobs)
     out = out[:tokens, :, : keys.value_size]
-    if not lse:
-        return out, None
-    rows = jnp.arange(tokens)
-    owner = jnp.searchsorted(jnp.where(real, tiles.stop, tokens), rows, side="right")
-    by_tile = lse[0].reshape(len(plan), q_heads, TILE)
-    return out, by_tile[places[owner], :, rows - tiles.row[owner]]
-
-
-def _places(steps: Int[Array, " tiles"]) -> Int[Array, " tiles"]:
-    """Each tile's place, longest first. For so few, comparing all pairs is quicker than a sort."""
-    tile = jnp.arange(len(steps))
-    ahead = (steps > steps[:, None]) | ((steps == steps[:, None]) & (tile < tile[:, None]))
-    return ahead.sum(axis=1, dtype=jnp.int32)
-
-
-def _stored_size(keys: PagedKV) -> int:
-    """An output row's width, padded because a copy must start at a multiple of 128 bytes."""
-    return pl.cdiv(keys.value_size, 64) * 64
+    return out, schedule.by_token(lse[0], tiles, count, places, tokens) if lse else None
 
 
 def _shared(blocks: Blocks, q: Array, keys: PagedKV, config: AttentionConfig) -> _PrefillBuffers:
@@ -172,14 +134,13 @@ def _shared(blocks: Blocks, q: Array, keys: PagedKV, config: AttentionConfig) ->
         free = plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=stages)
         return Ring(operand((stages, rows, width), q.dtype), ready, free)
 
-    strip = (ROWS, min(_stored_size(keys), STRIP)), config.out_dtype
     landing = [operand((blocks.size, width), keys.k.dtype) for width in (d, value_d)]
     return _PrefillBuffers(
         q=ring(1 if fp8 or d > 128 else STAGES, TILE, d, copied=False),
         k=ring(1 if fp8 and d > 192 else STAGES, blocks.size, d, copied=not fp8),
         v=ring(STAGES, blocks.size, value_d, copied=not fp8),
         turn=plgpu.Barrier(num_barriers=CONSUMERS),
-        out=[RefUnion(plgpu.SMEM(*strip), operand(*strip)) for _ in range(CONSUMERS)],
+        out=schedule.staging(CONSUMERS, value_d, config.out_dtype),
         landing=(landing, blocks.barriers(2)) if fp8 else None,
     )
 
@@ -190,55 +151,30 @@ def _kernel(
     q_ref: Ref,
     keys: PagedKV,
     config: AttentionConfig,
-    plan_ref: Ref,
-    count_ref: Ref,
+    jobs: Schedule,
     out_ref: Ref,
     lse_ref: Ref = None,
     *,
     shared: _PrefillBuffers,
 ) -> None:
-    block, warpgroup = lax.axis_index("block"), lax.axis_index("warpgroup")
-    q_heads = q_ref.shape[1]
+    warpgroup, q_heads = lax.axis_index("warpgroup"), q_ref.shape[1]
 
-    def job_index(lap: Scalar) -> Scalar:
-        return lap * grid + jnp.where(rem(lap, 2) == 0, block, grid - 1 - block)
-
-    jobs = count_ref[0] * q_heads
-    laps = div(jobs, grid) + (job_index(div(jobs, grid)) < jobs).astype(jnp.int32)
-
-    def for_each_job(body: Callable[[_Job, Scalar, Scalar], None]) -> Scalar:
-        """Calls `body(job, jobs before it, blocks before it)`, and returns the total of blocks."""
-
-        def visit(lap: Scalar, fills: Scalar) -> Scalar:
-            index = job_index(lap)
-            entry = plan_ref.at[div(index, q_heads)]
-            first_key, steps, *tile = (entry[field] for field in range(entry.shape[0]))
-            body(_Job(rem(index, q_heads), first_key, steps, Tiles(*tile)), lap, fills)
-            return fills + steps
-
-        return lax.fori_loop(jnp.int32(0), laps, visit, jnp.int32(0))
-
-    def load(job: _Job, lap: Scalar, fills: Scalar) -> None:
+    def load(job: Job) -> None:
         rows = pl.ds(pl.multiple_of(job.tile.row, TILE_ROWS), TILE)
-        plgpu.copy_gmem_to_smem(q_ref.at[rows, job.head], *shared.q.claim(lap))
-        _load_blocks(shared, blocks, keys, div(job.head, q_heads // keys.heads), job, fills)
+        plgpu.copy_gmem_to_smem(q_ref.at[rows, job.head], *shared.q.claim(job.lap))
+        _load_blocks(shared, blocks, keys, div(job.head, q_heads // keys.heads), job)
 
-    def work(job: _Job, lap: Scalar, fills: Scalar) -> None:
-        running, out = _attend(shared, warpgroup, job, lap, fills, keys, config)
-        out = running.normalise(out, config.scales()[1]).astype(out_ref.dtype)
+    def work(job: Job) -> None:
+        running, out = _attend(shared, warpgroup, job, keys, config)
+        out = running.normalise(out, config.scales()[1])
         if lse_ref is not None:
-            lse_ref[div(job_index(lap), q_heads), job.head, warpgroup] = running.lse()
-        if padding := out_ref.shape[2] - out.shape[1]:
-            out = jnp.concatenate([out, softmax.zeros(padding).astype(out.dtype)], axis=1)
-        for consumer, staging in enumerate(shared.out):
-            store = functools.partial(_store, staging, job.tile, consumer)
-            for strip, target in strips(out, out_ref.at[:, job.head]):
-                pl.when(warpgroup == consumer)(functools.partial(store, strip, target))
+            lse_ref[job.place, job.head, warpgroup] = running.lse()
+        schedule.store(shared.out, job, out, out_ref)
 
     @pl.when(warpgroup == CONSUMERS)
     def _producer() -> None:
         plgpu.set_max_registers(40, action="decrease")
-        fills = for_each_job(load)
+        laps, fills = jobs.for_each_job(q_heads, grid, load)
         shared.q.drain(laps)
         shared.k.drain(fills)
         shared.v.drain(fills)
@@ -247,7 +183,7 @@ def _kernel(
     def _consumer() -> None:
         plgpu.set_max_registers(232, action="increase")
         pl.when(warpgroup == 1)(lambda: plgpu.barrier_arrive(shared.turn.at[0]))
-        for_each_job(work)
+        jobs.for_each_job(q_heads, grid, work)
         plgpu.wait_smem_to_gmem(0)
         pl.when(warpgroup == 0)(lambda: plgpu.barrier_wait(shared.turn.at[0]))
 
@@ -257,8 +193,7 @@ def _load_blocks(
     blocks: Blocks,
     keys: PagedKV,
     head: Scalar,
-    job: _Job,
-    fills: Scalar,
+    job: Job,
 ) -> None:
     """The producer's part of a job: its keys and values, into the rings."""
     rings, pools = (shared.k, shared.v), (keys.k, keys.v)
@@ -266,12 +201,12 @@ def _load_blocks(
 
     def locate(step: Scalar | int) -> list[tuple[Scalar, Scalar]]:
         table = table_ref.at[job.tile.sequence]
-        return blocks.locate(table, job.first_key + step * blocks.size, job.tile.kv_len)
+        return blocks.locate(table, job.first + step * blocks.size, job.tile.kv_len)
 
     def direct(step: Scalar) -> None:
         runs = locate(step)
         for pool, ring in zip(pools, rings, strict=True):
-            blocks.fetch(pool, head, runs, *ring.claim(fills + step))
+            blocks.fetch(pool, head, runs, *ring.claim(job.fills + step))
 
     if shared.landing is None:
         pl.loop(0, job.steps)(direct)
@@ -287,7 +222,7 @@ def _load_blocks(
     @pl.loop(0, job.steps)
     def _widened(step: Scalar) -> None:
         for which, ring in enumerate(rings):
-            buffer, ready = ring.claim(fills + step)
+            buffer, ready = ring.claim(job.fills + step)
             plgpu.barrier_wait(landed.at[which])
             unpack(landing[which], buffer)
             plgpu.barrier_arrive(ready)
@@ -297,45 +232,37 @@ def _load_blocks(
 def _attend(
     shared: _PrefillBuffers,
     consumer: Scalar,
-    job: _Job,
-    lap: Scalar,
-    fills: Scalar,
+    job: Job,
     keys: PagedKV,
     config: AttentionConfig,
 ) -> tuple[Softmax, Float[Array, "rows d"]]:
     """One consumer's half of a job."""
-    q = shared.q.acquire(lap).at[pl.ds(pl.multiple_of(consumer * ROWS, ROWS), ROWS)]
-    lead = job.tile.slot + consumer * ROWS - job.first_key
+    fills = job.fills
+    q = shared.q.acquire(job.lap).at[pl.ds(pl.multiple_of(consumer * ROWS, ROWS), ROWS)]
+    lead = job.tile.slot + consumer * ROWS - job.first
     _, size, value_d = shared.v.buffers.shape
     scores_type = plgpu.ACC((ROWS, size), jnp.float32)
-    live, scale, window_left = (
-        job.tile.kv_len - job.first_key,
-        config.scales()[0],
-        config.window_left,
-    )
+    live, window_left = job.tile.kv_len - job.first, config.window_left
+    scale, softmax_scale = config.score_scales()
 
     def mask(scores: Float[Array, "rows block"], step: Scalar | int) -> Float[Array, "rows block"]:
         if config.causal:
             return softmax.mask(scores, lead - step * size, window_left)
         return softmax.mask_from(scores, live - step * size)
 
-    def biased(
+    def modified(
         scores: Float[Array, "rows block"], step: Scalar | int
     ) -> Float[Array, "rows block"]:
-        scores = softmax.soft_capped(scores, config.logits_soft_cap, scale)
-        if config.alibi_slopes is not None:
-            slopes = softmax.column(
-                config.alibi_slopes[job.head] / scale
-            )  # as the scores, unscaled
-            scores = softmax.with_alibi(scores, slopes, lead - step * size)
-        if config.score_mod is not None:
-            first = job.first_key + step * size
-            first -= 0 if keys.firsts is None else keys.firsts[job.tile.sequence]
-            slots = (x + first for x in softmax.slots_of(scores, lead - step * size, 1, 0))
-            scores = config.score_mod(
-                scores, scale, slots, lambda table: jnp.full((ROWS, size), table[job.head])
-            )
-        return scores
+        if config.score_mod is None:
+            return scores
+        slots = softmax.slots_of(scores, lead - step * size, 1, 0)
+        origins = keys.origins_of(job.tile.sequence)
+        query, key = (
+            x + (job.first + step * size - o) for x, o in zip(slots, origins, strict=True)
+        )
+        return config.score_mod(
+            scores * scale, query, key, lambda table: jnp.full((ROWS, size), table[job.head])
+        )[0]
 
     def take_turn() -> None:
         plgpu.barrier_wait(shared.turn.at[consumer])
@@ -366,10 +293,10 @@ def _attend(
             out_acc, results = refs
             scores = pl.run_scoped(functools.partial(next_scores, out_acc), scores_type)
             shared.k.release(fills + step)
-            scores = biased(scores, step)
+            scores = modified(scores, step)
             if masked:
                 scores = mask(scores, step)
-            values = lax.optimization_barrier(running.add(scores, scale))
+            values = lax.optimization_barrier(running.add(scores, softmax_scale))
             # ptxas would hoist that final wait above the softmax, but not across a barrier.
             shared.v.acquire(fills + step)
             for ref, value in zip(jax.tree.leaves(results), jax.tree.leaves(values), strict=True):
@@ -383,13 +310,13 @@ def _attend(
     scores = pl.run_scoped(first_scores, scores_type)
     shared.k.release(fills)
     v = shared.v.buffer(fills)
-    scores = biased(scores, 0)  # before any mask, since a cap would make -inf finite
+    scores = modified(scores, 0)  # before any mask, since a cap would make -inf finite
     if keys.firsts is not None:  # the first block may begin with another sequence's keys
-        start = keys.firsts[job.tile.sequence] - job.first_key
+        start = keys.firsts[job.tile.sequence] - job.first
         scores = softmax.mask_before(scores, start)
     sinks = None if config.sinks is None else softmax.column(config.sinks[job.head])
     running = Softmax.empty() if sinks is None else Softmax.of_sinks(sinks)
-    running, weights, _ = running.add(mask(scores, 0), scale)
+    running, weights, _ = running.add(mask(scores, 0), softmax_scale)
     state = (running, weights.astype(q.dtype), softmax.zeros(value_d))
     shared.v.acquire(fills)
     if keys.firsts is not None:
@@ -407,7 +334,7 @@ def _attend(
     state = lax.fori_loop(edge, diagonal, functools.partial(fold, masked=False), state)
     state = lax.fori_loop(diagonal, job.steps, functools.partial(fold, masked=True), state)
     running, weights, out = state
-    shared.q.release(lap)
+    shared.q.release(job.lap)
 
     last = job.steps - 1
     v = shared.v.buffer(fills + last)
@@ -421,30 +348,3 @@ def _attend(
     out = pl.run_state(last_values)(plgpu.ACC.init(out))
     shared.v.release(fills + last)
     return running, out
-
-
-def _store(
-    staging: Ref, tile: Tiles, consumer: int, out: Float[Array, "rows d"], out_ref: Ref
-) -> None:
-    """Writes the rows that the tile owns: all at once, or one by one at a sequence's ends."""
-    (in_rows, in_tiles), row = staging, pl.multiple_of(tile.row + consumer * ROWS, TILE_ROWS)
-    start, stop = jnp.maximum(tile.start, row), jnp.minimum(tile.stop, row + ROWS)
-
-    def stage(buffer: Ref) -> None:
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # the job before may still be leaving
-        buffer[...] = out
-        plgpu.commit_smem()
-
-    @pl.when(stop - start == ROWS)
-    def _whole() -> None:
-        stage(in_tiles)
-        plgpu.copy_smem_to_gmem(in_tiles, out_ref.at[pl.ds(row, ROWS)])
-
-    @pl.when((start < stop) & (stop - start < ROWS))
-    def _part() -> None:
-        stage(in_rows)
-
-        @pl.loop(start, stop)
-        def _(owned: Scalar) -> None:
-            source = in_rows.at[pl.ds(owned - row, 1)]
-            plgpu.copy_smem_to_gmem(source, out_ref.at[pl.ds(owned, 1)])

@@ -80,14 +80,14 @@ def decode_in_splits(
     def by_row(of_heads: Array) -> Array:
         return _columns(jnp.tile(of_heads.reshape(kv_heads, group), q_len))
 
-    sinks, slopes = jax.tree.map(by_row, (config.sinks, config.alibi_slopes))
+    sinks = jax.tree.map(by_row, config.sinks)
     config = for_kernel(config, q_heads, by_row)
     work = Work(
         rows,
         # `Split` bounds the lengths, which saves XLA a kernel.
         dataclasses.replace(keys, lens=lens, splits=uneven),
         [] if tree is None else _tree_columns(tree, group),
-        dataclasses.replace(config, sinks=None if uneven else sinks, alibi_slopes=slopes),
+        dataclasses.replace(config, sinks=None if uneven else sinks),
     )
     out, *lse = launch(plan, work)
 
@@ -137,8 +137,9 @@ def _splits(
     keys: PagedKV, q_len: int, tiles: int, config: AttentionConfig, resident: int
 ) -> tuple[int, UnevenSplits | None]:
     """The number of even splits of each sequence, or else the uneven ones."""
-    # A window, a slope or a score_mod would treat the same key differently for each member.
-    if keys.splits and config.window_left < 0 and not config.follows_slots:
+    # A window, a slot or a head would make the same key differ from one member to the next.
+    alike = not config.score_mod or config.score_mod.reads_only_the_score
+    if keys.splits and config.window_left < 0 and alike:
         return 1, keys.splits
     batch, slots, blocks = len(keys.lens), keys.table.shape[1] * keys.page_size, _blocks(keys)
     # Tiny pages need many copies for each block, so even one block is worth a split.

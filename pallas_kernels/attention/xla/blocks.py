@@ -75,7 +75,8 @@ def attend(
             depths = jnp.take_along_axis(tree.depths, new, axis=1, mode="clip")
             slots = jnp.where(new < 0, slots, first_slots[:, None] + depths)
             queries = first_slots[:, None] + tree.depths.repeat(group, axis=1)
-        queries, slots = (x - firsts[:, None] for x in (queries, slots))
+        if keys.origins:
+            queries, slots = queries - keys.origins[0][:, None], slots - keys.origins[1][:, None]
         return queries[:, None, :, None], slots[:, None, None]
 
     def per_row(values: Float[Array, " q_heads"]) -> Float[Array, "batch h rows 1"]:
@@ -88,14 +89,9 @@ def attend(
         seen = live[:, None] & sees(slots)
         found = [gather(pool, slots) for pool in pools]
         scores = matmul("bhrd,bhkd->bhrk", rows, found[0]) * scale
-        if cap := config.logits_soft_cap:
-            scores = cap * jnp.tanh(scores / cap)
-        if config.alibi_slopes is not None:
-            distances = jnp.abs(jnp.subtract(*places(slots)))
-            scores -= per_row(config.alibi_slopes) * distances.astype(jnp.float32)
-        if config.score_mod is not None:
+        if config.score_mod:
             heads = per_row(jnp.arange(q_heads, dtype=jnp.int32))
-            scores = jnp.asarray(config.score_mod(scores, heads, *places(slots)), jnp.float32)
+            scores = config.score_mod(scores, heads, *places(slots))
         scores = jnp.where(seen[:, None], scores, -jnp.inf)
         new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
         weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
