@@ -8,9 +8,10 @@ from jaxllm.config.layer_spec import LayerSpec
 from jaxllm.config.model import Config
 from jaxllm.core.decode import decode_step, rewind, verify
 from jaxllm.core.eviction import evict
-from jaxllm.core.forward import forward, score
+from jaxllm.core.forward import forward
 from jaxllm.core.prefill import prefill
 from jaxllm.core.rollout import Rollout, rollout
+from jaxllm.core.score import score
 from jaxllm.engine.api import generate, stream
 from jaxllm.engine.engine import Engine
 from jaxllm.kv_cache.cache import KVCache

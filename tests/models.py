@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import tokenizers
@@ -68,6 +69,18 @@ def tiny(seed=0, dtype="float32", **changes):
     params = jax.tree.map(lambda w: w * gain if w.ndim > 1 else w, params)
     params.weights["head"] = params.weights["head"].at[128:].set(0)
     return params.replace(tokenizer=byte_tokenizer())
+
+
+def fading(decay, score, layer, head, query, key):
+    """A score function that reads all it is given, and is NaN for the keys that causality hides."""
+    bias = decay[layer, head] * jnp.log(1.0 + query - key) + jnp.cos(0.3 * key + 0.2 * query)
+    return jnp.where((key % 5 == head) & (key != query), -jnp.inf, score * 0.8 - bias)
+
+
+def with_fading(params, seed=0):
+    shape = params.config.num_hidden_layers, params.config.num_attention_heads
+    decay = np.random.default_rng(seed).uniform(-1, 1, shape).astype("float32")
+    return params.with_score_mod(jax.tree_util.Partial(fading, decay))
 
 
 def abstract(config):

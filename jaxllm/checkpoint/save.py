@@ -38,10 +38,11 @@ def save(
     """
     check_params(params)
     arguments.choice("format", format, FORMATS)
-    if params.hooks or params.has_adapter:
+    if params.hooks or params.score_mod or params.has_adapter:
         raise ValueError(
-            "a checkpoint holds no hooks and no adapter; save params.with_hooks({}), and use "
-            "jaxllm.lora.merge or jaxllm.lora.save for an adapter"
+            "a checkpoint holds no score_mod, no hooks and no adapter; save "
+            "params.with_score_mod(None).with_hooks({}), and use jaxllm.lora.merge or "
+            "jaxllm.lora.save for an adapter"
         )
     if not all(map(devices.readable, flatten(params.weights).values())):
         raise ValueError(

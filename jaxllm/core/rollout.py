@@ -16,8 +16,8 @@ from jaxtyping import Array, Bool, Float, Float32, Int, PRNGKeyArray, UInt32
 from numpy.typing import ArrayLike
 
 from jaxllm import arguments, devices, dtypes, inputs
-from jaxllm.core.forward import score
 from jaxllm.core.rollout_loop import Ending, Plan, Prompts, SamplerSettings, run_samples
+from jaxllm.core.score import score
 from jaxllm.core.state import Model
 from jaxllm.core.wants import Wants
 from jaxllm.kv_cache.groups import PAGE_SIZE

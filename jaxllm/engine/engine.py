@@ -171,7 +171,7 @@ class Engine:
         """Swaps in other weights of the same model, without compiling.
 
         Cached prefixes are dropped. Live requests keep their tokens and go on under the new
-        weights. It compiles only for new hook functions, or an adapter of another shape.
+        weights. It compiles only for new hooks or score_mod, or an adapter of another shape.
         """
         check_params(params)
         static = ("config", "tokenizer", "generation_config", "mesh")

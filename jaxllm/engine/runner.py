@@ -64,6 +64,7 @@ class Runner:
         return LaunchOutput(before, itertools.chain.from_iterable(map(row_outputs.rows, calls)))
 
     def set_params(self, params: Params) -> None:
+        self._specs[0].check_score_mod(params)
         self.params = self._put(params)
         self._model = self._model._replace(params=without_text(self.params))
         self.programs.set_model(self._model)

@@ -23,7 +23,7 @@ from jaxllm import arguments
 from jaxllm.checkpoint import formats
 from jaxllm.checkpoint.load import check_that_it_fits, load
 from jaxllm.checkpoint.source import Source, open_folder
-from jaxllm.core.forward import score
+from jaxllm.core.score import score
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.limits import power_of_two
 from jaxllm.entrypoints.cli import policies

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Int
 
-from jaxllm.core.forward import score
+from jaxllm.core.score import score
 from jaxllm.models.params import Params
 from jaxllm.prompt_files.text import open_text
 from jaxllm.sparse.policy import Policy

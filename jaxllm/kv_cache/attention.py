@@ -63,7 +63,7 @@ class PagedAttention:
             layer = write.keep_queries(layer, q, batch)
         k_scale, v_scale = (1, 1) if layer.scales is None else layer.scales
         scaled = (q * k_scale).astype(query_type(q.dtype, layer.dtype))
-        options: Options = {"logits_soft_cap": qkv.logits_soft_cap, "sinks": qkv.sinks}
+        options: Options = {n: getattr(qkv, n) for n in ("logits_soft_cap", "sinks", "score_mod")}
         dense = {"window_left": qkv.window_left, "backend": self.backend, **options}
 
         def prefill(q_starts: Int[Array, " batch+1"], kv_lens: Int[Array, " batch"]) -> Array:

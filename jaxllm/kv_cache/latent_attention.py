@@ -49,6 +49,7 @@ def attend(
             value_size=heads.to_values.shape[2],
             plan=cascade,
             mask=tree_mask(batch),
+            score_mod=heads.score_mod,
             backend=backend,
         )
         return heads.values_of((latent * scale).astype(q.dtype))
@@ -74,16 +75,20 @@ def _prefill(
     span = min(SPAN, page_table.size * size)
 
     def over(
-        slots: Int[Array, " keys"], starts: Int[Array, " batch+1"], causal: bool
+        slots: Int[Array, " keys"],
+        starts: Int[Array, " batch+1"],
+        first_keys: Int[Array, " batch"],
+        causal: bool,
     ) -> tuple[_Out, Array]:
         rows = layer.stored_k.reshape(-1, heads.rows.shape[1]).at[slots].get(mode="clip")
         rows = rows.view(layer.dtype).astype(jnp.float32) * (
             1 if layer.scales is None else layer.scales[0]
         )
         k, v = heads.expanded(rows.astype(heads.q.dtype))
-        return pallas_kernels.ragged_attention(
-            heads.q, k, v, q_starts, starts, causal=causal, return_lse=True, backend=backend
-        )
+        options: Any = {"causal": causal, "return_lse": True, "backend": backend}
+        if heads.score_mod:
+            options |= {"score_mod": heads.score_mod, "first_slots": (cached, first_keys)}
+        return pallas_kernels.ragged_attention(heads.q, k, v, q_starts, starts, **options)
 
     def add(
         index: Int[Array, ""], found: tuple[_Out, Float32[Array, "tokens heads"]]
@@ -92,8 +97,8 @@ def _prefill(
         sequences = sequence_of_rows(starts, span)
         positions = jnp.arange(span) - starts[sequences]
         slots = page_table[sequences, positions // size] * size + positions % size
-        more = over(slots, starts.clip(0, span), causal=False)
+        more = over(slots, starts.clip(0, span), jnp.maximum(-starts[:-1], 0), causal=False)
         return pallas_kernels.merge_attention(*zip(found, more, strict=True))
 
-    own = over(slots, q_starts, causal=True)
+    own = over(slots, q_starts, cached, causal=True)
     return lax.fori_loop(0, -(-cached_starts[-1] // span), add, own)[0]

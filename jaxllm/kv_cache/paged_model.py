@@ -36,6 +36,7 @@ def run[C: PagedCache](
     after every token.
     """
     spec = cache.spec
+    spec.check_score_mod(params)
     execution = ExecutionConfig(spec.backend, spec.parallel, only_logits=only_logits)
 
     def on_shard(params: Params, pools: Layers, batch: Batch, given: Any) -> tuple[Any, Layers]:
@@ -43,8 +44,11 @@ def run[C: PagedCache](
         queries = shard.config.num_attention_heads, query_type(spec.model_dtype, spec.dtype)
         for index, group in enumerate(spec.groups):
             backends = group.backend, group.selection_backend
+            if params.score_mod:  # only the ops can tell whether their kernels take it
+                backends = spec.asked, spec.asked
             own = PagedAttention(batch.of_group(index), *backends, spec.policy)
-            if group.layers and index == 0:  # a plan for each of many budgets would not pay
+            # A plan for each of many budgets would not pay.
+            if group.layers and index == 0 and not params.score_mod:
                 own = own.planned(group, pools[group.layers[0]], *queries)
             attention |= dict.fromkeys(group.layers, own)
         states = [(attention[index], layer) for index, layer in enumerate(pools)]

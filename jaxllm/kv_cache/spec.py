@@ -27,6 +27,7 @@ class CacheSpec:
         groups: One for each budget of the full layers, the largest first, and then the windowed.
         scales: For fp8, each layer's of keys and of values.
         backend: Of the matmuls, the experts and the sampler. Each group has its own for attention.
+        asked: The backend that the caller named, from which those were chosen.
     """
 
     config: Config
@@ -38,6 +39,7 @@ class CacheSpec:
     max_drafts: int
     groups: tuple[GroupSpec, ...] = ()
     backend: Backend = "xla"
+    asked: Backend = "xla"
 
     @classmethod
     def create(
@@ -55,6 +57,7 @@ class CacheSpec:
         spec = cls(
             config, params.dtype, stored, scales, policy, tensor_parallel(params), max_drafts
         )
+        spec.check_score_mod(params)
         full = [n for n in range(config.num_hidden_layers) if n not in windowed]
         budgets = (policy and policy.budgets(len(full))) or (0,) * len(full)
         if policy:
@@ -76,6 +79,7 @@ class CacheSpec:
             raise ValueError("under a sparse policy it may have a sliding window only if that has")
         spec = self.create(params, dtype, max_drafts=self.max_drafts)
         spec = dataclasses.replace(spec, policy=self.policy)
+        spec.check_score_mod(params)
         full = tuple(n for n in range(config.num_hidden_layers) if n not in windowed)
         groups = (
             Window(**spec._storage(windowed), window_left=group.window_left)
@@ -108,7 +112,15 @@ class CacheSpec:
             return dataclasses.replace(group, backend=choose(unsupported))
 
         groups = tuple(map(resolved, self.groups))
-        return dataclasses.replace(self, groups=groups, backend=choose(Unsupported(None, None)))
+        backend = choose(Unsupported(None, None))
+        return dataclasses.replace(self, groups=groups, backend=backend, asked=asked)
+
+    def check_score_mod(self, params: Params) -> None:
+        if params.score_mod and self.policy and self.policy.prompt_budget:
+            raise ValueError(
+                "a score_mod cannot go with a policy that evicts, since the slots that it is given "
+                "would no longer be the tokens' positions"
+            )
 
     @property
     def evict_every(self) -> int | None:

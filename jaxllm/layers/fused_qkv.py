@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxllm.layers.rope import Rotation
+from pallas_kernels.attention import ScoreMod
 from pallas_kernels.gemm import Norm
 from pallas_kernels.kv_cache import split_and_rotate
 
@@ -24,6 +25,7 @@ class FusedQKV(NamedTuple):
     window_left: int = -1
     logits_soft_cap: float | None = None
     sinks: Float[Array, " q_heads"] | None = None
+    score_mod: ScoreMod | None = None
 
     def with_queries_times(self, factor: float) -> "FusedQKV":
         if factor == 1:

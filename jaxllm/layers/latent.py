@@ -12,6 +12,7 @@ from jaxllm.layers.blocks import Block, Hidden
 from jaxllm.layers.linear import Matrix
 from jaxllm.layers.rope import Rotation
 from pallas_kernels import apply_rope
+from pallas_kernels.attention import ScoreMod
 from pallas_kernels.gemm import Norm
 
 EPSILON = 1e-6  # of the latent vectors' norms, whatever the config's is
@@ -30,6 +31,7 @@ class LatentHeads(NamedTuple):
     window_left: int = -1
     logits_soft_cap: float | None = None
     sinks: None = None
+    score_mod: ScoreMod | None = None
 
     def rotated(self, rotate: Rotation, interleaved: bool) -> "LatentHeads":
         def tail(x: Array) -> Array:

@@ -1,35 +1,67 @@
 """The `attend` for whole sequences, without a cache. It is differentiable."""
 
 import warnings
-from typing import Literal, get_args
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
+import pallas_kernels
 from jaxllm import arguments
 from jaxllm.config.model import Config
 from jaxllm.layers.fused_qkv import FusedQKV
 from jaxllm.layers.latent import LatentHeads
-from pallas_kernels.backends import default_device, is_ampere_or_later
+from pallas_kernels.attention import TracedScoreMod, paged_unsupported
+from pallas_kernels.backends import MOSAIC, Backend, default_device, is_ampere_or_later
 
-UncachedBackend = Literal["auto", "cudnn", "xla"]
+UncachedBackend = Literal["auto", "mosaic", "cudnn", "xla", "interpret"]
 BLOCK = 256  # queries whose scores XLA holds at a time
 
 type _Heads = FusedQKV | LatentHeads
 type _Queries = Float[Array, "batch length q_heads d"]
 
 
+class Segments(NamedTuple):
+    """Sequences that lie one after another in the rows, as `ragged_attention` takes them."""
+
+    q_starts: Int[Array, " segments+1"]
+    kv_starts: Int[Array, " segments+1"]
+
+    @classmethod
+    def beginning_at(cls, firsts: Bool[Array, "batch length"]) -> Self:
+        (starts,) = jnp.nonzero(firsts.ravel(), size=firsts.size + 1, fill_value=firsts.size)
+        return cls(starts, starts)
+
+
 @flax.struct.dataclass
 class UncachedAttention:
-    fused: bool = flax.struct.field(pytree_node=False)
+    """Without `segments`, each row is one sequence. `backend` comes from `choose_backend`."""
+
+    backend: Backend | Literal["cudnn"] = flax.struct.field(pytree_node=False)
+    segments: Segments | None = None
 
     @jax.named_scope("uncached_attention")
     def __call__(self, heads: _Heads, state: None) -> tuple[_Queries, None]:
-        return (_in_cudnn if self.fused else _in_blocks)(heads), state
+        if self.backend == "cudnn":
+            return _in_cudnn(heads), state
+        if self.backend == "xla" and self.segments is None:
+            return _in_blocks(heads), state
+        return _ragged(heads, self.segments, self.backend), state
+
+
+def _ragged(heads: _Heads, segments: Segments | None, backend: Backend) -> _Queries:
+    q, k, v = heads.apart()
+    batch, length, q_heads, _ = q.shape
+    starts = segments or [jnp.arange(batch + 1, dtype=jnp.int32) * length] * 2
+    names = "window_left", "logits_soft_cap", "sinks", "score_mod"
+    options: Any = {name: getattr(heads, name) for name in names}
+    packed = (x.reshape(-1, *x.shape[2:]) for x in (q, k, v))
+    out = pallas_kernels.ragged_attention(*packed, *starts, backend=backend, **options)
+    return out.reshape(batch, length, q_heads, -1)
 
 
 def _in_cudnn(heads: _Heads) -> _Queries:
@@ -45,9 +77,11 @@ def _in_cudnn(heads: _Heads) -> _Queries:
 
 
 def _in_blocks(heads: _Heads) -> _Queries:
-    """The backward pass computes each block's scores again, so that it keeps none."""
+    """Plain JAX, so it has forward-mode and higher derivatives too. The backward pass computes
+    each block's scores again, so that it keeps none."""
     (q, k, v), left = heads.apart(), heads.window_left
     batch, length, q_heads, d = q.shape
+    score_mod = TracedScoreMod.of(heads.logits_soft_cap, None, heads.score_mod)
     height = min(length, BLOCK)
     width = length if left < 0 else min(height + left, length)  # the keys that a block can see
     q = jnp.pad(q, ((0, 0), (0, -length % height), (0, 0), (0, 0)))
@@ -59,16 +93,18 @@ def _in_blocks(heads: _Heads) -> _Queries:
         keys, values = (lax.dynamic_slice_in_dim(x, start, width, axis=1) for x in (k, v))
         scores = jnp.einsum("bqhgd,bkhd->bhgqk", q, keys, preferred_element_type=jnp.float32)
         scores *= d**-0.5
-        if cap := heads.logits_soft_cap:
-            scores = cap * jnp.tanh(scores / cap)
-        queries = jnp.minimum(first + jnp.arange(height), length - 1)  # padding sees a key too
-        distances = queries[:, None] - (start + jnp.arange(width))
-        seen = (distances >= 0) & ((distances <= left) | (left < 0))
+        queries = jnp.minimum(first + jnp.arange(height, dtype=jnp.int32), length - 1)[:, None]
+        slots = queries, start + jnp.arange(width, dtype=jnp.int32)
+        seen = (slots[1] <= queries) & ((queries - slots[1] <= left) | (left < 0))
+        by_head = (*scores.shape[1:3], 1, 1)
+        if score_mod:  # the slots of a hidden pair might give NaN, which a gradient lets through
+            indices = jnp.arange(q_heads, dtype=jnp.int32).reshape(by_head)
+            scores = score_mod(scores, indices, *(jnp.where(seen, x, 0) for x in slots))
         scores = jnp.where(seen, scores, -jnp.inf)
-        weights = jax.nn.softmax(scores)
-        if heads.sinks is not None:  # the keys' share of the attention
-            sinks = heads.sinks.reshape(1, *scores.shape[1:3], 1, 1)
-            weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, axis=-1, keepdims=True) - sinks)
+        if heads.sinks is not None:  # a key whose value is 0
+            sinks = jnp.broadcast_to(heads.sinks.reshape(by_head), (*scores.shape[:-1], 1))
+            scores = jnp.concatenate([scores, sinks], axis=-1)
+        weights = jax.nn.softmax(scores, where=scores != -jnp.inf)[..., :width]
         return jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), values)
 
     firsts = jnp.arange(len(q), dtype=jnp.int32) * height
@@ -78,29 +114,38 @@ def _in_blocks(heads: _Heads) -> _Queries:
     return out.reshape(batch, len(q) * height, q_heads, -1)[:, :length]
 
 
-def can_fuse(backend: str, config: Config, dtype: np.dtype) -> bool:
-    """Raises if cuDNN was asked for by name and cannot run, and warns if a GPU does without it."""
-    if arguments.choice("backend", backend, get_args(UncachedBackend)) == "xla":
-        return False
-    device = default_device()
-    d = config.head_dim + (config.latent.qk_nope_head_dim if config.latent else 0)
-    widest = 256 if getattr(device, "compute_capability", None) == "9.0" else 128
+def choose_backend(
+    asked: str, config: Config, dtype: np.dtype, *, packed: bool, score_mod: bool
+) -> Any:
+    """Mosaic on Hopper, and else cuDNN. It returns `"auto"` where `ragged_attention` is to choose,
+    raises if cuDNN was named and cannot run, and warns if a GPU does without either."""
+    device, latent = default_device(), config.latent
+    if arguments.choice("backend", asked, get_args(UncachedBackend)) in ("xla", *MOSAIC):
+        return asked
+    if asked == "auto" and device.platform != "gpu":
+        return "xla"
+    hopper = getattr(device, "compute_capability", None) == "9.0"
+    d, widest = config.head_dim + (latent.qk_nope_head_dim if latent else 0), 256 if hopper else 128
+    lacking = paged_unsupported(dtype, d, 16, latent.v_head_dim if latent else d).mosaic
+    if asked == "auto" and (packed or (hopper and not lacking)):
+        return "auto"
     if not is_ampere_or_later(device):
         reason = f"an NVIDIA GPU from Ampere on, not {device.device_kind}"
     elif dtype.itemsize != 2:
         reason = f"a 16-bit type, not {dtype}; dtype='bfloat16' computes in one"
     elif d % 8 or d > widest:
         reason = f"a head size that is a multiple of 8 up to {widest}, not {d}"
-    elif config.attn_logit_softcapping or config.attention_sinks:
-        reason = "scores without a soft cap or sinks"
+    elif config.attn_logit_softcapping or config.attention_sinks or score_mod:
+        reason = "scores without a soft cap, sinks or a score_mod"
+    elif packed:
+        reason = "one sequence in each row"
     else:
-        return True
-    if backend == "cudnn":
+        return "cudnn"
+    if asked == "cudnn":
         raise ValueError(f"backend='cudnn' needs {reason}. Use backend='xla'.")
-    if device.platform == "gpu":
-        warnings.warn(
-            f"Attention runs in XLA, which is slower, since cuDNN needs {reason}. "
-            "Pass backend='xla' to silence this warning.",
-            stacklevel=4,
-        )
-    return False
+    warnings.warn(
+        f"Attention runs in XLA, which is slower, since cuDNN needs {reason}. "
+        "Pass backend='xla' to silence this warning.",
+        stacklevel=4,
+    )
+    return "xla"

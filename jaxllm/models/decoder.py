@@ -10,6 +10,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array, Int
 
 from jaxllm.config.layer_spec import LayerSpec
@@ -23,12 +24,14 @@ from jaxllm.layers.lm_head import LMHead
 from jaxllm.layers.moe import MoE
 from jaxllm.layers.rope import Rotation, rotations
 from jaxllm.parallel.tensor_parallel import TensorParallel
+from pallas_kernels.attention import ScoreMod
 from pallas_kernels.gemm import Norm
 
 # (heads, a layer's state) -> (the output [*tokens, q_heads, d], its new state).
 # It must be a pytree, such as a `jax.tree_util.Partial`, because each layer is jitted.
 type Attend = Callable[[FusedQKV | LatentHeads, Any], tuple[Array, Any]]
 type Hook = Callable[[Hidden, Int[Array, "*tokens"]], Hidden]  # of a layer's output and positions
+type ModelScoreMod = Callable[[Array, Array, Array, Array, Array], Array]  # its second is the layer
 
 
 class Layer(Block):
@@ -41,6 +44,7 @@ class Layer(Block):
         rotate: Rotation,
         attend: Attend,
         state: Any,
+        score_mod: ScoreMod | None,
         rows: Int[Array, " rows"] | None = None,
     ) -> tuple[Hidden, Any]:
         """Returns the output of all tokens or of `rows`, and the new state."""
@@ -59,12 +63,14 @@ class Layer(Block):
             nonlocal state
             if isinstance(heads, LatentHeads):
                 interleaved = bool(config.latent and config.latent.rope_interleave)
-                out, state = attend(heads.rotated(rotate, interleaved), state)
+                heads = heads.rotated(rotate, interleaved)._replace(score_mod=score_mod)
+                out, state = attend(heads, state)
                 return out
             if config.attention_sinks and sinks is None:
                 shape = (config.num_attention_heads,)
                 sinks = attention.param("sinks", nn.initializers.zeros, shape)
-            qkv = FusedQKV(heads, rotate, norms, window_left, config.attn_logit_softcapping, sinks)
+            options = window_left, config.attn_logit_softcapping, sinks, score_mod
+            qkv = FusedQKV(heads, rotate, norms, *options)
             out, state = attend(qkv.with_queries_times(config.query_factor), state)
             return out
 
@@ -108,6 +114,7 @@ class Decoder(nn.Module):
         states: Sequence[Any],
         rows: Int[Array, " rows"] | None = None,
         hooks: Mapping[int, Hook] | None = None,
+        score_mod: ModelScoreMod | None = None,
     ) -> tuple[LMHead, tuple[Any, ...]]:
         """Returns the head, with the logits of all tokens or of `rows`, and each layer's new state.
 
@@ -125,7 +132,7 @@ class Decoder(nn.Module):
         run = _run_layer_with_remat if self.execution.remat else _run_layer
         for index, (spec, state) in enumerate(zip(config.layer_specs, states, strict=True)):
             layer = Layer(config, self.execution, spec, parent=None)
-            inputs = (x, rotate[spec], attend, state)
+            inputs = x, rotate[spec], attend, state, score_mod and self._of_layer(score_mod, index)
             weights = self.variable("params", f"layer_{index}", self._init_layer, layer, inputs)
             hidden.append(x)
             if self.execution.only_logits and index == len(states) - 1:
@@ -146,8 +153,24 @@ class Decoder(nn.Module):
         execution = dataclasses.replace(self.execution, parallel=TensorParallel(None, shards))
         return LMHead(tuple(hidden), sampled, head, config, execution), tuple(new_states)
 
+    def _of_layer(self, score_mod: ModelScoreMod, index: int) -> ScoreMod:
+        """The index is traced, so that the layers still share their kernels."""
+        first_head = self.execution.parallel.shard_index() * self.config.num_attention_heads
+        return Partial(_in_layer, score_mod, jnp.int32(index), jnp.int32(first_head))
+
     def _init_layer(self, layer: Layer, inputs: tuple[Any, ...]) -> Any:
         return _init_layer(layer, self.make_rng("params"), *inputs)
+
+
+def _in_layer(
+    score_mod: ModelScoreMod,
+    layer: Array,
+    first_head: Array,
+    score: Array,
+    head: Array,
+    *slots: Any,
+) -> Array:
+    return score_mod(score, layer, first_head + head, *slots)
 
 
 def _hooked(hook: Hook, layer: int, x: Hidden, positions: Int[Array, "*#tokens"]) -> Hidden:

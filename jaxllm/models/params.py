@@ -21,7 +21,7 @@ from jaxllm.config.model import Config
 from jaxllm.inputs import random_key
 from jaxllm.layers import linear
 from jaxllm.models.adapter import Adapter, fused, without_adapter
-from jaxllm.models.decoder import Hook
+from jaxllm.models.decoder import Hook, ModelScoreMod
 from jaxllm.models.generation_config import GenerationConfig
 from jaxllm.models.weight_layout import count_weights, flatten, nest, weight_shapes, weight_spec
 from jaxllm.parallel.tensor_parallel import MODEL, AnyMesh, TensorParallel
@@ -42,6 +42,7 @@ class Params:
         round_activations: Whether large steps round the inputs of fp8 matrices to fp8 (w8a8).
         kv_scales: The checkpoint's (key, value) scales for each layer, the default of an fp8 cache.
         hooks: Those of `with_hooks`. The arrays that they hold are leaves too.
+        score_mod: That of `with_score_mod`, likewise.
     """
 
     weights: dict[str, Any] = flax.struct.field(repr=False)
@@ -56,6 +57,7 @@ class Params:
     round_activations: bool = flax.struct.field(pytree_node=False, default=False)
     kv_scales: KVScales | None = flax.struct.field(pytree_node=False, default=None, repr=False)
     hooks: dict[int, Hook] | None = flax.struct.field(default=None, repr=False)
+    score_mod: ModelScoreMod | None = flax.struct.field(default=None, repr=False)
 
     @property
     def dtype(self) -> np.dtype:
@@ -98,9 +100,33 @@ class Params:
                 index := arguments.integer("a hook's layer", layer, -count, count - 1) % count
             ) in found:
                 raise ValueError(f"layer {index} has two hooks")
-            hook = hook if isinstance(hook, Partial) else Partial(hook)
-            found[index] = jax.tree.map(jnp.asarray, hook)
+            found[index] = _as_pytree(hook)
         return dataclasses.replace(self, hooks=found or None)
+
+    def with_score_mod(self, score_mod: ModelScoreMod | None) -> Self:
+        """The model whose attention has `score_mod(score, layer, head, query, key)` in place of
+        each score. `query` and `key` are places in the sequence, and -inf hides a key.
+
+        The function is elementwise, and all its arguments are traced. The arrays of a
+        `jax.tree_util.Partial` can change without compiling anything. None removes it.
+        """
+        if score_mod is None:
+            return dataclasses.replace(self, score_mod=None)
+        if not callable(score_mod):
+            raise arguments.WrongType(
+                f"score_mod must be a function or None, not {arguments.brief(score_mod)}"
+            )
+        score_mod, index = _as_pytree(score_mod), jax.ShapeDtypeStruct((), "int32")
+        found = jax.eval_shape(score_mod, index.update(dtype="float32"), *[index] * 4)
+        if getattr(found, "shape", None) != ():
+            raise ValueError(f"score_mod must be elementwise, but it makes {found} of one score")
+        return dataclasses.replace(self, score_mod=score_mod)
+
+
+def _as_pytree(function: Callable[..., Array]) -> Any:
+    return jax.tree.map(
+        jnp.asarray, function if isinstance(function, Partial) else Partial(function)
+    )
 
 
 def quantization_of(params: Params) -> Quantize | None:

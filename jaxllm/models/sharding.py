@@ -77,7 +77,8 @@ def over_rows(function: Callable[..., Any], params: Params, rows: Any, *whole: A
 def run_model(params: Params, execution: ExecutionConfig, *inputs: Any) -> Any:
     """`params` are those of one device."""
     weights = leaves.assembled(params.weights, params.round_activations)
-    return Decoder(params.config, execution).apply({"params": weights}, *inputs, hooks=params.hooks)
+    changes: Any = {"hooks": params.hooks, "score_mod": params.score_mod}
+    return Decoder(params.config, execution).apply({"params": weights}, *inputs, **changes)
 
 
 def bytes_per_device(params: Params, tokens: float = math.inf) -> int:
@@ -85,7 +86,7 @@ def bytes_per_device(params: Params, tokens: float = math.inf) -> int:
     arrays, structure = jax.tree.flatten(params.weights)
     types = tuple((array.shape, array.dtype) for array in arrays)
     weights = _weight_bytes(params.config, tensor_parallel(params), structure, types, tokens)
-    return weights + memory.nbytes(params.hooks)
+    return weights + memory.nbytes((params.hooks, params.score_mod))
 
 
 @functools.lru_cache(64)  # every call of `generate` asks, and naming the weights takes milliseconds

@@ -70,6 +70,8 @@ FORMS = {
         models.tiny(),
         {"sparse": ROCKET},
     ),
+    "score_mod": lambda: drafted(models.with_fading(models.tiny()), models.tiny(), tree=(2, 1)),
+    "latent score_mod": lambda: (models.with_fading(reference("deepseek_v3")), {}),
     "warm": lambda: (models.tiny(), {"warm": True}),
     "stem": lambda: with_stem(models.tiny(), {}),
     "cascade on kernels": lambda: with_stem(*on_kernels(for_kernels(), {})),
@@ -84,6 +86,9 @@ FORMS = {
             ),
             {},
         )
+    ),
+    "score_mod on kernels": lambda: on_kernels(
+        *drafted(models.with_fading(for_kernels()), for_kernels(), tree=(2, 1))
     ),
     "kernels": lambda: on_kernels(for_kernels(), {}),
     "tree on kernels": lambda: on_kernels(
@@ -210,6 +215,7 @@ def check(form, num_samples, seed=0, tolerance=1e-4):
         *map(slow, ["some windows", "latent", "chain", "windowed tree", "warm"]),
         slow("selection and evict_every"),
         *map(exhaustive, ["window", "ngram", "tree", "eviction", "stem"]),
+        *map(exhaustive, ["score_mod", "latent score_mod"]),
     ],
 )
 def test_each_sample_is_right(form):

@@ -1,6 +1,7 @@
 """Machines that are not ours, as JAX describes them, and JAX's stricter settings."""
 
 import dataclasses
+import functools
 import types
 
 import jax
@@ -108,7 +109,8 @@ def test_what_cudnn_cannot_serve_on_an_a100(monkeypatch, changes, dtype, needs):
         uncached_attention, "default_device", lambda: card(compute_capability="8.0")
     )
     llama = jaxllm.Config.named("llama-3.1-8b")
-    assert uncached_attention.can_fuse("auto", llama, jax.numpy.dtype("bfloat16"))
+    choose = functools.partial(uncached_attention.choose_backend, packed=False, score_mod=False)
+    assert choose("auto", llama, jax.numpy.dtype("bfloat16")) == "cudnn"
     config = dataclasses.replace(llama, **changes)
     with pytest.raises(ValueError, match=needs):
-        uncached_attention.can_fuse("cudnn", config, jax.numpy.dtype(dtype))
+        choose("cudnn", config, jax.numpy.dtype(dtype))

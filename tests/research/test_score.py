@@ -62,6 +62,52 @@ def test_a_row_rotates_by_its_own_length(name):
     np.testing.assert_allclose(found, from_logits(params, tokens[:, :12]), atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "name", [slow("longrope"), *map(models.exhaustive, ["gpt_oss", "gemma2", "deepseek_v2"])]
+)
+def test_packed_documents_are_as_they_are_alone(name):
+    """An id that comes again begins a new document. Those of the padding do not count."""
+    params, expected = models.reference(name)
+    tokens, sizes = expected["tokens"][None], [30, 1, 12]
+    ids = np.repeat([7, 0, 7, 7], [*sizes, 5])[None]
+    documents = np.split(tokens, np.cumsum(sizes), axis=1)[:3]
+
+    def packed(params, ids):
+        logprobs = jaxllm.score(params, tokens, [43], segment_ids=ids)
+        logits = jaxllm.forward(params, tokens[:, :43], segment_ids=ids[:, :43])
+        return logprobs.sum(), (logprobs, logits)
+
+    def alone(params, ids):
+        logprobs = [jnp.pad(from_logits(params, one), ((0, 0), (0, 1))) for one in documents]
+        logprobs = jnp.concatenate([*logprobs, jnp.zeros((1, 4))], axis=1)
+        logits = jnp.concatenate([jaxllm.forward(params, one) for one in documents], axis=1)
+        return logprobs.sum(), (logprobs, logits)
+
+    found, expected = (jax.jit(jax.grad(f, has_aux=True))(params, ids) for f in (packed, alone))
+    assert_trees_close(found, expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.gpu
+def test_packed_documents_on_the_kernels():
+    """Soft caps, sinks and a window, and more places for a document than are compared pairwise."""
+    shape = {"hidden_size": 128, "head_dim": 64, "sliding_window": 200, "attention_sinks": True}
+    params = models.tiny(attn_logit_softcapping=20.0, **shape)
+    tokens = np.array(models.prompts(1500, 1500))
+    ids = np.cumsum(np.random.default_rng(0).random(tokens.shape) < 0.01, axis=1)
+
+    def results(**options):
+        def loss(params, ids):
+            logprobs = jaxllm.score(params, tokens, [1500, 700], segment_ids=ids, **options)
+            return logprobs.sum(), logprobs
+
+        return jax.tree.leaves(jax.jit(jax.grad(loss, has_aux=True))(params, ids))
+
+    with jax.default_matmul_precision("highest"):
+        exact = results(backend="xla")
+    for found, expected in zip(results(backend="mosaic", dtype="float16"), exact, strict=True):
+        assert np.linalg.norm(found - expected) <= 0.02 * np.linalg.norm(expected)
+
+
 def test_a_traced_token_outside_the_vocabulary_scores_nan(params):
     found = jax.jit(jaxllm.score)(params, np.array([[1, 2, 258], [1, 2, 3]]), np.array([3, 3]))
     assert np.isnan(found[0, 1]) and np.isfinite(found[1]).all()
@@ -101,7 +147,9 @@ def test_bad_arguments(params):
         "prompt_lengths must lie between 0 and lengths": {"prompt_lengths": [1, 8, 0]},
         "temperature must be at least 0": {"temperature": float("nan")},
         "remat must be true or false": {"remat": "yes"},
-        "backend must be one of 'auto', 'cudnn', 'xla'": {"backend": "mosaic"},
+        "backend must be one of 'auto', 'mosaic', 'cudnn', 'xla'": {"backend": "triton"},
+        r"segment_ids must be \[batch=3, length=20\]": {"segment_ids": LENGTHS},
+        "cannot go with segment_ids": {"segment_ids": TOKENS, "prompt_lengths": [1, 1, 0]},
         "backend='cudnn' needs": {"backend": "cudnn"},
     }.items():
         with pytest.raises((TypeError, ValueError), match=message):
@@ -109,8 +157,9 @@ def test_bad_arguments(params):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["mosaic", "cudnn"])
 @pytest.mark.parametrize(("length", "window"), [(1, None), (77, None), (300, 50)])
-def test_fused_attention_agrees_with_float32(length, window):
+def test_fused_attention_agrees_with_float32(length, window, backend):
     params = models.tiny(hidden_size=128, head_dim=64, sliding_window=window)
     tokens = np.array(models.prompts(length, length))
 
@@ -123,5 +172,5 @@ def test_fused_attention_agrees_with_float32(length, window):
 
     with jax.default_matmul_precision("highest"):
         exact = results(backend="xla")
-    for found, expected in zip(results(backend="cudnn", dtype="float16"), exact, strict=True):
+    for found, expected in zip(results(backend=backend, dtype="float16"), exact, strict=True):
         assert np.linalg.norm(found - expected) <= 0.02 * np.linalg.norm(expected)
