@@ -10,8 +10,9 @@ from jaxllm.core.decode import decode_step, rewind, verify
 from jaxllm.core.eviction import evict
 from jaxllm.core.forward import forward
 from jaxllm.core.prefill import prefill
-from jaxllm.core.rollout import Rollout, rollout
-from jaxllm.core.score import score
+from jaxllm.core.rollout import rollout
+from jaxllm.core.rollout_result import Rollout
+from jaxllm.core.score import kl_divergence, score
 from jaxllm.engine.api import generate, stream
 from jaxllm.engine.engine import Engine
 from jaxllm.kv_cache.cache import KVCache
@@ -61,6 +62,7 @@ __all__ = [
     "forward",
     "generate",
     "init",
+    "kl_divergence",
     "load",
     "lora",
     "prefill",

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
 
 from pallas_kernels.backends import default_device, is_ampere_or_later
 
@@ -53,6 +54,13 @@ def import_kernels() -> None:
 def tracing() -> bool:
     """Arrays that are made under a trace may be meant for another machine."""
     return isinstance(jnp.zeros(()), jax.core.Tracer)
+
+
+def transforming() -> bool:
+    """Under `jit`, `grad` or `vmap`, where even a function's closure may hold tracers."""
+    here = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return here != get_opaque_trace_state()
 
 
 def readable(array: Any) -> bool:

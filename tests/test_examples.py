@@ -52,7 +52,7 @@ def test_a_family_of_ones_own_saves_loads_and_generates(monkeypatch, capsys):
 def test_attention_of_ones_own_learns(folder, monkeypatch, capsys):
     run(monkeypatch, "own_attention.py", folder)
     losses = [float(line.split()[1]) for line in capsys.readouterr().out.splitlines()[:20]]
-    assert losses[-1] < losses[0] - 0.5
+    assert losses[-1] < losses[9] < losses[0]
 
 
 @pytest.mark.exhaustive

@@ -221,3 +221,12 @@ def test_two_commands_share_the_folder_and_a_third_compiles_nothing(folder, home
     assert (
         "jit(model_half)" in first.stderr + second.stderr and "jit(model_half)" not in third.stderr
     )
+
+
+@pytest.mark.slow
+def test_calls_under_grad_whose_arguments_are_not_traced(params):
+    def loss(factor):
+        (done,) = jaxllm.generate(params, [[1, 2]], max_new_tokens=2, **models.DEFAULT_SIZES)
+        return factor * jaxllm.score(params, [done.token_ids], [2]).sum()
+
+    assert jax.grad(loss)(3.0) == loss(1.0)

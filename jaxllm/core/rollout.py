@@ -6,17 +6,17 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_args
 
-import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Float32, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 from numpy.typing import ArrayLike
 
 from jaxllm import arguments, devices, dtypes, inputs
 from jaxllm.core.rollout_loop import Ending, Plan, Prompts, SamplerSettings, run_samples
+from jaxllm.core.rollout_result import Rollout
 from jaxllm.core.score import score
 from jaxllm.core.state import Model
 from jaxllm.core.wants import Wants
@@ -35,46 +35,6 @@ from pallas_kernels.backends import Backend, default_device
 from pallas_kernels.promotion import standard_promotion
 
 type Number = float | Float[Array, ""]
-
-
-@flax.struct.dataclass
-class Rollout:
-    """A prompt's `n` rows stand next to each other. Past a row's length, every entry is 0.
-
-    Attributes:
-        tokens: The generated tokens, with the end token if one came.
-        lengths: How many there are.
-        logprobs: Theirs, after the penalties and the temperature (1 when greedy).
-        stopped: Whether an end token or a stop sequence came.
-        failed: Whether the sample ended because its logits were not finite. The entry of
-            `logprobs` after its last token is then NaN.
-        sequences: The prompt and then `tokens`, as `score` takes them.
-        prompt_lengths: Where `tokens` start in `sequences`.
-        stop_sequence: The index of the stop sequence that ended the row, or -1.
-        loss_mask: Laid out like the result of `score`: whether `sequences[:, t + 1]` was
-            generated, in this turn or an earlier one.
-        sequence_logprobs: Those tokens' logprobs, in the same layout.
-        hidden: For each of `hidden_layers`, the state from which each token was drawn.
-    """
-
-    tokens: Int[Array, "rows new"]
-    lengths: Int[Array, " rows"]
-    logprobs: Float32[Array, "rows new"]
-    stopped: Bool[Array, " rows"]
-    failed: Bool[Array, " rows"]
-    sequences: Int[Array, "rows length+new"]
-    prompt_lengths: Int[Array, " rows"]
-    stop_sequence: Int[Array, " rows"]
-    loss_mask: Bool[Array, "rows length+new-1"]
-    sequence_logprobs: Float32[Array, "rows length+new-1"]
-    hidden: tuple[Float[Array, "rows new hidden"], ...]
-    top_tokens: Int[Array, "rows new k"] | None
-    top_logprobs: Float32[Array, "rows new k"] | None
-    prompt_logprobs: Float32[Array, "rows length-1"] | None = None
-
-    @property
-    def sequence_lengths(self) -> Int[Array, " rows"]:
-        return self.prompt_lengths + self.lengths
 
 
 @standard_promotion()

@@ -1,44 +1,42 @@
-"""The logprobs of given tokens. They are differentiable, unless there is a sparse policy."""
+"""The logprobs of given texts, and how far they lie from a teacher's. Both are differentiable."""
 
-import itertools
+import functools
 from typing import Any, Literal, Unpack, get_args, overload
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
 
-from jaxllm import arguments, dtypes, inputs
+from jaxllm import arguments, dtypes
 from jaxllm.core import uncached
+from jaxllm.core.score_wants import ScoreWants
+from jaxllm.core.scoring import Loss, Passes, Texts, after_each_token
 from jaxllm.core.sparse_score import sparse_score
-from jaxllm.core.uncached import Rows, Settings, Tokens
-from jaxllm.inputs import concrete, integers
+from jaxllm.core.uncached import Settings, Tokens
+from jaxllm.layers.lm_head import LMHead
 from jaxllm.layers.uncached_attention import UncachedBackend
-from jaxllm.models.params import Params, check_params, without_text
-from jaxllm.models.sharding import over_rows
+from jaxllm.models.params import Params, as_pytree, check_params, without_text
 from jaxllm.programs.program import Program
 from jaxllm.sampling.metadata import as_setting
+from jaxllm.sampling.options import check_option
 from jaxllm.sparse.policy import Policy, check_policy
 from pallas_kernels.backends import Backend
 from pallas_kernels.promotion import standard_promotion
+
+type Lengths = Int[Array | np.ndarray, " batch"]
 
 
 class _Options(uncached.Options, total=False):
     temperature: Any
     prompt_lengths: Any
+    max_num_tokens: int | None
+    n: int
     sparse: Policy | None
 
 
 @overload
 def score(
-    params: Params,
-    tokens: Any,
-    lengths: Any,
-    *,
-    return_entropy: Literal[False] = False,
-    return_greedy: Literal[False] = False,
-    **options: Unpack[_Options],
+    params: Params, tokens: Any, lengths: Any, **options: Unpack[_Options]
 ) -> Float32[Array, "batch length-1"]: ...
 @overload
 def score(
@@ -46,26 +44,44 @@ def score(
     tokens: Any,
     lengths: Any,
     *,
+    loss: Loss,
     return_entropy: bool = ...,
     return_greedy: bool = ...,
+    top_logprobs: int = ...,
     **options: Unpack[_Options],
-) -> tuple[Array, ...]: ...
+) -> Float32[Array, ""]: ...
+@overload
+def score(
+    params: Params,
+    tokens: Any,
+    lengths: Any,
+    *,
+    loss: Literal[None] = None,
+    return_entropy: bool = ...,
+    return_greedy: bool = ...,
+    top_logprobs: int = ...,
+    **options: Unpack[_Options],
+) -> tuple[Any, ...]: ...
 @standard_promotion()
 def score(
     params: Params,
     tokens: Tokens,
-    lengths: Int[Array | np.ndarray, " batch"],
+    lengths: Lengths,
     *,
     temperature: float | Float[Array, ""] = 1.0,
-    prompt_lengths: Int[Array | np.ndarray, " batch"] | None = None,
+    prompt_lengths: Lengths | None = None,
     segment_ids: Tokens | None = None,
+    max_num_tokens: int | None = None,
+    n: int = 1,
+    loss: Loss | None = None,
     sparse: Policy | None = None,
     remat: bool = False,
     dtype: DTypeLike | None = None,
     backend: UncachedBackend | Backend = "auto",
     return_entropy: bool = False,
     return_greedy: bool = False,
-) -> Float32[Array, "batch length-1"] | tuple[Array, ...]:
+    top_logprobs: int = 0,
+) -> Any:
     """Entry `[b, t]` is the logprob of `tokens[b, t + 1]`, and 0 where that is past `lengths[b]`.
 
     It never holds all the logits. The options that it shares with `forward` mean the same.
@@ -74,85 +90,116 @@ def score(
         temperature: Divides the logits. 0 counts as 1, as it does in the logprobs of a rollout.
         prompt_lengths: Scores only the tokens after each row's prompt; the others get 0.
         segment_ids: As in `forward`. A document's first token gets 0.
+        max_num_tokens: Leaves out the padding, and runs whole rows in passes of this many tokens.
+        n: Each `n` adjacent rows are a group. What they begin with alike is computed once.
+        loss: A function of the results, which returns a term for each token or each row, from that
+            row alone. The call then returns their sum, whose gradient runs each pass only once.
         sparse: Gives the logprobs of generation under this policy, by a decode step for each token.
             They have no gradient, and `backend` is then that of `rollout`.
         return_entropy: Also returns the entropy of the distribution that each token is from.
-        return_greedy: Also returns, last, whether each token was the likeliest.
+        return_greedy: Also returns, next, whether each token was the likeliest.
+        top_logprobs: Also returns, last, the `logprobs` and the `tokens` of this many likeliest.
     """
     check_params(params)
-    tokens, lengths = inputs.padded_rows(tokens, lengths, params.config.vocab_size)
-    if prompt_lengths is not None:
-        prompt_lengths = integers("prompt_lengths", prompt_lengths, batch=len(tokens))
-        if (
-            concrete(prompt_lengths, lengths)
-            and ((prompt_lengths < 0) | (prompt_lengths > lengths)).any()
-        ):
-            raise ValueError(
-                f"prompt_lengths must lie between 0 and lengths, which count the prompt too; "
-                f"they are {prompt_lengths.tolist()} and {lengths.tolist()}"
-            )
-    segment_ids = uncached.checked_segment_ids(segment_ids, tokens)
-    if segment_ids is not None and (prompt_lengths is not None or sparse is not None):
-        raise ValueError(
-            "prompt_lengths and sparse are for rows of one document, and cannot go with segment_ids"
-        )
-    divisor = as_setting("temperature", temperature)
-    rows = tokens, lengths, prompt_lengths
-    also = tuple(
-        map(arguments.flag, ("return_entropy", "return_greedy"), (return_entropy, return_greedy))
+    texts = Texts.checked(params, tokens, lengths, prompt_lengths, segment_ids)
+    passes, divisor = (
+        Passes.checked(texts, max_num_tokens, n),
+        as_setting("temperature", temperature),
+    )
+    wants = ScoreWants(
+        arguments.flag("return_entropy", return_entropy),
+        arguments.flag("return_greedy", return_greedy),
+        check_option("top_logprobs", top_logprobs),
     )
     if policy := check_policy(sparse, params.config):
         if prompt_lengths is None and not (policy.evict_every or policy.topk):
             raise ValueError("this policy evicts only from a prompt, so score needs prompt_lengths")
         if arguments.flag("remat", remat):
             raise ValueError("remat is for gradients, and score has none under a sparse policy")
+        if passes or loss or segment_ids is not None:
+            raise ValueError("sparse cannot go with segment_ids, max_num_tokens, n or loss")
         dtype = None if dtype is None else dtypes.float_type(dtype)
         arguments.choice("backend", backend, get_args(Backend))
-        found = sparse_score(
-            without_text(params), rows, divisor, policy=policy, dtype=dtype, backend=backend
-        )
+        static = {"wants": wants, "policy": policy, "dtype": dtype, "backend": backend}
+        found = sparse_score(without_text(params), texts[:3], divisor, **static)
     else:
-        settings = Settings.checked(params, remat, dtype, backend, packed=segment_ids is not None)
-        found = _score(
-            without_text(params),
-            (*rows, segment_ids),
-            divisor,
-            settings=settings,
-            entropy=also[0],
-            greedy=also[1],
-        )
-    return (found[0], *itertools.compress(found[1:], also)) if any(also) else found[0]
+        found = _run((params,), texts, divisor, loss, passes, wants, (remat, dtype, backend))
+    return found if loss or len(found) > 1 else found[0]
+
+
+@standard_promotion()
+def kl_divergence(
+    params: Params,
+    teacher: Params,
+    tokens: Tokens,
+    lengths: Lengths,
+    *,
+    temperature: float | Float[Array, ""] = 1.0,
+    prompt_lengths: Lengths | None = None,
+    segment_ids: Tokens | None = None,
+    max_num_tokens: int | None = None,
+    n: int = 1,
+    loss: Loss | None = None,
+    remat: bool = False,
+    dtype: DTypeLike | None = None,
+    backend: UncachedBackend = "auto",
+) -> Float32[Array, "batch length-1"]:
+    """KL(params || teacher) over the whole vocabulary, for each token that `score` would score.
+
+    It never holds all the logits. Both models have gradients, so swapping them gives the forward
+    KL. The options are those of `score`, and hold for both.
+    """
+    check_params(params)
+    check_params(teacher)
+    if (ours := params.config.vocab_size) != (theirs := teacher.config.vocab_size):
+        raise ValueError(f"the vocabularies must be alike, but have {ours} and {theirs} tokens")
+    if params.mesh != teacher.mesh:
+        raise ValueError("the teacher must lie on the mesh of params; load both with the same one")
+    texts = Texts.checked(params, tokens, lengths, prompt_lengths, segment_ids)
+    passes, divisor = (
+        Passes.checked(texts, max_num_tokens, n),
+        as_setting("temperature", temperature),
+    )
+    found = _run((params, teacher), texts, divisor, loss, passes, None, (remat, dtype, backend))
+    return found if loss else found[0]
+
+
+def _run(
+    models: tuple[Params, ...],
+    texts: Texts,
+    temperature: Float32[Array | np.ndarray, ""],
+    loss: Loss | None,
+    passes: Passes | None,
+    wants: ScoreWants | None,
+    options: tuple[bool, DTypeLike | None, str],
+) -> Any:
+    """Without `wants`, it gives the divergence of two models."""
+    if not (loss is None or callable(loss)):
+        raise arguments.WrongType(f"loss must be a function, not {arguments.brief(loss)}")
+    packed = passes is not None or texts.segment_ids is not None
+    settings = tuple(Settings.checked(params, *options, packed=packed) for params in models)
+    inputs = without_text(models), texts, temperature, loss and as_pytree(loss)
+    return _scored(*inputs, settings=settings, passes=passes, wants=wants)
 
 
 @Program
-def _score(
-    params: Params,
-    rows: Any,
+def _scored(
+    models: tuple[Params, ...],
+    texts: Texts,
     temperature: Float32[Array, ""],
+    loss: Loss | None,
     *,
-    settings: Settings,
-    entropy: bool,
-    greedy: bool,
-) -> tuple[Array | None, ...]:
-    def run(params: Params, rows: Any, temperature: Float32[Array, ""]) -> Any:
-        tokens, lengths, prompt_lengths, segment_ids = rows
-        columns = jnp.arange(tokens.shape[1], dtype=jnp.int32)
-        scored = columns < lengths[:, None]
-        tokens = jnp.where(scored, tokens, 0)
-        if segment_ids is not None:  # the padding becomes one more document
-            last = jnp.take_along_axis(segment_ids, lengths[:, None] - 1, axis=1, mode="clip")
-            rows = Rows.of(tokens, jnp.where(scored, segment_ids, ~last))
-            scored &= ~rows.firsts
-        else:
-            prompt_lens = lengths if prompt_lengths is None else prompt_lengths
-            rows = Rows(tokens, columns[None], prompt_lens[:, None], None)
-        if prompt_lengths is not None:
-            scored &= columns >= prompt_lengths[:, None]
-        out = uncached.run(params, rows, settings)
-        temperature = jnp.where(temperature == 0, 1, temperature)
-        following = jnp.roll(tokens, -1, axis=1)
-        logprobs, spread, top = out.scores(following, temperature, entropy, top=int(greedy))
-        found = logprobs, spread, top and top.tokens[..., 0] == following
-        return jax.tree.map(lambda x: jnp.where(scored[:, 1:], x[:, :-1], x.dtype.type(0)), found)
+    settings: tuple[Settings, ...],
+    passes: Passes | None,
+    wants: ScoreWants | None,
+) -> Any:
+    read = _divergence if wants is None else functools.partial(_scores, wants)
+    return after_each_token(read, models, settings, texts, temperature, passes, loss)
 
-    return over_rows(run, params, rows, temperature)
+
+def _scores(wants: ScoreWants, heads: list[LMHead], targets: Array, temperature: Array) -> Any:
+    return wants.results(heads[0].scores(targets, temperature, wants.entropy, wants.top), targets)
+
+
+def _divergence(heads: list[LMHead], targets: Array, temperature: Array) -> Any:
+    return (heads[0].divergence(heads[1], temperature),)

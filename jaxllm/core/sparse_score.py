@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float32
 
 from jaxllm.core.rollout_loop import Ending, Plan, Prompts, SamplerSettings, run_samples
+from jaxllm.core.score_wants import ScoreWants
 from jaxllm.core.state import Model
 from jaxllm.core.wants import Wants
 from jaxllm.models.params import Params, cast
@@ -24,14 +25,12 @@ def sparse_score(
     rows: Any,
     temperature: Float32[Array, ""],
     *,
+    wants: ScoreWants,
     policy: Policy,
     dtype: np.dtype | None,
     backend: Backend,
 ) -> tuple[Array, ...]:
-    """A rollout that is given each token after the prompt, in place of drawing it.
-
-    Returns the logprobs, the entropies, and whether each token was the likeliest.
-    """
+    """A rollout that is given each token after the prompt, in place of drawing it."""
 
     def run(params: Params, rows: Any, temperature: Float32[Array, ""]) -> Any:
         tokens, lengths, prompt_lengths = rows
@@ -39,28 +38,29 @@ def sparse_score(
         # Without a prompt, the first token is one, since nothing comes before it to predict it.
         starts = jnp.ones_like(lengths) if prompt_lengths is None else prompt_lengths.clip(1)
         starts, seeds = jnp.where(starts < lengths, starts, 0), jnp.zeros((batch, 2), jnp.uint32)
-        wants = Wants(top_logprobs=1, teacher_forcing=True)
+        forced = Wants(top_logprobs=wants.top, teacher_forcing=True)
         _, generated = run_samples(
-            Plan(max(width - 1, 1), wants, sparse=policy, backend=backend),
+            Plan(max(width - 1, 1), forced, sparse=policy, backend=backend),
             Model(cast(params, dtype)),
             Prompts(tokens, starts, lengths, starts, seeds),
             1 if prompt_lengths is None else width,
             SamplerSettings({"temperature": temperature}, {}),
         )
-        (logprobs, entropy, top), ending = generated.scores, Ending(*generated.endings)
-        assert top is not None and entropy is not None
-        columns = jnp.arange(1, width) - starts[:, None]
+        ending, columns = Ending(*generated.endings), jnp.arange(1, width) - starts[:, None]
         wanted = (columns >= 0) & (columns < jnp.where(starts > 0, lengths - starts, 0)[:, None])
-        logprobs, entropy, likeliest = (
-            jnp.take_along_axis(x, columns.clip(0), axis=1)
-            for x in (logprobs, entropy, top.tokens[..., 0])
-        )
         lost = (ending.failed[:, None] > 0) & (columns >= ending.length[:, None])
-        numbers = (jnp.where(wanted, jnp.where(lost, jnp.nan, x), 0) for x in (logprobs, entropy))
-        return *numbers, wanted & ~lost & (likeliest == tokens[:, 1:])
+
+        def masked(x: Array) -> Array:
+            known, failed = (jnp.expand_dims(y, range(2, x.ndim)) for y in (wanted, lost))
+            nothing = x.dtype.type(jnp.nan if x.dtype == jnp.float32 else 0)
+            return jnp.where(known, jnp.where(failed, nothing, x), x.dtype.type(0))
+
+        where = jnp.arange(batch)[:, None], columns.clip(0)
+        scores = jax.tree.map(lambda x: x[where], generated.scores)
+        return jax.tree.map(masked, wants.results(scores, tokens[:, 1:]))
 
     found = over_rows(run, lax.stop_gradient(params), rows, lax.stop_gradient(temperature))
-    return *_without_gradient(found[:2], (params, temperature)), found[2]
+    return _without_gradient(found, (params, temperature))
 
 
 @jax.custom_vjp

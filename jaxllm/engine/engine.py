@@ -167,11 +167,15 @@ class Engine:
         arguments.integer("request_id", request_id, least=0, most=2**63)
         return self._loop.cancel(self._added.get(request_id, []))
 
-    def update_params(self, params: Params) -> None:
+    def update_params(self, params: Params, *, keep_cache: bool = False) -> None:
         """Swaps in other weights of the same model, without compiling.
 
         Cached prefixes are dropped. Live requests keep their tokens and go on under the new
         weights. It compiles only for new hooks or score_mod, or an adapter of another shape.
+
+        Args:
+            keep_cache: Running requests go on from the keys and values of the old weights, rather
+                than compute them again. Later requests never see those.
         """
         check_params(params)
         static = ("config", "tokenizer", "generation_config", "mesh")
@@ -187,4 +191,13 @@ class Engine:
                 f"the new weights must have the shapes and the type ({self.params.dtype}) of the "
                 "old ones, and be quantised as those are; cast them, or make a new Engine"
             )
-        self._loop.restart_after(lambda: self._loop.runner.set_params(params))
+        if not arguments.flag("keep_cache", keep_cache):
+            return self._loop.restart_after(lambda: self._loop.runner.set_params(params))
+        if len({jax.tree.structure(one.score_mod) for one in (params, self.params)}) > 1:
+            raise ValueError("pages cannot serve another score_mod function; leave out keep_cache")
+
+        def swap() -> None:
+            self._loop.scheduler.kv_cache.reset_prefix_cache()
+            self._loop.runner.set_params(params)
+
+        self._loop.exclusively(swap)

@@ -44,6 +44,7 @@ class KVCacheManager:
         self._free_buffers = list(range(limits.num_query_buffers))
         self._buffers: dict[Request, int] = {}  # the query buffer of each request that holds one
         self._buffer_copies: list[tuple[int, int]] = []
+        self._stale: set[Request] = set()  # those that hold keys of earlier weights
 
     @property
     def pages_in_use(self) -> int:
@@ -86,6 +87,8 @@ class KVCacheManager:
             return False
         for group in self.groups:
             group.fork(source, request)
+        if source in self._stale:
+            self._stale.add(request)
         if self.limits.evict_every:
             self._buffers[request] = self._free_buffers.pop()
             self._buffer_copies.append((self._buffers[source], self._buffers[request]))
@@ -130,7 +133,7 @@ class KVCacheManager:
         """Lets later requests find the full pages that this one has computed."""
         page_size, first = self.limits.page_size, self.groups[0].tables[request]
         has_more = not first.moved and request.num_computed // page_size > first.published
-        if has_more and self.limits.prefix_cache:
+        if has_more and self.limits.prefix_cache and request not in self._stale:
             full = min(request.num_computed, self.dense_length(request)) // page_size
             for group in self.groups:
                 group.publish(request, full)
@@ -141,7 +144,14 @@ class KVCacheManager:
             group.unpublish(request)
         return self.groups[0].tables[request].reused
 
+    def reset_prefix_cache(self) -> None:
+        """The running requests keep their pages, but no other will find those, now or later."""
+        self._stale = set(self.groups[0].tables)
+        for group in self.groups:
+            group.pool.forget_all()
+
     def free(self, request: Request) -> None:
+        self._stale.discard(request)
         for group in self.groups:
             group.free(request)
         if request in self._buffers:

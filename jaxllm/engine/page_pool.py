@@ -50,5 +50,9 @@ class PagePool:
         if page in self._key_of:
             del self._page_of[self._key_of.pop(page)]
 
+    def forget_all(self) -> None:
+        self._page_of.clear()
+        self._key_of.clear()
+
     def find(self, key: bytes) -> int | None:
         return self._page_of.get(key)

@@ -1,11 +1,14 @@
 """From the model's last hidden states to logits, or to the scores of given tokens."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Float32, Int
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Bool, Float, Float32, Int
 
 from jaxllm.config.model import Config
 from jaxllm.layers.execution import ExecutionConfig
@@ -13,8 +16,11 @@ from jaxllm.layers.top_logprobs import TopLogprobs, greatest
 from jaxllm.quant.slicing import slices_of_outputs
 from pallas_kernels.gemm import Weight, matmul
 
-SLICES = 32  # of the vocabulary, of which `scores` holds one at a time
+SLICES = 16  # of the vocabulary, of which `scores` holds one at a time
+ALIGNMENT = 16  # of a slice's size, without which cuBLAS is slow
 LOGITS = jnp.dtype("float32")
+
+type _Slice = Float32[Array, "*tokens slice"]
 
 
 class Scores(NamedTuple):
@@ -50,36 +56,24 @@ class LMHead(NamedTuple):
         entropy: bool = False,
         top: int = 0,
     ) -> Scores:
-        """Of the token after every row. The backward pass computes each slice's logits again."""
-        rows, dtype, parallel = self.head.shape[0], self.hidden[-1].dtype, self.execution.parallel
-        height, first = -(-rows // SLICES), parallel.shard_index() * rows
-        ids = jnp.arange(rows + -rows % height, dtype=jnp.int32).reshape(-1, height)
-        wide = self.hidden[-1].astype(jnp.float32)  # the slices' gradients add up in this type
+        """Of the token after every row."""
 
-        @jax.checkpoint
-        def read(head_slice: tuple[Weight, Array]) -> dict[str, Array]:
-            head, ids = head_slice
-            logits = matmul(wide.astype(dtype), head, out_dtype=LOGITS, backend="xla")
-            logits, real = self._scaled(logits) / temperature, ids < rows
-            found = {
-                "picked": jnp.where((ids + first == targets[..., None]) & real, logits, 0).sum(-1),
-                "total": jax.nn.logsumexp(logits, axis=-1, where=real),
-            }
+        def read(ids: Int[Array, " slice"], logits: _Slice) -> dict[str, Array]:
+            real = ids >= 0
+            found, weights = _softmax_parts(logits, real)
+            found["picked"] = jnp.where(ids == targets[..., None], logits, 0).sum(axis=-1)
             if entropy:
-                found["mean"] = (jax.nn.softmax(logits, where=real) * logits).sum(axis=-1)
+                found["weighted"] = (weights * logits).sum(axis=-1)
             if top:
-                values, places = greatest(jnp.where(real, lax.stop_gradient(logits), -jnp.inf), top)
-                found |= {"values": values, "tokens": places + ids[0] + first}
+                values, places = greatest(jnp.where(real, logits, -jnp.inf), top)
+                found |= {"values": values, "tokens": places + ids[0]}
             return found
 
-        slices = lax.map(read, (slices_of_outputs(self.head, height), ids))
-        slices = jax.tree.map(lambda x: parallel.all_gather(x, axis=0), slices)
-        total = jax.nn.logsumexp(slices["total"], axis=0)
-        known = (targets >= 0) & (targets < rows * parallel.num_shards)
+        slices = _over_slices(read, [self], temperature)
+        total, known = _logsumexp(slices), (targets >= 0) & (targets < self.config.vocab_size)
         scores = Scores(jnp.where(known, slices["picked"].sum(axis=0) - total, jnp.nan), None, None)
         if entropy:
-            mean = (jnp.exp(slices["total"] - total) * slices["mean"]).sum(axis=0)
-            scores = scores._replace(entropy=total - mean)
+            scores = scores._replace(entropy=total - _mean(slices, total))
         if top:
             values, tokens = (jnp.concatenate(slices[n], axis=-1) for n in ("values", "tokens"))
             values, places = lax.top_k(values, top)
@@ -87,6 +81,64 @@ class LMHead(NamedTuple):
             scores = scores._replace(top=TopLogprobs(values - total[..., None], tokens))
         return scores
 
+    def divergence(
+        self, teacher: "LMHead", temperature: Float32[Array, ""]
+    ) -> Float32[Array, "*tokens"]:
+        """KL(self || teacher), after every row."""
+
+        def read(ids: Int[Array, " slice"], own: _Slice, other: _Slice) -> Any:
+            (found, weights), (theirs, _) = (_softmax_parts(x, ids >= 0) for x in (own, other))
+            return found | {"weighted": (weights * (own - other)).sum(axis=-1)}, theirs
+
+        own, other = _over_slices(read, [self, teacher], temperature)
+        return _mean(own, total := _logsumexp(own)) - total + _logsumexp(other)
+
     def _scaled(self, logits: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
         logits, cap = logits / self.config.logits_scaling, self.config.final_logit_softcapping
         return cap * jnp.tanh(logits / cap) if cap else logits
+
+
+def _over_slices(read: Callable[..., Any], heads: list[LMHead], temperature: Any) -> Any:
+    """`read(ids, *logits)` for each slice of the vocabulary, stacked. An id of -1 is padding.
+
+    The backward pass computes each slice's logits again.
+    """
+    parallel = max((head.execution.parallel for head in heads), key=lambda x: x.num_shards)
+    rows, shard = heads[0].config.vocab_size // parallel.num_shards, parallel.shard_index()
+    height = -(-rows // (SLICES * ALIGNMENT)) * ALIGNMENT
+    ids = jnp.arange(rows + -rows % height, dtype=jnp.int32).reshape(-1, height)
+    wide = [head.hidden[-1].astype(jnp.float32) for head in heads]  # the gradients add up in it
+
+    def slices(weight: Weight) -> Weight:
+        if weight.shape[0] > rows:  # it is held whole, and the other head is not
+            weight = jax.tree.map(lambda x: x[shard], slices_of_outputs(weight, rows))
+        return slices_of_outputs(weight, height)
+
+    def logits(head: LMHead, x: Array, weight: Weight) -> _Slice:
+        x = x.astype(head.hidden[-1].dtype)
+        return head._scaled(matmul(x, weight, out_dtype=LOGITS, backend="xla")) / temperature
+
+    @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names("max"))
+    def of_slice(inputs: tuple[Array, list[Weight]]) -> Any:
+        return read(inputs[0], *map(logits, heads, wide, inputs[1]))
+
+    ids = jnp.where(ids < rows, ids + shard * rows, -1)
+    found = lax.map(of_slice, (ids, [slices(head.head) for head in heads]))
+    return jax.tree.map(lambda x: parallel.all_gather(x, axis=0), found)
+
+
+def _softmax_parts(logits: _Slice, real: Bool[Array, " slice"]) -> tuple[dict[str, Array], _Slice]:
+    """A slice's greatest logit and the sum of its weights, and those weights."""
+    logits = jnp.where(real, logits, -jnp.inf)
+    peak = checkpoint_name(lax.stop_gradient(logits).max(axis=-1), "max")
+    weights = jnp.exp(logits - peak[..., None])
+    return {"max": peak, "sum": weights.sum(axis=-1)}, weights
+
+
+def _logsumexp(slices: dict[str, Array]) -> Float32[Array, "*tokens"]:
+    return jax.nn.logsumexp(slices["max"] + jnp.log(slices["sum"]), axis=0)
+
+
+def _mean(slices: dict[str, Array], total: Float32[Array, "*tokens"]) -> Float32[Array, "*tokens"]:
+    """Under the softmax, of what the slices' `"weighted"` are sums of."""
+    return (jnp.exp(slices["max"] - total) * slices["weighted"]).sum(axis=0)

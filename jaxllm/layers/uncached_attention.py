@@ -26,10 +26,14 @@ type _Queries = Float[Array, "batch length q_heads d"]
 
 
 class Segments(NamedTuple):
-    """Sequences that lie one after another in the rows, as `ragged_attention` takes them."""
+    """Sequences that lie one after another in the rows, as `ragged_attention` takes them.
+
+    With `key_rows`, the keys are those of these tokens, so several sequences can see the same.
+    """
 
     q_starts: Int[Array, " segments+1"]
     kv_starts: Int[Array, " segments+1"]
+    key_rows: Int[Array, " keys"] | None = None
 
     @classmethod
     def beginning_at(cls, firsts: Bool[Array, "batch length"]) -> Self:
@@ -56,11 +60,19 @@ class UncachedAttention:
 def _ragged(heads: _Heads, segments: Segments | None, backend: Backend) -> _Queries:
     q, k, v = heads.apart()
     batch, length, q_heads, _ = q.shape
-    starts = segments or [jnp.arange(batch + 1, dtype=jnp.int32) * length] * 2
+    rows = jnp.arange(batch + 1, dtype=jnp.int32) * length
+    q_starts, kv_starts, key_rows = segments or (rows, rows, None)
     names = "window_left", "logits_soft_cap", "sinks", "score_mod"
-    options: Any = {name: getattr(heads, name) for name in names}
-    packed = (x.reshape(-1, *x.shape[2:]) for x in (q, k, v))
-    out = pallas_kernels.ragged_attention(*packed, *starts, backend=backend, **options)
+    options: Any = {name: getattr(heads, name) for name in names} | {"backend": backend}
+
+    def attend(q: Array, k: Array, v: Array) -> Array:
+        if key_rows is not None:
+            k, v = (x.at[key_rows].get(mode="fill", fill_value=0) for x in (k, v))
+        return pallas_kernels.ragged_attention(q, k, v, q_starts, kv_starts, **options)
+
+    if key_rows is not None:  # the backward pass copies the keys again, and keeps all the rest
+        attend = jax.checkpoint(attend, policy=lambda op, *_, **__: op is not lax.gather_p)
+    out = attend(*(x.reshape(-1, *x.shape[2:]) for x in (q, k, v)))
     return out.reshape(batch, length, q_heads, -1)
 
 

@@ -100,7 +100,7 @@ class Params:
                 index := arguments.integer("a hook's layer", layer, -count, count - 1) % count
             ) in found:
                 raise ValueError(f"layer {index} has two hooks")
-            found[index] = _as_pytree(hook)
+            found[index] = as_pytree(hook)
         return dataclasses.replace(self, hooks=found or None)
 
     def with_score_mod(self, score_mod: ModelScoreMod | None) -> Self:
@@ -116,14 +116,15 @@ class Params:
             raise arguments.WrongType(
                 f"score_mod must be a function or None, not {arguments.brief(score_mod)}"
             )
-        score_mod, index = _as_pytree(score_mod), jax.ShapeDtypeStruct((), "int32")
+        score_mod, index = as_pytree(score_mod), jax.ShapeDtypeStruct((), "int32")
         found = jax.eval_shape(score_mod, index.update(dtype="float32"), *[index] * 4)
         if getattr(found, "shape", None) != ():
             raise ValueError(f"score_mod must be elementwise, but it makes {found} of one score")
         return dataclasses.replace(self, score_mod=score_mod)
 
 
-def _as_pytree(function: Callable[..., Array]) -> Any:
+def as_pytree(function: Callable[..., Array]) -> Any:
+    """A `Partial`'s arguments become its leaves."""
     return jax.tree.map(
         jnp.asarray, function if isinstance(function, Partial) else Partial(function)
     )

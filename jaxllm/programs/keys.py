@@ -42,7 +42,12 @@ SOURCE = source_digest()  # as it was imported, since the files may be edited wh
 def settings() -> tuple[Any, ...]:
     """Those of JAX that hold in this thread, and XLA's."""
     variables = sorted(item for item in os.environ.items() if item[0].startswith(VARIABLES))
-    return repr(jax.config.values), jax.sharding.get_mesh(), default_device(), *variables
+    return repr(jax.config.values), current_mesh(), default_device(), *variables
+
+
+def current_mesh() -> Mesh:
+    with jax.core.eval_context():  # an engine may be called under `grad`
+        return jax.sharding.get_mesh()
 
 
 def name_of(key: Any) -> str | None:

@@ -42,8 +42,7 @@ class Program:
         self._function, self._sharding, self._options = function, sharding, options
 
     def __call__(self, *args: Any, **static: Any) -> Any:
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args))
-        if traced or devices.tracing() or jax.config.jax_disable_jit:
+        if devices.transforming() or jax.config.jax_disable_jit:
             return self.jitted(*args, **static)
         return self.compilation(*args, **static).result()(*args)
 
@@ -154,7 +153,7 @@ class Compilation:
 def _with_these_settings() -> Callable[[Callable[[], Any]], Any]:
     """A function that runs a task under this thread's settings of JAX, or not at all."""
     precision, device = jax.config.jax_default_matmul_precision, jax.config.jax_default_device
-    x64, mesh, settings = jax.config.jax_enable_x64, jax.sharding.get_mesh(), keys.settings()
+    x64, mesh, settings = jax.config.jax_enable_x64, keys.current_mesh(), keys.settings()
 
     def run(task: Callable[[], Any]) -> Any:
         with (

@@ -1,6 +1,7 @@
 """The small steps before and after a matmul, which a kernel may do along with it."""
 
 import dataclasses
+import functools
 import math
 from typing import Literal
 
@@ -25,6 +26,7 @@ class Norm:
     def gain(self) -> Float[Array, " width"]:
         return self.scale.astype(jnp.float32) + self.offset if self.offset else self.scale
 
+    @jax.checkpoint  # or a backward pass would keep the rows in float32
     def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
         wide = x.astype(jnp.float32)
         return (wide * self.factors(wide) * self.gain).astype(x.dtype)
@@ -59,6 +61,7 @@ class Fused:
         return y if self.residual is None else self.residual + y
 
 
+@functools.partial(jax.checkpoint, static_argnums=1)  # likewise
 def apply_gate(y: Float[Array, "*rows 2*n"], activation: Activation) -> Float[Array, "*rows n"]:
     gate, up = jnp.split(y.astype(jnp.float32), 2, axis=-1)
     return (gate * jax.nn.sigmoid(sigmoid_input(gate, activation)) * up).astype(y.dtype)

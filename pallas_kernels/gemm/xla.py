@@ -98,5 +98,21 @@ def _straight_through(
 def _dot(
     x: Float[Array, "*rows inputs"], matrix: Float[Array, "outputs inputs"], out_dtype: np.dtype
 ) -> Float[Array, "*rows outputs"]:
+    if x.dtype == matrix.dtype == jnp.bfloat16 and out_dtype == jnp.float32:
+        return _wide_dot(x, matrix)
     wider = None if out_dtype == x.dtype else out_dtype
     return jnp.tensordot(x, matrix, (-1, -1), preferred_element_type=wider)
+
+
+@jax.custom_jvp
+def _wide_dot(
+    x: Float[Array, "*rows inputs"], matrix: Float[Array, "outputs inputs"]
+) -> Float32[Array, "*rows outputs"]:
+    """Its derivative is rounded to bfloat16, or the backward pass would multiply in float32."""
+    return jnp.tensordot(x, matrix, (-1, -1), preferred_element_type=jnp.float32)
+
+
+@_wide_dot.defjvp
+def _rounded(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    _, tangent = jax.jvp(functools.partial(_dot, out_dtype=primals[0].dtype), primals, tangents)
+    return _wide_dot(*primals), tangent.astype(jnp.float32)

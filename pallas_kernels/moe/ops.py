@@ -1,6 +1,5 @@
 """The experts' MLPs, as two grouped matmuls over tokens that are grouped by expert."""
 
-import functools
 from typing import get_args
 
 import jax
@@ -14,6 +13,7 @@ from pallas_kernels.gemm.checks import check_weight
 from pallas_kernels.gemm.fused import Activation
 from pallas_kernels.gemm.weight import Weight
 from pallas_kernels.moe.gate import Gate
+from pallas_kernels.moe.operands import Choices, Matrices
 from pallas_kernels.moe.support import unsupported_reason
 from pallas_kernels.moe.tiles import plan_tiles
 from pallas_kernels.promotion import standard_promotion
@@ -36,6 +36,8 @@ def fused_experts(
 ) -> Float[Array, "tokens hidden"]:
     """For each token, the weighted sum of its experts' gated MLPs. It reads no other expert.
 
+    It has a gradient. That of a quantised matrix is zero.
+
     Args:
         gate_up: `[experts, 2, width, hidden]`, plain or quantised. The gate's matrix is first.
         down: `[experts, hidden, width]`.
@@ -51,25 +53,17 @@ def fused_experts(
     reason = unsupported_reason(x.dtype, gate_up) or unsupported_reason(x.dtype, down)
     if fall_back and backend != "xla" and (reason or backend == "triton"):
         backend = "auto"
-    gather = implementation("moe.gather_rows", backend, Unsupported(reason), x)
-    run = implementation("moe.grouped_matmul", backend, Unsupported(reason), x)
+    run = implementation("moe.apply_experts", backend, Unsupported(reason), x)
     if not experts.size:
         return jnp.zeros_like(x)
     with jax.named_scope("experts"):
         held = (experts >= 0) & (experts < down.shape[0])
         tiles = plan_tiles(jnp.where(held, experts, -1).astype(jnp.int32), down.shape[0])
+        choices = Choices(weights, held, tiles)
         if len(x) > 1:  # XLA would work these out again for every value that it gathers
-            tiles, held, weights = jax.lax.optimization_barrier((tiles, held, weights))
-        gated = run(gather(jnp.asarray(x), tiles), gate_up, gate_up_bias, tiles.experts, gate)
-        results = run(gated, down, down_bias, tiles.experts, None).reshape(-1, x.shape[1])
-        # The kernel leaves the tiles that are not in use unwritten. The sum is written out term by
-        # term, because XLA is slow at a gather inside a reduction.
-        terms = (
-            jnp.where(used[:, None], results.at[rows].get(mode="clip"), 0).astype(jnp.float32)
-            * weight[:, None]
-            for rows, used, weight in zip(tiles.rows.T, held.T, weights.T, strict=True)
-        )
-        return functools.reduce(jnp.add, terms).astype(x.dtype)
+            choices = jax.lax.optimization_barrier(choices)
+        matrices = Matrices(gate_up, gate_up_bias), Matrices(down, down_bias)
+        return run(jnp.asarray(x), *matrices, choices, gate)
 
 
 def _check(

@@ -1,4 +1,4 @@
-"""The grouped matmul in XLA: a loop over the tiles, which has gradients."""
+"""The experts in XLA: a loop over the tiles, which JAX differentiates."""
 
 import jax
 import jax.numpy as jnp
@@ -7,17 +7,22 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.gemm.weight import QuantizedWeight, Weight
 from pallas_kernels.moe.gate import Gate
-from pallas_kernels.moe.tiles import Tiles
+from pallas_kernels.moe.operands import Choices, Matrices
 
 
-def gather_rows(
-    x: Float[Array, "tokens hidden"], tiles: Tiles
-) -> Float[Array, "tiles height hidden"]:
-    return x[tiles.tokens]
+def apply_experts(
+    x: Float[Array, "tokens hidden"],
+    gate_up: Matrices,
+    down: Matrices,
+    choices: Choices,
+    gate: Gate,
+) -> Float[Array, "tokens hidden"]:
+    gated = _grouped_matmul(x[choices.tiles.tokens], *gate_up, choices.tiles.experts, gate)
+    return choices.combined(_grouped_matmul(gated, *down, choices.tiles.experts, None))
 
 
 @jax.jit(static_argnames="gate")
-def grouped_matmul(
+def _grouped_matmul(
     x: Float[Array, "tiles height inputs"],
     weight: Weight,
     bias: Float[Array, "experts ..."] | None,

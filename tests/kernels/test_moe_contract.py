@@ -140,6 +140,74 @@ def test_gradients():
         assert np.linalg.norm(a - b) < 1e-5 * np.linalg.norm(b)
 
 
+def check_gradients(backend, chosen, count=4, hidden=128, width=64, format="plain", oss=False):
+    """Against JAX's own of the dense formula, in float64."""
+    rng, chosen, plain = np.random.default_rng(0), np.asarray(chosen), format == "plain"
+    x, d_out = rng.normal(0, 4, (2, len(chosen), hidden)).astype(jnp.bfloat16)
+    gate_up, first = matrices(format, (count, 2, width, hidden), "bfloat16")
+    down, second = matrices(format, (count, hidden, width), "bfloat16")
+    arrays = {"x": x, "weights": rng.random(chosen.shape, "f")}
+    if oss:
+        arrays["gate_up_bias"] = rng.normal(0, 0.1, first.shape[:-1]).astype("f")
+        arrays["down_bias"] = rng.normal(0, 1, second.shape[:-1]).astype("f")
+    arrays |= {"gate_up": gate_up, "down": down} if plain else {}
+
+    def fused(arrays):
+        options = {"experts": chosen, "swiglu_limit": 1e3 if oss else None, "backend": backend}
+        return fused_experts(**{"gate_up": gate_up, "down": down} | arrays | options)
+
+    def dense(arrays):
+        sums = jnp.einsum("th,egwh->tegw", arrays["x"], arrays.get("gate_up", first))
+        gate, up = jnp.moveaxis(sums + arrays.get("gate_up_bias", 0), 2, 0)
+        gated = gate * jax.nn.sigmoid(gate * (1.702 if oss else 1)) * (up + oss)
+        y = jnp.einsum("tew,ehw->teh", gated, arrays.get("down", second))
+        shares = (arrays["weights"][..., None] * (chosen[..., None] == np.arange(count))).sum(1)
+        return jnp.einsum("teh,te->th", y + arrays.get("down_bias", 0), shares)
+
+    def pulled(function, arrays, d_out):
+        out, pull = jax.vjp(function, arrays)
+        return out, pull(d_out)
+
+    pulled = jax.jit(pulled, static_argnums=0)
+    found = jax.device_get(pulled(fused, arrays, d_out))
+    with jax.enable_x64():
+        exact = jax.device_get(pulled(dense, *jax.tree.map(np.float64, (arrays, d_out))))
+    for a, b in zip(*map(jax.tree.leaves, (found, exact)), strict=True):
+        assert np.linalg.norm(np.float64(a) - b) <= TOLERANCE["bfloat16"] * np.linalg.norm(b)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"chosen": CHOICES["an empty expert, and others' experts"], "oss": True},
+        {"chosen": CHOICES["many rows"]},
+        {"chosen": CHOICES["one token"], "hidden": 192},
+        {"chosen": CHOICES["all on one"], "width": 128},
+        {"chosen": at_random(5, 2, 2), "count": 2, "width": 128, "format": "int4"},
+        {"chosen": at_random(5, 2, 2), "count": 2, "format": "mxfp4", "oss": True},
+    ],
+)
+def test_gradients_in_bfloat16(backend, options):
+    check_gradients(backend, **options)
+
+
+@pytest.mark.gpu
+def test_gradients_of_many_tokens():
+    check_gradients("mosaic", at_random(2048, 9, 3), 8, 1024, 768)
+
+
+@pytest.mark.slow
+def test_the_gradient_lowers_for_cuda():
+    def loss(*arrays):
+        return fused_experts(*arrays, at_random(512, 4, 2), backend="mosaic").sum(dtype="float32")
+
+    shapes = (512, 256), (4, 2, 192, 256), (4, 256, 192), (512, 2)
+    arrays = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes)
+    traced = jax.jit(jax.grad(loss, range(4))).trace(*arrays)
+    assert "grouped_outer" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
 @pytest.mark.parametrize(
     ("tokens", "hidden", "width", "format"),
     [

@@ -88,11 +88,13 @@ def grouped_matmul(
     weight: Weight,
     bias: Float[Array, "experts ..."] | None,
     experts: Int[Array, " tiles"],
-    gate: Gate | None,
+    gate: Gate | None = None,
     *,
     interpret: bool,
 ) -> Float[Array, "tiles height outputs"]:
-    (tiles, height, inputs), outputs = x.shape, weight.shape[-2]
+    """Without a `gate`, the results have the outputs of both its matrices, one after the other."""
+    tiles, height, inputs = x.shape
+    outputs = weight.shape[-2] if gate else math.prod(weight.shape[1:-1])
     bias = None if bias is None else bias.ravel().astype(jnp.float32)
     weight = weight._as_matrix() if isinstance(weight, QuantizedWeight) else weight
     group_size = weight.group_size if isinstance(weight, QuantizedWeight) else None
