@@ -193,12 +193,16 @@ def _scored(
     passes: Passes | None,
     wants: ScoreWants | None,
 ) -> Any:
-    read = _divergence if wants is None else functools.partial(_scores, wants)
+    keep = bool(passes and passes.max_num_tokens < texts.tokens.size and not settings[0].remat)
+    read = _divergence if wants is None else functools.partial(_scores, wants, keep)
     return after_each_token(read, models, settings, texts, temperature, passes, loss)
 
 
-def _scores(wants: ScoreWants, heads: list[LMHead], targets: Array, temperature: Array) -> Any:
-    return wants.results(heads[0].scores(targets, temperature, wants.entropy, wants.top), targets)
+def _scores(
+    wants: ScoreWants, keep_softmax: bool, heads: list[LMHead], targets: Array, temperature: Array
+) -> Any:
+    scores = heads[0].scores(targets, temperature, wants.entropy, wants.top, keep_softmax)
+    return wants.results(scores, targets)
 
 
 def _divergence(heads: list[LMHead], targets: Array, temperature: Array) -> Any:

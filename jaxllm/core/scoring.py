@@ -111,11 +111,11 @@ def after_each_token(
         return found if loss is None else _by_row(loss, found, batch).sum()
 
     (rows, scored), devices = parallel.place(texts).rows(), parallel.data_shards
-    size = max(min(passes.max_num_tokens, -(-batch // devices) * width), width - 1)
+    size = max(min(passes.max_num_tokens, -(-batch // devices) * width), width)
     lengths = (parallel.place(texts.lengths) - 1).clip(0, width - 1)  # the last token is only read
     rotate_alike = any(params.config.rope.follows_length for params in models)
     common = _common_with_the_first(rows, passes.n, rotate_alike)
-    packing = Packing.plan(lengths, jnp.minimum(common, lengths), passes.n, size, width - 1)
+    packing = Packing.plan(lengths, jnp.minimum(common, lengths), passes.n, size, width)
     places = packing.places(jnp.arange(batch)[:, None], jnp.arange(width - 1))
 
     def one_pass(index: Int[Array, ""]) -> Any:

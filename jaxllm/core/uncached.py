@@ -84,7 +84,7 @@ def run(params: Params, rows: Rows, settings: Settings, segments: Segments | Non
         params.config.num_hidden_layers,
     )
     inputs = rows.tokens, rows.positions, rows.prompt_lens, attend, [None] * layers
-    experts: Any = "xla" if settings.attention == "cudnn" else settings.attention
+    kernels: Any = "xla" if settings.attention == "cudnn" else settings.attention
     parallel = tensor_parallel(params)
-    execution = ExecutionConfig("xla", parallel, settings.remat, experts_backend=experts)
+    execution = ExecutionConfig("xla", parallel, settings.remat, gradient_backend=kernels)
     return run_model(cast(params, settings.dtype), execution, *inputs)[0]

@@ -17,11 +17,12 @@ class ExecutionConfig:
         remat: The backward pass runs each layer again, instead of keeping what it computed.
         only_logits: The caller promises not to read the last layer's hidden states. That layer's
             MLP then leaves out the tokens whose logits are not wanted.
-        experts_backend: If it is not `backend`. Their kernels do have gradients.
+        gradient_backend: Serves the experts and the head's scores, whose kernels have gradients.
+            Without it the experts have `backend`, and the scores come from XLA.
     """
 
     backend: Backend = "xla"
     parallel: TensorParallel = ONE_DEVICE
     remat: bool = False
     only_logits: bool = False
-    experts_backend: Backend | None = None
+    gradient_backend: Backend | None = None

@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 
 from jaxllm.layers.rope import Rotation
 from pallas_kernels.attention import ScoreMod
+from pallas_kernels.backends import Backend
 from pallas_kernels.gemm import Norm
 from pallas_kernels.kv_cache import split_and_rotate
 
@@ -39,6 +40,6 @@ class FusedQKV(NamedTuple):
         fused = self.fused.astype(jnp.float32) * factors
         return self._replace(fused=fused.astype(self.fused.dtype))
 
-    def apart(self) -> tuple[Float[Array, "*tokens _ d"], ...]:
+    def apart(self, backend: Backend = "xla") -> tuple[Float[Array, "*tokens _ d"], ...]:
         """The queries and the keys after their norms and RoPE, and the values."""
-        return split_and_rotate(self.fused, self.norms, *self.rotate)
+        return split_and_rotate(self.fused, self.norms, *self.rotate, backend)

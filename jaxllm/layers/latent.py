@@ -13,6 +13,7 @@ from jaxllm.layers.linear import Matrix
 from jaxllm.layers.rope import Rotation
 from pallas_kernels import apply_rope
 from pallas_kernels.attention import ScoreMod
+from pallas_kernels.backends import Backend
 from pallas_kernels.gemm import Norm
 
 EPSILON = 1e-6  # of the latent vectors' norms, whatever the config's is
@@ -42,7 +43,7 @@ class LatentHeads(NamedTuple):
 
         return self._replace(q=tail(self.q), rows=tail(self.rows[..., None, :])[..., 0, :])
 
-    def apart(self) -> tuple[Float[Array, "*tokens heads _"], ...]:
+    def apart(self, backend: Backend = "xla") -> tuple[Float[Array, "*tokens heads _"], ...]:
         return self.q, *self.expanded(self.rows)
 
     def expanded(

@@ -1,6 +1,7 @@
 """From the model's last hidden states to logits, or to the scores of given tokens."""
 
 import functools
+import typing
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ from jaxllm.config.model import Config
 from jaxllm.layers.execution import ExecutionConfig
 from jaxllm.layers.top_logprobs import TopLogprobs, greatest
 from jaxllm.quant.slicing import slices_of_outputs
-from pallas_kernels.gemm import Weight, matmul
+from pallas_kernels.backends import MOSAIC
+from pallas_kernels.gemm import Weight, logsumexp_unsupported, matmul, matmul_logsumexp
 
 SLICES = 16  # of the vocabulary, of which `scores` holds one at a time
 ALIGNMENT = 16  # of a slice's size, without which cuBLAS is slow
@@ -55,8 +57,9 @@ class LMHead(NamedTuple):
         temperature: Float32[Array, ""] | float = 1.0,
         entropy: bool = False,
         top: int = 0,
+        keep_softmax: bool = False,
     ) -> Scores:
-        """Of the token after every row."""
+        """Of the token after every row. `keep_softmax` is that of `matmul_logsumexp`."""
 
         def read(ids: Int[Array, " slice"], logits: _Slice) -> dict[str, Array]:
             real = ids >= 0
@@ -69,7 +72,10 @@ class LMHead(NamedTuple):
                 found |= {"values": values, "tokens": places + ids[0]}
             return found
 
-        slices = _over_slices(read, [self], temperature)
+        if entropy or top or not self._has_a_kernel:
+            slices = _over_slices(read, [self], temperature)
+        else:
+            slices = self._in_one_slice(targets, temperature, keep_softmax)
         total, known = _logsumexp(slices), (targets >= 0) & (targets < self.config.vocab_size)
         scores = Scores(jnp.where(known, slices["picked"].sum(axis=0) - total, jnp.nan), None, None)
         if entropy:
@@ -92,6 +98,26 @@ class LMHead(NamedTuple):
 
         own, other = _over_slices(read, [self, teacher], temperature)
         return _mean(own, total := _logsumexp(own)) - total + _logsumexp(other)
+
+    @property
+    def _has_a_kernel(self) -> bool:
+        lacking = logsumexp_unsupported(self.hidden[-1].dtype, self.head)
+        on_mosaic = self.execution.gradient_backend in MOSAIC
+        return on_mosaic and not (lacking or self.config.final_logit_softcapping)
+
+    def _in_one_slice(self, targets: Array, temperature: Any, keep: bool) -> dict[str, Array]:
+        """That is each device's shard of the vocabulary, on the kernel."""
+        x, parallel, head = self.hidden[-1], self.execution.parallel, typing.cast(Array, self.head)
+        found = matmul_logsumexp(
+            x.reshape(-1, x.shape[-1]),
+            head,
+            targets.ravel() - parallel.shard_index() * len(head),
+            1 / (self.config.logits_scaling * temperature),
+            keep_softmax=keep,
+            backend=self.execution.gradient_backend or "auto",
+        )
+        lse, picked = (parallel.all_gather(y.reshape(1, *targets.shape), axis=0) for y in found)
+        return {"max": lse, "sum": jnp.ones_like(lse), "picked": picked}
 
     def _scaled(self, logits: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
         logits, cap = logits / self.config.logits_scaling, self.config.final_logit_softcapping

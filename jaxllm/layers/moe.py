@@ -48,7 +48,7 @@ class MoE(Block):
             down_bias=down_bias,
             activation=config.activation,
             swiglu_limit=moe.swiglu_limit,
-            backend=self.execution.experts_backend or self.execution.backend,
+            backend=self.execution.gradient_backend or self.execution.backend,
             fall_back=True,
         )
         y = parallel.all_reduce(y).reshape(x.shape)

@@ -58,7 +58,7 @@ class UncachedAttention:
 
 
 def _ragged(heads: _Heads, segments: Segments | None, backend: Backend) -> _Queries:
-    q, k, v = heads.apart()
+    q, k, v = heads.apart(backend)
     batch, length, q_heads, _ = q.shape
     rows = jnp.arange(batch + 1, dtype=jnp.int32) * length
     q_starts, kv_starts, key_rows = segments or (rows, rows, None)
@@ -139,7 +139,9 @@ def choose_backend(
     hopper = getattr(device, "compute_capability", None) == "9.0"
     d, widest = config.head_dim + (latent.qk_nope_head_dim if latent else 0), 256 if hopper else 128
     lacking = paged_unsupported(dtype, d, 16, latent.v_head_dim if latent else d).mosaic
-    if asked == "auto" and (packed or (hopper and not lacking)):
+    if asked == "auto" and hopper and not lacking:
+        return "auto" if score_mod else "mosaic"
+    if asked == "auto" and packed:
         return "auto"
     if not is_ampere_or_later(device):
         reason = f"an NVIDIA GPU from Ampere on, not {device.device_kind}"

@@ -2,7 +2,8 @@
 
 from pallas_kernels.gemm.checks import check_quantized
 from pallas_kernels.gemm.fused import Activation, Norm, apply_gate
-from pallas_kernels.gemm.ops import matmul
+from pallas_kernels.gemm.ops import matmul, matmul_logsumexp
+from pallas_kernels.gemm.support import logsumexp_unsupported
 from pallas_kernels.gemm.weight import (
     CODES_PER_WORD,
     FP8,
@@ -23,7 +24,9 @@ __all__ = [
     "Weight",
     "apply_gate",
     "check_quantized",
+    "logsumexp_unsupported",
     "matmul",
+    "matmul_logsumexp",
     "pack_int4",
     "unpack_int4",
 ]

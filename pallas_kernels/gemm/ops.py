@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels import backends, checks
 from pallas_kernels.backends import Backend, Unsupported
 from pallas_kernels.dispatch import implementation
 from pallas_kernels.gemm.checks import check_matmul
 from pallas_kernels.gemm.fused import Activation, Fused, Norm
-from pallas_kernels.gemm.support import kernel_is_faster, unsupported_reason
+from pallas_kernels.gemm.support import kernel_is_faster, logsumexp_unsupported, unsupported_reason
 from pallas_kernels.gemm.weight import QuantizedWeight, Weight
 from pallas_kernels.promotion import standard_promotion
 
@@ -64,6 +64,29 @@ def matmul(
         backend = "xla" if slower and backend in backends.MOSAIC else backend
     run = implementation(op, backend, Unsupported(reason), x, *jax.tree.leaves(weight))
     return run(x, weight, fused, dtype)
+
+
+@standard_promotion()
+def matmul_logsumexp(
+    x: Float[Array, "rows inputs"],
+    weight: Float[Array, "outputs inputs"],
+    targets: Int[Array, " rows"],
+    scale: Float32[Array, ""] | float,
+    *,
+    keep_softmax: bool = False,
+    backend: Backend,
+) -> tuple[Float32[Array, " rows"], Float32[Array, " rows"]]:
+    """Of the logits `scale * x @ weight.T`, each row's logsumexp, and its target's logit or 0.
+
+    It is differentiable. Only Mosaic serves it, which never holds the logits.
+
+    Args:
+        keep_softmax: The backward pass keeps two bytes for each logit, and saves a matmul.
+    """
+    unsupported = Unsupported(logsumexp_unsupported(x.dtype, weight))
+    run = implementation("gemm.matmul_logsumexp", backend, unsupported, x, weight)
+    targets = jnp.where(targets < len(weight), targets, -1).astype(jnp.int32)
+    return run(x, weight, targets, jnp.asarray(scale, jnp.float32), keep_softmax)
 
 
 def _prepared(

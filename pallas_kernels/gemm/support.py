@@ -14,7 +14,8 @@ FEWEST_WEIGHTS = 2**22  # in a smaller matmul, starting a kernel takes longer th
 QUANTIZED_ROWS = 256  # beyond them, it pays to widen the whole matrix once
 GROUP_SIZES = (32, 64, 128)
 PLAIN_ROWS = 64  # the most that `matmul`'s own kernel takes
-GATED_ROWS, GATED_WIDTHS = 128, (128, 112, 96)  # of a tile of `gated_matmul`
+TILED_ROWS = 128  # of a tile of `tiled.py`
+GATED_WIDTHS = (128, 112, 96)  # of half a tile of `gated_matmul`
 
 
 def matmul_tiles(outputs: int, gated: bool) -> tuple[int, int]:
@@ -38,7 +39,7 @@ def gated_width(rows: int, results: int) -> int:
 
 
 def _waves(rows: int, results: int, width: int) -> float:
-    tiles = (rows // GATED_ROWS) * (results // width)
+    tiles = (rows // TILED_ROWS) * (results // width)
     return tiles / multiprocessors()
 
 
@@ -82,6 +83,15 @@ def unsupported_reason(
     )
 
 
+def logsumexp_unsupported(dtype: np.dtype, weight: Weight) -> str | None:
+    """In float16, the gradient of most logits would round to zero."""
+    if isinstance(weight, QuantizedWeight) or not dtype == weight.dtype == "bfloat16":
+        return "x and the weights must be in bfloat16"
+    if len(weight) < 256:
+        return f"there must be at least 256 outputs, not {len(weight)}"
+    return _unsupported_sizes(weight, 8, 64)
+
+
 def unsupported_rows_or_fused(x: Float[Array, "rows inputs"], fused: Fused) -> str | None:
     """For the kernel of `mosaic/matmul.py`, whatever its weights are."""
     if any(y.dtype != x.dtype for y in jax.tree.leaves(fused)):
@@ -95,8 +105,8 @@ def _unsupported_gate(x: Float[Array, "rows inputs"], weight: Array, fused: Fuse
     call, results = f"a gated call of more than {PLAIN_ROWS} rows", len(weight) // 2
     if fused.bias is not None:
         return f"{call} cannot have a bias"
-    if len(x) % GATED_ROWS:
-        return f"{call} needs a multiple of {GATED_ROWS} rows, not {len(x)}"
+    if len(x) % TILED_ROWS:
+        return f"{call} needs a multiple of {TILED_ROWS} rows, not {len(x)}"
     if not gated_width(len(x), results):
         return f"{call} needs results that are a multiple of one of {GATED_WIDTHS}, not {results}"
     return None

@@ -4,8 +4,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels import checks
+from pallas_kernels.backends import MOSAIC, Backend, Unsupported
+from pallas_kernels.dispatch import implementation
 from pallas_kernels.gemm import Norm
 from pallas_kernels.kv_cache.checks import check_rope
+from pallas_kernels.kv_cache.support import fuses_rope
 
 
 def apply_rope(
@@ -37,9 +40,18 @@ def split_and_rotate(
     norms: tuple[Norm, Norm] | None,
     cos: Float32[Array, "*#tokens pairs"],
     sin: Float32[Array, "*#tokens pairs"],
+    backend: Backend = "xla",
 ) -> tuple[Float[Array, "*tokens _ d"], ...]:
-    """The queries and the keys, after their norms and RoPE, and the values."""
+    """The queries and the keys, after their norms and RoPE, and the values. It is differentiable.
+
+    `backend` is that of the model's attention. Mosaic has a kernel for some shapes.
+    """
     *tokens, kv_heads, rows, d = qkv.shape
+    if backend in MOSAIC and fuses_rope(d, cos.shape[-1]):
+        run = implementation("kv_cache.split_and_rotate", backend, Unsupported(None), qkv)
+        angles = (jnp.broadcast_to(x, (*tokens, d // 2)).reshape(-1, d // 2) for x in (cos, sin))
+        parts = run(qkv.reshape(-1, kv_heads, rows, d), norms, *angles)
+        return tuple(x.reshape(*tokens, -1, d) for x in parts)
     q, k = qkv[..., :-2, :].reshape(*tokens, kv_heads * (rows - 2), d), qkv[..., -2, :]
     if norms:
         q, k = norms[0](q), norms[1](k)

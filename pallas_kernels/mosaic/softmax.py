@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -20,6 +21,15 @@ LOWEST_MAX = -1e30
 
 def iota(shape: tuple[int, int], axis: int) -> Int[Array, "rows columns"]:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
+
+
+def indices(
+    row: Any, column: Any, width: int
+) -> tuple[Int[Array, "rows block"], Int[Array, "rows block"]]:
+    """Of each score, counted from these. A wider iota would be hoisted, and fill the registers."""
+    rows, columns = (iota((ROWS, 8), axis) for axis in (0, 1))
+    strips = [(rows + row, columns + column + offset) for offset in range(0, width, 8)]
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *strips)
 
 
 def zeros(columns: int) -> Float[Array, "rows columns"]:

@@ -119,3 +119,37 @@ def test_the_last_page_of_a_pool_above_two_billion_elements():
     args = (pools, heads, np.array([(2**15 + 8) * 64 + 63]), "mosaic")
     assert append.lower(*args).compile().memory_analysis().temp_size_in_bytes < 2**20
     np.testing.assert_array_equal(append(*args)[1].v[-1, :, -1], heads.fused[0, :, -1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kv_heads", "group", "d", "normed"), [(2, 2, 128, True), (8, 3, 64, False), (3, 1, 256, True)]
+)
+def test_heads_apart_and_their_gradient(backend, kv_heads, group, d, normed):
+    heads, rng = new_heads(11, kv_heads, group, d, "float16"), np.random.default_rng(1)
+    scales = rng.uniform(-2, 2, (2, d)).astype("f")
+    given = tuple(rng.standard_normal((11, kv_heads * n, d)).astype("e") for n in (group, 1, 1))
+
+    def apart(fused, scales):
+        norms = (Norm(scales[0], 0.3, 1), Norm(scales[1], 0.1)) if normed else None
+        return heads._replace(fused=fused, norms=norms).apart(backend)
+
+    def written_out(fused, scales):
+        parts = [fused[:, :, :-2].reshape(11, -1, d), fused[:, :, -2], fused[:, :, -1]]
+        for index, (epsilon, gain) in enumerate([(0.3, scales[0] + 1), (0.1, scales[1])]):
+            x = parts[index]
+            x = x / jnp.sqrt((x * x).mean(axis=2, keepdims=True) + epsilon) * gain if normed else x
+            z = (x[..., : d // 2] + 1j * x[..., d // 2 :]) * turns[:, None]
+            parts[index] = jnp.concatenate([z.real, z.imag], axis=2)
+        return tuple(parts)
+
+    def pulled(function, given, *inputs):
+        out, pull = jax.vjp(function, *inputs)
+        return out, pull(given)
+
+    turns, inputs = heads.rotate.cos + 1j * heads.rotate.sin, (given, heads.fused, scales)
+    found = jax.device_get(jax.jit(pulled, static_argnums=0)(apart, *inputs))
+    with jax.enable_x64():
+        exact = jax.jit(pulled, static_argnums=0)(written_out, *jax.tree.map(np.float64, inputs))
+    for a, b in zip(*map(jax.tree.leaves, (found, jax.device_get(exact))), strict=True):
+        assert np.linalg.norm(np.float64(a) - b) <= 2**-10 * np.linalg.norm(b)

@@ -262,15 +262,6 @@ def _streamed(of: _Pass, refs: _Operands, job: Job, step: Scalar) -> tuple[Scala
     return div(job.head, group), job.first + step * of.block
 
 
-def _indices(
-    row: Scalar, column: Scalar, width: int
-) -> tuple[Int[Array, "rows block"], Int[Array, "rows block"]]:
-    """Of each score, counted from these. A wider iota would be hoisted, and fill the registers."""
-    rows, columns = (softmax.iota((ROWS, 8), axis) for axis in (0, 1))
-    strips = [(rows + row, columns + column + offset) for offset in range(0, width, 8)]
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *strips)
-
-
 def _accumulate(
     of: _Pass, refs: _Operands, shared: _Buffers, job: Job, tables: int, accs: list[Ref]
 ) -> tuple[list[Float32[Array, "rows d"]], list[Float32[Array, " rows"]]]:
@@ -343,7 +334,7 @@ def _accumulate(
         scale, softmax_scale = refs.config.score_scales()
         derivatives = []
         if mod := refs.config.score_mod:
-            rows = _indices(row, first, of.block)
+            rows = softmax.indices(row, first, of.block)
             rows, q_head = (rows[::-1], head) if of.holds_keys else (rows, job.head)
             slots = (x - o[job.tile.sequence] for x, o in zip(rows, refs.origins, strict=True))
             scores, *derivatives = mod(scores * scale, *slots, lambda x: jnp.full(shape, x[q_head]))
@@ -352,7 +343,7 @@ def _accumulate(
         d_scores, *parts = [d_scores * x for x in derivatives[: 1 + tables]] or [d_scores]
 
         def hide(tiles: list[_Tile]) -> list[_Tile]:
-            places, columns = _indices(place, first, of.block)
+            places, columns = softmax.indices(place, first, of.block)
             low = jnp.maximum(places - of.behind, begin)
             seen = (columns >= low) & (
                 columns <= jnp.minimum(places + of.ahead, job.tile.kv_len - 1)

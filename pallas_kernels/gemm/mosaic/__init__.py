@@ -1,7 +1,8 @@
 """Matmuls for Hopper GPUs, in Pallas Mosaic GPU."""
 
+from pallas_kernels.gemm.mosaic.logsumexp import matmul_logsumexp
 from pallas_kernels.gemm.mosaic.matmul import matmul
 from pallas_kernels.gemm.mosaic.quantized_matmul import quantized_matmul
 from pallas_kernels.gemm.mosaic.w8a8 import w8a8_matmul
 
-__all__ = ["matmul", "quantized_matmul", "w8a8_matmul"]
+__all__ = ["matmul", "matmul_logsumexp", "quantized_matmul", "w8a8_matmul"]

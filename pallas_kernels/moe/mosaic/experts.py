@@ -45,6 +45,8 @@ def _forward(
 @jax.named_scope("experts")
 def _backward(gate: Gate, interpret: bool, saved: Any, d_out: _Tokens) -> tuple[Any, ...]:
     x, gate_up, down, choices, sums = saved
+    # Or XLA would keep the forward pass's rows and its gate, the latter in float32.
+    x, sums, d_out = jax.lax.optimization_barrier((x, sums, d_out))
     tiles, count = choices.tiles, down.weight.shape[0]
     rows, d_rows = (gather_rows(y, tiles, interpret=interpret) for y in (x, d_out))
     places = jnp.where(choices.held, tiles.rows, tiles.tokens.size)

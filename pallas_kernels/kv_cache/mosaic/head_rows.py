@@ -1,0 +1,91 @@
+"""Norms and RoPE in registers, for one token and up to four of its KV heads.
+
+A warp takes one KV head's rows, and a thread holds the same channels of both halves of a row. So it
+has each channel's partner, and a norm's sum stays within the warp.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Float32
+
+from pallas_kernels.gemm import Norm
+from pallas_kernels.mosaic.pages import Ref, Scalar, div, rem
+from pallas_kernels.mosaic.softmax import scale_rows
+
+WARPS, LANES = 4, 32
+
+type Row = Float[Array, "heads d"]  # the same one of each KV head
+
+
+class HeadRows(NamedTuple):
+    kv_heads: int
+    d: int
+
+    @property
+    def heads(self) -> int:
+        """Of a thread block."""
+        return math.gcd(self.kv_heads, WARPS)
+
+    @property
+    def layout(self) -> Any:
+        return _warp_for_each_row(self.heads, self.d // 2)
+
+    def blocks(self, tokens: int) -> int:
+        return tokens * self.kv_heads // self.heads
+
+    def own(self) -> tuple[Scalar, pl.Slice]:
+        """This block's token and heads."""
+        first = lax.axis_index("block") * self.heads
+        return div(first, self.kv_heads), pl.ds(rem(first, self.kv_heads), self.heads)
+
+    def load(self, ref: Ref) -> Row:
+        return plgpu.load(ref, layout=self.layout, optimized=False)
+
+    def for_all_heads(self, ref: Ref) -> Float32[Array, "heads n"]:
+        values = plgpu.load(ref, layout=self.layout.reduce(0), optimized=False)
+        return lax.broadcast_in_dim(values.astype(jnp.float32), (self.heads, len(values)), [1])
+
+    def gain(self, norm: Norm) -> Row:
+        return self.for_all_heads(norm.scale) + norm.offset
+
+    def queries_and_key(
+        self, rows: list[Row], norms: tuple[Norm, Norm] | None, cos: Array, sin: Array
+    ) -> list[Row]:
+        """These after their norms and RoPE, in their own type."""
+        wide = [row.astype(jnp.float32) for row in rows]
+        if norms:
+            gains = for_each_row([self.gain(norm) for norm in norms], len(rows))
+            each = zip(wide, for_each_row(norms, len(rows)), gains, strict=True)
+            wide = [scale_rows(x, norm_factors(x, norm)) * gain for x, norm, gain in each]
+        return [rotated(x, cos, sin).astype(rows[0].dtype) for x in wide]
+
+
+def for_each_row[T](pair: tuple[T, T] | list[T], rows: int) -> list[T]:
+    """The first is for all queries, and the second for the key."""
+    return [pair[0]] * (rows - 1) + [pair[1]]
+
+
+def norm_factors(x: Row, norm: Norm) -> Float32[Array, " heads"]:
+    return lax.rsqrt((x * x).sum(axis=1) / x.shape[1] + norm.epsilon)
+
+
+def rotated(x: Row, cos: Array, sin: Array) -> Row:
+    a, b = x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=1)
+
+
+def _warp_for_each_row(rows: int, columns: int) -> Any:
+    """A thread has at least two columns. Warps and lanes that are left over repeat the work."""
+
+    def along(axis: int, used: int, total: int) -> tuple[Any, ...]:
+        return (plgpu.Replicated(total // used),) * (used < total) + (axis,) * (used > 1)
+
+    vector = max(columns // LANES, 2)
+    tiling = plgpu.Tiling(((rows, columns), (vector,)))  # the axes are row, lane and vector
+    warps, lanes = along(-3, rows, WARPS), along(-2, columns // vector, LANES)
+    return plgpu.Layout.TILED(tiling, warp_dims=warps, lane_dims=lanes, vector_dim=-1)
