@@ -1,4 +1,5 @@
-"""Teaches a model to write in capitals with GRPO. A whole update is one compiled function.
+"""Teaches a model to write in capitals with GRPO. A whole update is one compiled function,
+and each device takes a share of the prompts.
 
 It needs Optax: pip install optax
 """
@@ -23,7 +24,8 @@ PROMPTS = ["The sign on the door said:", "Headline:", "She shouted,", "The passw
 SAMPLES, NEW_TOKENS = 8, 8
 COMPUTE = "float32" if jax.default_backend() == "cpu" else "bfloat16"
 
-params = jaxllm.load(args.model, dtype="float32")  # the master weights
+mesh = jax.make_mesh((jax.device_count(), 1), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
+params = jaxllm.load(args.model, dtype="float32", mesh=mesh)  # the master weights
 if (tokenizer := params.tokenizer) is None:
     raise SystemExit(f"{args.model} has no tokenizer.json")
 ids = [tokenizer.encode(prompt) for prompt in PROMPTS]
@@ -44,22 +46,19 @@ def update(
     rewards = (capitals[out.tokens] & generated).mean(axis=1).reshape(-1, SAMPLES)
     advantages = jax.nn.standardize(rewards, axis=1).reshape(-1, 1)  # within each prompt's group
 
-    def loss(params: jaxllm.Params) -> Float[Array, ""]:
-        logprobs = jaxllm.score(
-            params,
-            out.sequences,
-            out.prompt_lengths + out.lengths,
-            prompt_lengths=out.prompt_lengths,
-            dtype=COMPUTE,
-        )
-        # The samples come from these very weights, so no ratio needs clipping.
-        return -(advantages * logprobs).sum() / out.lengths.sum()
+    def loss(logprobs: Float[Array, "rows length"]) -> Float[Array, "rows length"]:
+        """The samples come from these very weights, so no ratio needs clipping."""
+        return -advantages * logprobs * out.loss_mask / out.lengths.sum()
 
-    changes, state = optimizer.update(jax.grad(loss)(params), state)
+    texts = out.sequences, out.sequence_lengths
+    gradient = jax.grad(jaxllm.score)(
+        params, *texts, loss=loss, n=SAMPLES, max_num_tokens=256, dtype=COMPUTE
+    )
+    changes, state = optimizer.update(gradient, state)
     return optax.apply_updates(params, changes), state, rewards.mean(), out
 
 
-state = optimizer.init(params)
+state = jax.device_put(optimizer.init(params), jax.NamedSharding(mesh, jax.P()))
 for step in range(args.updates):
     params, state, reward, out = update(params, state, jax.random.key(step))
     text = PROMPTS[0] + tokenizer.decode(out.tokens[0].tolist()[: int(out.lengths[0])])

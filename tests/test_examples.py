@@ -99,7 +99,7 @@ def test_grpo_with_lora_on_a_quantised_model(params, monkeypatch, capsys, tmp_pa
     weights = params.weights | {"head": 2 * params.weights["head"]}
     jaxllm.save(params.replace(weights=weights), folder, format="hf")
     asked = "--updates", 100, "--learning-rate", 0.002, "--quantize", "int4", "--save", saved
-    run(monkeypatch, "grpo_lora.py", folder, *asked)
+    run(monkeypatch, "grpo_lora.py", folder, *asked, "--beta", 0.01)
     rewards = [float(line.split()[3]) for line in capsys.readouterr().out.splitlines()]
     assert np.mean(rewards[:5]) < 0.3 < 0.8 < np.mean(rewards[-5:])
     assert jaxllm.load(folder, adapter=saved).has_adapter

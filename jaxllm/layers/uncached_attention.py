@@ -66,12 +66,16 @@ def _ragged(heads: _Heads, segments: Segments | None, backend: Backend) -> _Quer
     options: Any = {name: getattr(heads, name) for name in names} | {"backend": backend}
 
     def attend(q: Array, k: Array, v: Array) -> Array:
-        if key_rows is not None:
-            k, v = (x.at[key_rows].get(mode="fill", fill_value=0) for x in (k, v))
+        if key_rows is not None:  # the copies' gradients add up in float32
+            wide = (
+                x.astype(jnp.float32).at[key_rows].get(mode="fill", fill_value=0) for x in (k, v)
+            )
+            k, v = (x.astype(q.dtype) for x in wide)
         return pallas_kernels.ragged_attention(q, k, v, q_starts, kv_starts, **options)
 
     if key_rows is not None:  # the backward pass copies the keys again, and keeps all the rest
-        attend = jax.checkpoint(attend, policy=lambda op, *_, **__: op is not lax.gather_p)
+        copying = lax.gather_p, lax.convert_element_type_p
+        attend = jax.checkpoint(attend, policy=lambda op, *_, **__: op not in copying)
     out = attend(*(x.reshape(-1, *x.shape[2:]) for x in (q, k, v)))
     return out.reshape(batch, length, q_heads, -1)
 

@@ -44,7 +44,7 @@ def _forward(call: Call, *inputs: Any) -> tuple[Attended, Any]:
 def _backward(saved: tuple[_Inputs, Any], cotangents: Attended) -> tuple[Any, ...]:
     ((call, q, keys, q_starts), (out, lse)), (d_out, d_lse) = saved, cotangents
     config, (scale, out_scale) = call.config, call.config.scales()
-    products = _row_products(out, d_out)
+    products = jax.lax.optimization_barrier(_row_products(out, d_out))  # or XLA fuses it slowly
     delta = products if d_lse is None else products - d_lse
     lse = jnp.where(lse == -jnp.inf, NO_KEYS, lse)
 

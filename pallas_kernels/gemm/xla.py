@@ -1,11 +1,13 @@
 """Matmuls, with their steps as separate operations."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.gemm.fused import Fused
@@ -95,24 +97,22 @@ def _straight_through(
     return _in_fp8(x, weight, out_dtype), _dequantized_matmul(dx, weight, out_dtype)
 
 
-def _dot(
+def _plain_dot(
     x: Float[Array, "*rows inputs"], matrix: Float[Array, "outputs inputs"], out_dtype: np.dtype
 ) -> Float[Array, "*rows outputs"]:
-    if x.dtype == matrix.dtype == jnp.bfloat16 and out_dtype == jnp.float32:
-        return _wide_dot(x, matrix)
     wider = None if out_dtype == x.dtype else out_dtype
     return jnp.tensordot(x, matrix, (-1, -1), preferred_element_type=wider)
 
 
-@jax.custom_jvp
-def _wide_dot(
-    x: Float[Array, "*rows inputs"], matrix: Float[Array, "outputs inputs"]
-) -> Float32[Array, "*rows outputs"]:
-    """Its derivative is rounded to bfloat16, or the backward pass would multiply in float32."""
-    return jnp.tensordot(x, matrix, (-1, -1), preferred_element_type=jnp.float32)
+_dot = jax.custom_jvp(_plain_dot, nondiff_argnums=(2,))
 
 
-@_wide_dot.defjvp
-def _rounded(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    _, tangent = jax.jvp(functools.partial(_dot, out_dtype=primals[0].dtype), primals, tangents)
-    return _wide_dot(*primals), tangent.astype(jnp.float32)
+@functools.partial(_dot.defjvp, symbolic_zeros=True)
+def _derivative(out_dtype: np.dtype, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """That of bfloat16 stays in it, or the backward pass would multiply in float32. The barrier
+    keeps XLA from computing the result's gradient once for each of the matmuls that read it."""
+    (x, matrix), (dx, d_matrix) = primals, tangents
+    dtype = x.dtype if x.dtype == matrix.dtype == jnp.bfloat16 else out_dtype
+    pairs = [pair for pair in ((dx, matrix), (x, d_matrix)) if SymbolicZero not in map(type, pair)]
+    tangent = functools.reduce(jnp.add, (_plain_dot(*pair, dtype) for pair in pairs))
+    return _dot(x, matrix, out_dtype), lax.optimization_barrier(tangent).astype(out_dtype)

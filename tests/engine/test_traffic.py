@@ -140,6 +140,8 @@ def traffic(engine, num_samples, seed, stem, warm):
             engine.cancel(max(max(asked) - rng.randrange(4), 0))
         if rng.random() < 0.005:
             engine.sleep()
+        if len(done) % 50 == 49:
+            engine.update_params(engine.params, keep_cache=True)
         if rng.random() < 0.03:  # under `evict_every`, a full pool seldom does it
             preempt_the_newest(engine._loop.scheduler)
         for update in engine.step(rng.choice([1, None])):

@@ -197,12 +197,14 @@ def test_gradients_of_many_tokens():
     check_gradients("mosaic", at_random(2048, 9, 3), 8, 1024, 768)
 
 
-@pytest.mark.slow
-def test_the_gradient_lowers_for_cuda():
+@pytest.mark.parametrize("tokens", [slow(8), exhaustive(512)])
+def test_the_gradient_lowers_for_cuda(tokens):
     def loss(*arrays):
-        return fused_experts(*arrays, at_random(512, 4, 2), backend="mosaic").sum(dtype="float32")
+        return fused_experts(*arrays, at_random(tokens, 4, 2), backend="mosaic").sum(
+            dtype="float32"
+        )
 
-    shapes = (512, 256), (4, 2, 192, 256), (4, 256, 192), (512, 2)
+    shapes = (tokens, 256), (4, 2, 192, 256), (4, 256, 192), (tokens, 2)
     arrays = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes)
     traced = jax.jit(jax.grad(loss, range(4))).trace(*arrays)
     assert "grouped_outer" in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.flatten_util
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -20,6 +21,12 @@ for row, length in enumerate(PROMPTS):
     TOKENS[row, :length] = TOKENS[row // 3 * 3, :length]
 TOKENS[4, 6] += 1
 ADVANTAGES = np.linspace(-1, 2, 9, dtype="f")[:, None]
+SMALLEST_FOR_KERNELS = {
+    "hidden_size": 128,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
 ALL = {"return_entropy": True, "return_greedy": True, "top_logprobs": 3}
 
 
@@ -223,3 +230,36 @@ def test_on_the_kernels(moe):
     packed = results(backend="mosaic", dtype="float16", n=4, max_num_tokens=1024)
     for found, expected in zip(packed, exact, strict=True):
         assert np.linalg.norm(found - expected) <= 0.02 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("options", [slow({"n": 3, "max_num_tokens": 64}), exhaustive({})])
+def test_the_gradient_lowers_for_hopper(options):
+    """Neither the vocabulary nor the tokens are a whole number of tiles."""
+    config = jaxllm.Config(vocab_size=328, qk_norm=True, **SMALLEST_FOR_KERNELS)
+
+    def loss(params):
+        return jaxllm.score(params, TOKENS, LENGTHS, loss=terms, backend="mosaic", **options)
+
+    lowered = (
+        jax.jit(jax.grad(loss)).trace(models.abstract(config)).lower(lowering_platforms=("cuda",))
+    )
+    for name in ("matmul_logsumexp", "split_and_rotate_gradient", "keys_gradient"):
+        assert name in lowered.as_text()
+
+
+@pytest.mark.parametrize(
+    "backend", [exhaustive("interpret"), pytest.param("mosaic", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("options", [{"max_num_tokens": 64}, {}], ids=["packed", "padded"])
+def test_bfloat16_on_the_kernels_is_as_close_as_in_xla(backend, options):
+    config = jaxllm.Config(vocab_size=328, qk_norm=True, logits_scaling=0.5, **SMALLEST_FOR_KERNELS)
+    params = jax.tree.map(lambda x: x * 4, jaxllm.init(config, jax.random.key(0), dtype="float32"))
+
+    def gradient(**options):
+        found = differentiated(jaxllm.score, params, True, temperature=0.7, **options)
+        return jax.flatten_util.ravel_pytree(found)[0]
+
+    with jax.default_matmul_precision("highest"):
+        exact = gradient(backend="xla")
+    ours, peer = (gradient(backend=name, dtype="bfloat16", **options) for name in (backend, "xla"))
+    assert np.linalg.norm(ours - exact) < 1.5 * np.linalg.norm(peer - exact)

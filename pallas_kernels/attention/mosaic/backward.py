@@ -46,7 +46,7 @@ from pallas_kernels.mosaic.pages import (
 from pallas_kernels.mosaic.ring import Ring
 from pallas_kernels.mosaic.softmax import LOG2_E, ROWS
 
-X = dict(block=64, regs=0, turns=1, stages=0, own=1, carry=1)
+BLOCK = 64  # streamed rows in a step
 UNBOUNDED = 2**30
 
 type _Pair = tuple[Ref, Ref]  # q and d_out, or k and v
@@ -59,7 +59,6 @@ class _Pass(NamedTuple):
     holds_keys: bool
     wanted: tuple[int, ...]  # of the held pair's gradients
     consumers: int
-    block: int
     group: int
     behind: int
     ahead: int
@@ -106,14 +105,14 @@ def ragged_backward(
     earlier = config.window_left if config.window_left >= 0 else UNBOUNDED
     later, consumers = 0 if config.causal else UNBOUNDED, 2 if d <= 192 else 1
     queries, keys_and_values = (q, given.d_out), (keys.k, keys.v)
-    of_queries = _Pass(False, (0,), consumers, X["block"] if d <= 128 else 64, 1, earlier, later)
+    of_queries = _Pass(False, (0,), consumers, 1, earlier, later)
     operands = _Operands(queries, keys_and_values, stats, kv_starts[:-1], origins, config)
     dq, *d_tables = _launch(of_queries, operands, q_starts, kv_starts[1:], interpret)
 
     operands = _Operands(keys_and_values, queries, stats, q_starts[:-1], origins, config)
     d_keys = []
     for wanted in [(0, 1)] if d <= 128 else [(0,), (1,)]:  # as many as the registers hold
-        of_keys = _Pass(True, wanted, consumers, 64, q_heads // keys.heads, later, earlier)
+        of_keys = _Pass(True, wanted, consumers, q_heads // keys.heads, later, earlier)
         d_keys += _launch(of_keys, operands, kv_starts, q_starts[1:], interpret)
 
     def through_tables(traced: Any) -> Float32[Array, ""]:
@@ -136,7 +135,7 @@ def _launch(
     tiles, count = plan_tiles(starts, stops, rows, height, align=TILE_ROWS)
     top, bottom = (tiles.slot + row - tiles.row for row in (tiles.start, tiles.stop))
     first = jnp.maximum(top - of.behind, operands.begins[tiles.sequence]) // TILE_ROWS * TILE_ROWS
-    blocks = -((first - jnp.minimum(bottom + of.ahead, tiles.kv_len)) // of.block)
+    blocks = -((first - jnp.minimum(bottom + of.ahead, tiles.kv_len)) // BLOCK)
     # A tile that sees nothing takes one block, all of it masked, and so writes its zeros.
     first, blocks = jnp.where(blocks > 0, first, 0), jnp.maximum(blocks, 1)
     jobs, places = Schedule.longest_first(tiles, count, first, blocks * of.group)
@@ -181,11 +180,11 @@ def _shared(of: _Pass, held: _Pair) -> _Buffers:
         return tuple(ring(operand((stages, rows, x.shape[2]), x.dtype)) for x in held)
 
     d, dtype = held[0].shape[2], held[0].dtype
-    stages = (X["stages"] or 3) if d <= 128 and of.block == 64 else 2
-    stats = [ring(plgpu.SMEM((stages, 2, of.block), jnp.float32))] * of.holds_keys
+    stages = 3 if d <= 128 else 2
+    stats = [ring(plgpu.SMEM((stages, 2, BLOCK), jnp.float32))] * of.holds_keys
     return _Buffers(
-        held=pair(X["own"] if not of.holds_keys else 1, of.consumers * ROWS),
-        streamed=(*pair(stages, of.block), *stats),
+        held=pair(1, of.consumers * ROWS),
+        streamed=(*pair(stages, BLOCK), *stats),
         turn=plgpu.Barrier(num_barriers=of.consumers),
         out=schedule.staging(of.consumers, d, dtype),
     )
@@ -211,7 +210,7 @@ def _kernel(
         @pl.loop(0, job.steps)
         def _(step: Scalar) -> None:
             head, first = _streamed(of, refs, job, step)
-            block = pl.ds(pl.multiple_of(first, TILE_ROWS), of.block)
+            block = pl.ds(pl.multiple_of(first, TILE_ROWS), BLOCK)
             for source, ring in zip(refs.streamed, shared.streamed, strict=False):
                 plgpu.copy_gmem_to_smem(source.at[block, head], *ring.claim(job.fills + step))
             if of.holds_keys:
@@ -246,27 +245,25 @@ def _kernel(
     def _consumer() -> None:
         if of.consumers > 1:
             plgpu.set_max_registers(240, action="increase")
-        if X["turns"]:
-            pl.when(warpgroup == of.consumers - 1)(lambda: plgpu.barrier_arrive(shared.turn.at[0]))
+        pl.when(warpgroup == of.consumers - 1)(lambda: plgpu.barrier_arrive(shared.turn.at[0]))
         jobs.for_each_job(heads, grid, work)
         plgpu.wait_smem_to_gmem(0)
-        if X["turns"]:
-            pl.when(warpgroup == 0)(lambda: plgpu.barrier_wait(shared.turn.at[0]))
+        pl.when(warpgroup == 0)(lambda: plgpu.barrier_wait(shared.turn.at[0]))
 
 
 def _streamed(of: _Pass, refs: _Operands, job: Job, step: Scalar) -> tuple[Scalar, Scalar]:
     """The head and the first row of a step's block."""
     if of.holds_keys:
-        return job.head * of.group + rem(step, of.group), job.first + div(step, of.group) * of.block
+        return job.head * of.group + rem(step, of.group), job.first + div(step, of.group) * BLOCK
     group = refs.held[0].shape[1] // refs.streamed[0].shape[1]
-    return div(job.head, group), job.first + step * of.block
+    return div(job.head, group), job.first + step * BLOCK
 
 
 def _accumulate(
     of: _Pass, refs: _Operands, shared: _Buffers, job: Job, tables: int, accs: list[Ref]
 ) -> tuple[list[Float32[Array, "rows d"]], list[Float32[Array, " rows"]]]:
     """One consumer's part of a job."""
-    consumer, shape = lax.axis_index("warpgroup"), (ROWS, of.block)
+    consumer, shape = lax.axis_index("warpgroup"), (ROWS, BLOCK)
     offset = pl.multiple_of(consumer * ROWS, ROWS)
     row, place, begin = (
         job.tile.row + offset,
@@ -278,12 +275,10 @@ def _accumulate(
     held = [ring.acquire(job.lap).at[pl.ds(offset, ROWS)] for ring in shared.held]
 
     def take_turn() -> None:
-        if X["turns"]:
-            plgpu.barrier_wait(shared.turn.at[consumer])
+        plgpu.barrier_wait(shared.turn.at[consumer])
 
     def pass_turn() -> None:
-        if X["turns"]:
-            plgpu.barrier_arrive(shared.turn.at[of.consumers - 1 - consumer])
+        plgpu.barrier_arrive(shared.turn.at[of.consumers - 1 - consumer])
 
     def release(rings: tuple[Ring, ...], fill: Scalar) -> None:
         for ring in rings:
@@ -298,7 +293,7 @@ def _accumulate(
         fill, (head, first) = job.fills + step, _streamed(of, refs, job, step)
         (*blocks,) = (ring.acquire(fill) for ring in shared.streamed)
         start, stop, lead = begin - first, job.tile.kv_len - first, place - first
-        outside = (start > 0) | (stop < of.block)
+        outside = (start > 0) | (stop < BLOCK)
 
         @pl.when(outside & (consumer == 0))
         def _clear() -> None:
@@ -334,16 +329,16 @@ def _accumulate(
         scale, softmax_scale = refs.config.score_scales()
         derivatives = []
         if mod := refs.config.score_mod:
-            rows = softmax.indices(row, first, of.block)
+            rows = softmax.indices(row, first, BLOCK)
             rows, q_head = (rows[::-1], head) if of.holds_keys else (rows, job.head)
             slots = (x - o[job.tile.sequence] for x, o in zip(rows, refs.origins, strict=True))
-            scores, *derivatives = mod(scores * scale, *slots, lambda x: jnp.full(shape, x[q_head]))
+            scores, *derivatives = mod(scores, scale, *slots, lambda x: jnp.full(shape, x[q_head]))
         weights = jnp.exp2(scores * (softmax_scale * LOG2_E) - lse)
         d_scores = weights * (d_weights - delta)
         d_scores, *parts = [d_scores * x for x in derivatives[: 1 + tables]] or [d_scores]
 
         def hide(tiles: list[_Tile]) -> list[_Tile]:
-            places, columns = softmax.indices(place, first, of.block)
+            places, columns = softmax.indices(place, first, BLOCK)
             low = jnp.maximum(places - of.behind, begin)
             seen = (columns >= low) & (
                 columns <= jnp.minimum(places + of.ahead, job.tile.kv_len - 1)
@@ -351,7 +346,7 @@ def _accumulate(
             return [jnp.where(seen, tile, 0.0) for tile in tiles]
 
         tiles = [(d_scores, weights)[i] for i in of.wanted] + parts
-        edge = outside | (lead + ROWS - 1 > of.behind) | (of.block - 1 - lead > of.ahead)
+        edge = outside | (lead + ROWS - 1 > of.behind) | (BLOCK - 1 - lead > of.ahead)
         tiles = lax.cond(edge, hide, lambda tiles: tiles, tiles)
         factors = [tile.astype(blocks[0].dtype) for tile in tiles[: len(accs)]]
         d_tables = [
@@ -359,7 +354,7 @@ def _accumulate(
         ]
         return factors, d_tables
 
-    zeros = [softmax.zeros(of.block).astype(refs.held[0].dtype)] * len(accs)
+    zeros = [softmax.zeros(BLOCK).astype(refs.held[0].dtype)] * len(accs)
     factors, d_tables = lax.fori_loop(
         jnp.int32(0), job.steps, add, (zeros, [softmax.column(0.0)] * tables)
     )

@@ -178,7 +178,7 @@ class Split:
             column = softmax.load_column(self._view(table, self.head, self.tile))
             return lax.broadcast_in_dim(column, scores.shape, [0])
 
-        return score_mod(scores * self.scale, query + first, key + first, read)[0]
+        return score_mod(scores, self.scale, query + first, key + first, read)[0]
 
     def _at_depths(self, key: Int[Array, "rows block"], lead: Scalar) -> Int[Array, "rows block"]:
         """Moves each of a tree's tokens in this block to its depth."""

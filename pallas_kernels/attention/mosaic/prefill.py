@@ -255,13 +255,10 @@ def _attend(
     ) -> Float[Array, "rows block"]:
         if config.score_mod is None:
             return scores
-        slots = softmax.slots_of(scores, lead - step * size, 1, 0)
-        origins = keys.origins_of(job.tile.sequence)
-        query, key = (
-            x + (job.first + step * size - o) for x, o in zip(slots, origins, strict=True)
-        )
+        origins, first = keys.origins_of(job.tile.sequence), job.first + step * size
+        query, key = softmax.indices(job.first + lead - origins[0], first - origins[1], size)
         return config.score_mod(
-            scores * scale, query, key, lambda table: jnp.full((ROWS, size), table[job.head])
+            scores, scale, query, key, lambda table: jnp.full((ROWS, size), table[job.head])
         )[0]
 
     def take_turn() -> None:

@@ -22,14 +22,12 @@ CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}  # and the parameter t
 CAST = "convert_element_type"
 _OF_NUMBERS = "add sub mul div neg abs sign max min square integer_pow eq ne lt le gt ge"
 REWRITTEN: dict[str, Callable[..., Array]] = {
-    # The GPU's own tanh has 11 bits, which a cap of 50 would turn into errors of 2% in the weights.
-    "tanh": lambda x: 1 - 2 / (1 + jnp.exp2(2 * LOG2_E * x)),
     "one_minus_square": lambda x: 1 - x * x,  # Mosaic lacks these three
     "add_any": lambda x, y: x + y,
     "stop_gradient": lambda x: x,
 }
 ELEMENTWISE = {  # what Mosaic can do, by the type of the first operand
-    "float32": f"{_OF_NUMBERS} sqrt rsqrt exp exp2 log logistic sin cos {' '.join(REWRITTEN)}",
+    "float32": f"{_OF_NUMBERS} sqrt rsqrt exp exp2 log logistic sin cos tanh {' '.join(REWRITTEN)}",
     "int32": f"{_OF_NUMBERS} rem and or xor not shift_left shift_right_arithmetic",
     "bool": "eq ne and or xor not select_n",
 }
@@ -62,16 +60,18 @@ class KernelScoreMod:
     def __call__(
         self,
         scores: Float32[Array, "rows block"],
+        scale: Any,
         query: Int32[Array, "rows block"],
         key: Int32[Array, "rows block"],
         read: Callable[[Any], Shaped[Array, "rows block"]],
     ) -> list[Float32[Array, "rows block"]]:
-        """Inside a kernel. `read` gives each score's entry of a table."""
+        """Inside a kernel. The scores come unscaled. `read` gives each score's entry of a table."""
         entries = [
             read(table) != 0 if variable.aval.dtype == jnp.bool_ else read(table)
             for variable, table in zip(self.jaxpr.invars[3:], self.tables, strict=True)
         ]
-        return _on_tiles(self.jaxpr, [scores, query, key, *entries], scores.shape)
+        inputs = _Scaled(scores, scale), query, key, *entries
+        return list(map(_multiplied, _on_tiles(self.jaxpr, inputs, scores.shape)))
 
 
 def for_kernel(
@@ -126,17 +126,44 @@ def _with_derivatives(jaxpr: Any) -> Any:
     return jax.make_jaxpr(both)(*scalars).jaxpr
 
 
-def _on_tiles(jaxpr: Any, inputs: Sequence[Array], shape: tuple[int, ...]) -> list[Array]:
+class _Scaled(NamedTuple):
+    """A product that is put off, so that successive factors take one multiplication."""
+
+    tile: Array
+    factor: Any
+
+
+def _multiplied(x: Array | _Scaled) -> Array:
+    return x.tile * x.factor if isinstance(x, _Scaled) else x
+
+
+def _times(x: Array | _Scaled, factor: float) -> _Scaled:
+    return _Scaled(x.tile, x.factor * factor) if isinstance(x, _Scaled) else _Scaled(x, factor)
+
+
+def _tanh(x: Array | _Scaled) -> Array:
+    """The GPU's own has 11 bits, which a cap of 50 would turn into errors of 2% in the weights.
+    A division takes more instructions than a root and a square do."""
+    root = jax.lax.rsqrt(1 + jnp.exp2(_multiplied(_times(x, 2 * LOG2_E))))
+    return root * root * -2 + 1
+
+
+def _on_tiles(jaxpr: Any, inputs: Sequence[Any], shape: tuple[int, ...]) -> list[Any]:
     values = dict(zip(jaxpr.invars, inputs, strict=True))
 
-    def read(atom: Any) -> Array:
+    def read(atom: Any) -> Any:
         dtype = atom.aval.dtype
         return jnp.full(shape, atom.val, dtype) if isinstance(atom, Literal) else values[atom]
 
     for eqn in jaxpr.eqns:
-        inputs, name = list(map(read, eqn.invars)), eqn.primitive.name
+        given, name, last = list(map(read, eqn.invars)), eqn.primitive.name, eqn.invars[-1]
+        inputs = list(map(_multiplied, given))
         if inner := _called(eqn):
-            outputs = _on_tiles(inner, inputs, shape)
+            outputs = _on_tiles(inner, given, shape)
+        elif name == "mul" and isinstance(last, Literal) and inputs[0].dtype == jnp.float32:
+            outputs = [_times(given[0], float(last.val))]
+        elif name == "tanh":
+            outputs = [_tanh(given[0])]
         elif name in REWRITTEN:
             outputs = [REWRITTEN[name](*inputs)]
         elif name == "integer_pow" and eqn.params["y"] == 1:  # Mosaic lacks these three as well

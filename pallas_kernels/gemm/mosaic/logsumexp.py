@@ -22,7 +22,7 @@ from pallas_kernels.mosaic.softmax import LOG2_E, ROWS
 from pallas_kernels.promotion import standard_promotion
 
 HALF, WIDTH = 128, 256  # of a tile
-PARTS = 8  # of the rows, for the backward pass
+PARTS = 4  # of the rows, for the backward pass
 FEWEST_ROWS = 1024  # in a part, below which adding to the matrix's gradient takes the time
 
 type _ByRow = Float32[Array, " rows"]
@@ -123,10 +123,12 @@ def _launch(
 ) -> Any:
     """Returns the stats, and what `finish` stores for each logit."""
     (x, given), columns = rows, Columns(pl.cdiv(len(weight), WIDTH), HALF, step=WIDTH, gap=HALF)
-    out_type = stats, jax.ShapeDtypeStruct((len(x), len(weight)), x.dtype) if stores else None
-    return tiled_matmul(
+    stored = jax.ShapeDtypeStruct((len(x), pl.cdiv(len(weight), 64) * 64), x.dtype)
+    out_type = stats, stored if stores else None
+    stats, stored = tiled_matmul(
         finish, x, weight, given, columns, out_type=out_type, name=name, interpret=interpret
     )
+    return stats, stored[:, : len(weight)] if stores else None
 
 
 def _padded[T](arrays: T, multiple: int) -> T:

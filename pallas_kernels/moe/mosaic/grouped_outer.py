@@ -23,7 +23,6 @@ from pallas_kernels.mosaic.pages import Ref, Scalar, div, operand, rem
 from pallas_kernels.mosaic.softmax import ROWS
 
 STAGES = 3
-FEWEST_ROWS = 16  # that a wgmma sums over
 
 
 @jax.jit(static_argnames=("count", "interpret"))
@@ -35,7 +34,7 @@ def grouped_outer(
     *,
     interpret: bool,
 ) -> Float[Array, "count outputs inputs"]:
-    padding = (0, 0), (0, max(FEWEST_ROWS - left.shape[1], 0)), (0, 0)
+    padding = (0, 0), (0, max(ROWS - left.shape[1], 0)), (0, 0)
     left, right = jnp.pad(left, padding), jnp.pad(right, padding)
     shape = count, left.shape[2], right.shape[2]
     tile = tuple(math.gcd(size, 2 * ROWS) for size in shape[1:])
@@ -55,17 +54,17 @@ def _kernel(
 ) -> None:
     """Expert e has the tiles `order[bounds[e] : bounds[e + 1]]`."""
     down, across = (size // own for size, own in zip(out.shape[1:], tile, strict=True))
-    block, rows = lax.axis_index("block"), min(left.shape[1], 64)
+    block = lax.axis_index("block")
     expert, row = div(block, down * across), rem(div(block, across), down) * tile[0]
     columns, parts = pl.ds(rem(block, across) * tile[1], tile[1]), tile[0] // ROWS
-    first, per_tile = bounds[expert], left.shape[1] // rows
+    first, per_tile = bounds[expert], left.shape[1] // ROWS
     steps = (bounds[expert + 1] - first) * per_tile
 
     def add_up(
         accs: list[Ref], lefts: Ref, rights: Ref, ready: Ref
     ) -> list[Float32[Array, "64 n"]]:
         def fetch(step: Scalar) -> None:
-            where = order[first + div(step, per_tile)], pl.ds(rem(step, per_tile) * rows, rows)
+            where = order[first + div(step, per_tile)], pl.ds(rem(step, per_tile) * ROWS, ROWS)
             stage = rem(step, STAGES)
             copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=ready.at[stage])
             copy(right.at[*where, columns], rights.at[stage])
@@ -91,8 +90,8 @@ def _kernel(
 
     sums = pl.run_scoped(
         with_accumulators,
-        operand((STAGES, parts, rows, ROWS), left.dtype),
-        operand((STAGES, rows, tile[1]), left.dtype),
+        operand((STAGES, parts, ROWS, ROWS), left.dtype),
+        operand((STAGES, ROWS, tile[1]), left.dtype),
         plgpu.Barrier(num_arrivals=1 + parts, num_barriers=STAGES),
     )
 
