@@ -81,23 +81,25 @@ class Packing:
         own = self.starts[rows] + columns - self.shared[rows]
         return jnp.where(columns < self.shared[rows], self.leader_starts[rows] + columns, own)
 
-    def packed(self, rows: Rows, bin_: Int[Array, ""]) -> tuple[Rows, Segments]:
-        """A bin's tokens, as one row that ends in zeros."""
+    def packed(
+        self, rows: Rows, targets: Int[Array, "batch length"], bin_: Int[Array, ""]
+    ) -> tuple[Rows, Int[Array, " size"], Segments]:
+        """A bin's tokens and their targets, as one row that ends in zeros."""
         q_starts, owners, columns, real = self._end_to_end(bin_, self.shared, self.size)
-        shape = rows.tokens.shape
-        rows = jax.tree.map(
-            lambda x: jnp.where(real, jnp.broadcast_to(x, shape)[owners, columns], x.dtype.type(0)),
-            rows,
-        )
+
+        def taken(x: Array) -> Array:
+            own = jnp.broadcast_to(x, targets.shape)[owners, columns]
+            return jnp.where(real, own, x.dtype.type(0))
+
+        rows, segments = jax.tree.map(taken, rows), Segments(q_starts, q_starts)
         if rows.firsts is not None:
-            return rows, Segments.beginning_at(
-                rows.firsts | (jnp.arange(self.size) == q_starts[-1])
+            segments = Segments.beginning_at(rows.firsts | (jnp.arange(self.size) == q_starts[-1]))
+        elif self.keys:
+            kv_starts, *where, used = self._end_to_end(bin_, 0 * self.shared, self.keys)
+            segments = Segments(
+                q_starts, kv_starts, jnp.where(used, self.places(*where), self.size)
             )
-        if not self.keys:
-            return rows, Segments(q_starts, q_starts)
-        kv_starts, owners, columns, real = self._end_to_end(bin_, 0 * self.shared, self.keys)
-        key_rows = jnp.where(real, self.places(owners, columns), self.size)
-        return rows, Segments(q_starts, kv_starts, key_rows)
+        return rows, taken(targets), segments
 
     def _end_to_end(
         self, bin_: Int[Array, ""], skipped: _ByRow, size: int

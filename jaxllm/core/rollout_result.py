@@ -61,7 +61,7 @@ class Rollout:
         """A row for each of an engine's completions, which need `logprobs=True`.
 
         The rows are as wide as the longest needs. Give both sizes to keep the shapes the same from
-        call to call, so that a jitted function compiles once.
+        call to call, so that a jitted function compiles once. A cancelled sample has `failed`.
         """
         listed = isinstance(completions, Sequence) and len(completions) > 0
         if not (listed and all(isinstance(one, Completion) for one in completions)):
@@ -84,7 +84,7 @@ class Rollout:
             "lengths": lengths,
             "logprobs": rows([own for _, own in pairs], new, "float32"),
             "stopped": np.array([one.finish_reason == "stop" for one in completions]),
-            "failed": np.zeros(len(lengths), bool),
+            "failed": np.array([one.finish_reason == "cancelled" for one in completions]),
             "sequences": rows(
                 [x.prompt_token_ids + x.token_ids for x in completions], width, "int32"
             ),

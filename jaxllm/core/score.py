@@ -3,22 +3,29 @@
 import functools
 from typing import Any, Literal, Unpack, get_args, overload
 
+import jax
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
 
-from jaxllm import arguments, dtypes
+from jaxllm import arguments, devices, dtypes
 from jaxllm.core import uncached
-from jaxllm.core.score_wants import ScoreWants
-from jaxllm.core.scoring import Loss, Passes, Texts, after_each_token
+from jaxllm.core.extra_results import ExtraResults
+from jaxllm.core.per_token import (
+    Loss,
+    PackingOptions,
+    Read,
+    ScoreInputs,
+    after_each_token,
+    loss_by_row,
+)
 from jaxllm.core.sparse_score import sparse_score
 from jaxllm.core.uncached import Settings, Tokens
 from jaxllm.layers.lm_head import LMHead
 from jaxllm.layers.uncached_attention import UncachedBackend
-from jaxllm.models.params import Params, as_pytree, check_params, without_text
+from jaxllm.models.params import Params, check_params, without_text
 from jaxllm.programs.program import Program
 from jaxllm.sampling.metadata import as_setting
-from jaxllm.sampling.options import check_option
 from jaxllm.sparse.policy import Policy, check_policy
 from pallas_kernels.backends import Backend
 from pallas_kernels.promotion import standard_promotion
@@ -36,7 +43,13 @@ class _Options(uncached.Options, total=False):
 
 @overload
 def score(
-    params: Params, tokens: Any, lengths: Any, **options: Unpack[_Options]
+    params: Params,
+    tokens: Any,
+    lengths: Any,
+    *,
+    return_entropy: Literal[False] = False,
+    return_greedy: Literal[False] = False,
+    **options: Unpack[_Options],
 ) -> Float32[Array, "batch length-1"]: ...
 @overload
 def score(
@@ -101,29 +114,39 @@ def score(
         top_logprobs: Also returns, last, the `logprobs` and the `tokens` of this many likeliest.
     """
     check_params(params)
-    texts = Texts.checked(params, tokens, lengths, prompt_lengths, segment_ids)
-    passes, divisor = (
-        Passes.checked(texts, max_num_tokens, n),
+    texts = ScoreInputs.checked(params, tokens, lengths, prompt_lengths, segment_ids)
+    packing, divisor = (
+        PackingOptions.checked(texts, max_num_tokens, n),
         as_setting("temperature", temperature),
     )
-    wants = ScoreWants(
+    wants = ExtraResults(
         arguments.flag("return_entropy", return_entropy),
         arguments.flag("return_greedy", return_greedy),
-        check_option("top_logprobs", top_logprobs),
+        arguments.integer("top_logprobs", top_logprobs, 0, params.config.vocab_size),
     )
     if policy := check_policy(sparse, params.config):
         if prompt_lengths is None and not (policy.evict_every or policy.topk):
             raise ValueError("this policy evicts only from a prompt, so score needs prompt_lengths")
         if arguments.flag("remat", remat):
             raise ValueError("remat is for gradients, and score has none under a sparse policy")
-        if passes or loss or segment_ids is not None:
+        if packing or loss or segment_ids is not None:
             raise ValueError("sparse cannot go with segment_ids, max_num_tokens, n or loss")
         dtype = None if dtype is None else dtypes.float_type(dtype)
         arguments.choice("backend", backend, get_args(Backend))
         static = {"wants": wants, "policy": policy, "dtype": dtype, "backend": backend}
         found = sparse_score(without_text(params), texts[:3], divisor, **static)
     else:
-        found = _run((params,), texts, divisor, loss, passes, wants, (remat, dtype, backend))
+        found = _run(
+            wants,
+            (params,),
+            texts,
+            divisor,
+            packing,
+            loss,
+            remat=remat,
+            dtype=dtype,
+            backend=backend,
+        )
     return found if loss or len(found) > 1 else found[0]
 
 
@@ -143,67 +166,57 @@ def kl_divergence(
     remat: bool = False,
     dtype: DTypeLike | None = None,
     backend: UncachedBackend = "auto",
-) -> Float32[Array, "batch length-1"]:
+) -> Float32[Array, "*batch_and_length"]:
     """KL(params || teacher) over the whole vocabulary, for each token that `score` would score.
 
     It never holds all the logits. Both models have gradients, so swapping them gives the forward
     KL. The options are those of `score`, and hold for both.
     """
     check_params(params)
-    check_params(teacher)
+    check_params(teacher, "teacher")
     if (ours := params.config.vocab_size) != (theirs := teacher.config.vocab_size):
         raise ValueError(f"the vocabularies must be alike, but have {ours} and {theirs} tokens")
     if params.mesh != teacher.mesh:
         raise ValueError("the teacher must lie on the mesh of params; load both with the same one")
-    texts = Texts.checked(params, tokens, lengths, prompt_lengths, segment_ids)
-    passes, divisor = (
-        Passes.checked(texts, max_num_tokens, n),
+    texts = ScoreInputs.checked(params, tokens, lengths, prompt_lengths, segment_ids)
+    packing, divisor = (
+        PackingOptions.checked(texts, max_num_tokens, n),
         as_setting("temperature", temperature),
     )
-    found = _run((params, teacher), texts, divisor, loss, passes, None, (remat, dtype, backend))
+    options = {"remat": remat, "dtype": dtype, "backend": backend}
+    found = _run(_divergence, (params, teacher), texts, divisor, packing, loss, **options)
     return found if loss else found[0]
 
 
+def _divergence(heads: list[LMHead], targets: Array, temperature: Array, keep: bool) -> Any:
+    return (heads[0].divergence(heads[1], temperature),)
+
+
 def _run(
+    read: Read,
     models: tuple[Params, ...],
-    texts: Texts,
-    temperature: Float32[Array | np.ndarray, ""],
+    texts: ScoreInputs,
+    temperature: Any,
+    packing: PackingOptions | None,
     loss: Loss | None,
-    passes: Passes | None,
-    wants: ScoreWants | None,
-    options: tuple[bool, DTypeLike | None, str],
+    **options: Any,
 ) -> Any:
-    """Without `wants`, it gives the divergence of two models."""
+    """A `loss` stays out of every cache, since what it closes over may have changed."""
     if not (loss is None or callable(loss)):
         raise arguments.WrongType(f"loss must be a function, not {arguments.brief(loss)}")
-    packed = passes is not None or texts.segment_ids is not None
-    settings = tuple(Settings.checked(params, *options, packed=packed) for params in models)
-    inputs = without_text(models), texts, temperature, loss and as_pytree(loss)
-    return _scored(*inputs, settings=settings, passes=passes, wants=wants)
+    packed = packing is not None or texts.segment_ids is not None
+    settings = tuple(Settings.checked(params, packed=packed, **options) for params in models)
+    inputs = without_text(models), texts, temperature
+    # In float16, a factor that the caller puts on the loss must reach the backward pass.
+    half = any("float16" in (x.dtype, own.dtype) for x, own in zip(models, settings, strict=True))
+    if loss and packing and devices.transforming() and not half:
+        fixed: Any = {"settings": settings, "options": packing, "loss": loss}
+        return jax.jit(functools.partial(after_each_token, read, **fixed))(*inputs)
+    found = _results(*inputs, read=read, settings=settings, packing=packing)
+    return found if loss is None else loss_by_row(loss, found).sum()
 
 
 @Program
-def _scored(
-    models: tuple[Params, ...],
-    texts: Texts,
-    temperature: Float32[Array, ""],
-    loss: Loss | None,
-    *,
-    settings: tuple[Settings, ...],
-    passes: Passes | None,
-    wants: ScoreWants | None,
-) -> Any:
-    keep = bool(passes and passes.max_num_tokens < texts.tokens.size and not settings[0].remat)
-    read = _divergence if wants is None else functools.partial(_scores, wants, keep)
-    return after_each_token(read, models, settings, texts, temperature, passes, loss)
-
-
-def _scores(
-    wants: ScoreWants, keep_softmax: bool, heads: list[LMHead], targets: Array, temperature: Array
-) -> Any:
-    scores = heads[0].scores(targets, temperature, wants.entropy, wants.top, keep_softmax)
-    return wants.results(scores, targets)
-
-
-def _divergence(heads: list[LMHead], targets: Array, temperature: Array) -> Any:
-    return (heads[0].divergence(heads[1], temperature),)
+def _results(*inputs: Any, read: Read, settings: Any, packing: PackingOptions | None) -> Any:
+    models, texts, temperature = inputs
+    return after_each_token(read, models, texts, temperature, settings, packing)

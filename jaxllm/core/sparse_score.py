@@ -8,8 +8,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float32
 
+from jaxllm.core.extra_results import ExtraResults
 from jaxllm.core.rollout_loop import Ending, Plan, Prompts, SamplerSettings, run_samples
-from jaxllm.core.score_wants import ScoreWants
 from jaxllm.core.state import Model
 from jaxllm.core.wants import Wants
 from jaxllm.models.params import Params, cast
@@ -25,7 +25,7 @@ def sparse_score(
     rows: Any,
     temperature: Float32[Array, ""],
     *,
-    wants: ScoreWants,
+    wants: ExtraResults,
     policy: Policy,
     dtype: np.dtype | None,
     backend: Backend,

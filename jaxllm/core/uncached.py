@@ -16,6 +16,7 @@ from jaxllm.layers.lm_head import LMHead
 from jaxllm.layers.uncached_attention import Segments, UncachedAttention, choose_backend
 from jaxllm.models.params import Params, cast, check_params
 from jaxllm.models.sharding import run_model, tensor_parallel
+from pallas_kernels.backends import MOSAIC, Backend, default_device
 
 type Tokens = Int[Array | np.ndarray, "batch length"]
 
@@ -31,21 +32,23 @@ class Settings(NamedTuple):
     remat: bool
     dtype: np.dtype | None
     attention: Any  # its backend
+    kernels: Backend  # that of the other ops whose kernels have gradients
 
     @classmethod
     def checked(
         cls, params: Params, remat: bool, dtype: DTypeLike | None, backend: str, packed: bool
     ) -> Self:
         check_params(params)
-        dtype = None if dtype is None else dtypes.float_type(dtype)
-        attention = choose_backend(
-            backend,
-            params.config,
-            params.dtype if dtype is None else dtype,
-            packed=packed,
-            score_mod=params.score_mod is not None,
+        cast_to = None if dtype is None else dtypes.float_type(dtype)
+        dtype = params.dtype if cast_to is None else cast_to
+        asked = {"packed": packed, "score_mod": params.score_mod is not None}
+        attention = choose_backend(backend, params.config, dtype, **asked)
+        on_hopper = getattr(default_device(), "compute_capability", None) == "9.0"
+        kernels: Any = (
+            "mosaic" if backend == "auto" and on_hopper and dtype.itemsize == 2 else backend
         )
-        return cls(arguments.flag("remat", remat), dtype, attention)
+        kernels = kernels if kernels in MOSAIC else "xla"
+        return cls(arguments.flag("remat", remat), cast_to, attention, kernels)
 
 
 class Rows(NamedTuple):
@@ -79,12 +82,9 @@ def run(params: Params, rows: Rows, settings: Settings, segments: Segments | Non
     """`params` are those of one device. `segments` take the place of the rows' `firsts`."""
     if segments is None and rows.firsts is not None:
         segments = Segments.beginning_at(rows.firsts)
-    attend, layers = (
-        UncachedAttention(settings.attention, segments),
-        params.config.num_hidden_layers,
-    )
+    attend = UncachedAttention(settings.attention, settings.kernels, segments)
+    layers = params.config.num_hidden_layers
     inputs = rows.tokens, rows.positions, rows.prompt_lens, attend, [None] * layers
-    kernels: Any = "xla" if settings.attention == "cudnn" else settings.attention
     parallel = tensor_parallel(params)
-    execution = ExecutionConfig("xla", parallel, settings.remat, gradient_backend=kernels)
+    execution = ExecutionConfig("xla", parallel, settings.remat, gradient_backend=settings.kernels)
     return run_model(cast(params, settings.dtype), execution, *inputs)[0]

@@ -22,6 +22,7 @@ UncachedBackend = Literal["auto", "mosaic", "cudnn", "xla", "interpret"]
 BLOCK = 256  # queries whose scores XLA holds at a time
 
 type _Heads = FusedQKV | LatentHeads
+type _QKV = tuple[Float[Array, "batch length _ _"], ...]
 type _Queries = Float[Array, "batch length q_heads d"]
 
 
@@ -46,19 +47,21 @@ class UncachedAttention:
     """Without `segments`, each row is one sequence. `backend` comes from `choose_backend`."""
 
     backend: Backend | Literal["cudnn"] = flax.struct.field(pytree_node=False)
+    rope_backend: Backend = flax.struct.field(pytree_node=False)
     segments: Segments | None = None
 
     @jax.named_scope("uncached_attention")
     def __call__(self, heads: _Heads, state: None) -> tuple[_Queries, None]:
+        qkv = heads.apart(self.rope_backend)
         if self.backend == "cudnn":
-            return _in_cudnn(heads), state
+            return _in_cudnn(qkv, heads.window_left), state
         if self.backend == "xla" and self.segments is None:
-            return _in_blocks(heads), state
-        return _ragged(heads, self.segments, self.backend), state
+            return _in_blocks(qkv, heads), state
+        return _ragged(qkv, heads, self.segments, self.backend), state
 
 
-def _ragged(heads: _Heads, segments: Segments | None, backend: Backend) -> _Queries:
-    q, k, v = heads.apart(backend)
+def _ragged(qkv: _QKV, heads: _Heads, segments: Segments | None, backend: Backend) -> _Queries:
+    q, k, v = qkv
     batch, length, q_heads, _ = q.shape
     rows = jnp.arange(batch + 1, dtype=jnp.int32) * length
     q_starts, kv_starts, key_rows = segments or (rows, rows, None)
@@ -80,9 +83,9 @@ def _ragged(heads: _Heads, segments: Segments | None, backend: Backend) -> _Quer
     return out.reshape(batch, length, q_heads, -1)
 
 
-def _in_cudnn(heads: _Heads) -> _Queries:
+def _in_cudnn(qkv: _QKV, left: int) -> _Queries:
     """Its backward pass refuses some lengths, and its values must be as wide as its keys."""
-    (q, k, v), left = heads.apart(), heads.window_left
+    q, k, v = qkv
     (_, length, _, d), value_d = q.shape, v.shape[3]
     q, k, v = (
         jnp.pad(x, ((0, 0), (0, -length % 64), (0, 0), (0, d - x.shape[3]))) for x in (q, k, v)
@@ -92,10 +95,10 @@ def _in_cudnn(heads: _Heads) -> _Queries:
     return jax.nn.dot_product_attention(q, k, v, **options)[:, :length, :, :value_d]  # type: ignore[call-overload]
 
 
-def _in_blocks(heads: _Heads) -> _Queries:
+def _in_blocks(qkv: _QKV, heads: _Heads) -> _Queries:
     """Plain JAX, so it has forward-mode and higher derivatives too. The backward pass computes
     each block's scores again, so that it keeps none."""
-    (q, k, v), left = heads.apart(), heads.window_left
+    (q, k, v), left = qkv, heads.window_left
     batch, length, q_heads, d = q.shape
     score_mod = TracedScoreMod.of(heads.logits_soft_cap, None, heads.score_mod)
     height = min(length, BLOCK)
@@ -143,9 +146,7 @@ def choose_backend(
     hopper = getattr(device, "compute_capability", None) == "9.0"
     d, widest = config.head_dim + (latent.qk_nope_head_dim if latent else 0), 256 if hopper else 128
     lacking = paged_unsupported(dtype, d, 16, latent.v_head_dim if latent else d).mosaic
-    if asked == "auto" and hopper and not lacking:
-        return "auto" if score_mod else "mosaic"
-    if asked == "auto" and packed:
+    if asked == "auto" and (packed or (hopper and not lacking)):
         return "auto"
     if not is_ampere_or_later(device):
         reason = f"an NVIDIA GPU from Ampere on, not {device.device_kind}"

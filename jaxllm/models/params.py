@@ -29,6 +29,7 @@ from jaxllm.quant import leaves, rounding
 from jaxllm.quant.rounding import Quantize
 from jaxllm.quant.slicing import with_whole_groups
 from jaxllm.text.tokenizer import Tokenizer
+from pallas_kernels.attention import TracedScoreMod
 from pallas_kernels.promotion import standard_promotion
 
 type KVScales = tuple[tuple[float, float], ...]
@@ -100,7 +101,7 @@ class Params:
                 index := arguments.integer("a hook's layer", layer, -count, count - 1) % count
             ) in found:
                 raise ValueError(f"layer {index} has two hooks")
-            found[index] = as_pytree(hook)
+            found[index] = _as_pytree(hook)
         return dataclasses.replace(self, hooks=found or None)
 
     def with_score_mod(self, score_mod: ModelScoreMod | None) -> Self:
@@ -116,14 +117,18 @@ class Params:
             raise arguments.WrongType(
                 f"score_mod must be a function or None, not {arguments.brief(score_mod)}"
             )
-        score_mod, index = as_pytree(score_mod), jax.ShapeDtypeStruct((), "int32")
-        found = jax.eval_shape(score_mod, index.update(dtype="float32"), *[index] * 4)
-        if getattr(found, "shape", None) != ():
-            raise ValueError(f"score_mod must be elementwise, but it makes {found} of one score")
-        return dataclasses.replace(self, score_mod=score_mod)
+        held = _as_pytree(score_mod)
+        try:
+            TracedScoreMod.of(
+                None, None, lambda score, head, *slots: held(score, head, head, *slots)
+            )
+        except TypeError as error:
+            error.add_note("It is called as score_mod(score, layer, head, query, key), all traced.")
+            raise
+        return dataclasses.replace(self, score_mod=held)
 
 
-def as_pytree(function: Callable[..., Array]) -> Any:
+def _as_pytree(function: Callable[..., Array]) -> Any:
     """A `Partial`'s arguments become its leaves."""
     return jax.tree.map(
         jnp.asarray, function if isinstance(function, Partial) else Partial(function)
@@ -134,10 +139,10 @@ def quantization_of(params: Params) -> Quantize | None:
     return rounding.kind(flatten(params.weights), params.round_activations)
 
 
-def check_params(params: object) -> None:
+def check_params(params: object, name: str = "params") -> None:
     if not isinstance(params, Params):
         raise arguments.WrongType(
-            f"params must come from jaxllm.load or jaxllm.init, but it is a {type(params).__name__}"
+            f"{name} must come from jaxllm.load or jaxllm.init, but it is a {type(params).__name__}"
         )
     if params._num_shards is None:
         TensorParallel.checked(params.config, params.mesh)

@@ -70,7 +70,11 @@ def _in_turn(
         score = cap * jnp.tanh(score * (1 / cap))
     if slopes is not None:
         score -= slopes[head] * jnp.abs((query - key).astype(jnp.float32))
-    return score if own is None else jnp.asarray(own(score, head, query, key), jnp.float32)
+    if own is None:
+        return score
+    if jnp.result_type(score := own(score, head, query, key)) == jnp.bool_:
+        raise TypeError("score_mod returns a mask; return jnp.where(mask, score, -jnp.inf) instead")
+    return jnp.asarray(score, jnp.float32)
 
 
 @functools.lru_cache(256)  # JAX tells jaxprs apart by identity

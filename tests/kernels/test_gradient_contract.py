@@ -144,6 +144,14 @@ def test_float32_with_everything():
     Gradients([1, 0, 300], [1, 0, 290], dtype="float32", traced=True, **options).check("xla")
 
 
+@pytest.mark.exhaustive
+@jax.enable_x64()
+def test_a_function_may_hold_float64():
+    problem = Gradients([30], [30], dtype="float32", with_weights=True)
+    problem.arrays = jax.tree.map(np.float64, problem.arrays)
+    problem.check("xla")
+
+
 @pytest.mark.slow
 @pytest.mark.interpreted(0)
 def test_nan_stays_in_its_sequence(backend):

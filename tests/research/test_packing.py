@@ -199,6 +199,7 @@ def test_bad_arguments(params):
         "9 rows do not make groups of n=2": {"n": 2},
         "max_num_tokens must be at least 1": {"max_num_tokens": 0},
         "n is for rows that share a prompt": {"n": 3, "segment_ids": TOKENS},
+        "top_logprobs must be at most 258": {"top_logprobs": 259},
         "loss must be a function": {"loss": 1},
         "loss must return a term for each token": {"loss": jnp.sum},
         "sparse cannot go with": {"n": 3, "sparse": jaxllm.RocketKV()},
@@ -263,3 +264,35 @@ def test_bfloat16_on_the_kernels_is_as_close_as_in_xla(backend, options):
         exact = gradient(backend="xla")
     ours, peer = (gradient(backend=name, dtype="bfloat16", **options) for name in (backend, "xla"))
     assert np.linalg.norm(ours - exact) < 1.5 * np.linalg.norm(peer - exact)
+
+
+@pytest.mark.parametrize("options", [slow({}), exhaustive({"max_num_tokens": 32})])
+def test_the_loss_is_read_afresh_in_each_call(params, options):
+    held = {}
+
+    def loss(logprobs):
+        return held["factor"] * logprobs
+
+    def both(factor):
+        found = []
+        for held["factor"] in (factor, -2 * factor):
+            found.append(jaxllm.score(params, TOKENS, LENGTHS, loss=loss, **options))
+        return found
+
+    for first, second in (both(1.0), jax.jit(both)(1.0)):
+        np.testing.assert_allclose(second, -2 * first, rtol=1e-6)
+
+
+@pytest.mark.exhaustive
+def test_a_loss_that_is_nan_on_zeros_and_a_scaled_one_in_float16(params):
+    def gradient(**options):
+        def loss(params, factor):
+            mean = lambda x: factor * x.sum(axis=1) / (x != 0).sum(axis=1)  # noqa: E731
+            return 2.0**16 * jaxllm.score(params, TOKENS[:8], LENGTHS[:8], loss=mean, **options)
+
+        return jax.flatten_util.ravel_pytree(jax.jit(jax.grad(loss, (0, 1)))(params, 1e-6))[0]
+
+    exact = gradient()
+    np.testing.assert_allclose(gradient(max_num_tokens=32)[-1], exact[-1], rtol=1e-5)
+    errors = gradient(max_num_tokens=32, dtype="float16") - exact
+    assert np.linalg.norm(errors[:-1]) < 0.02 * np.linalg.norm(exact[:-1])

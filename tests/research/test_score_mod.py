@@ -96,6 +96,10 @@ def test_refusals(params, tmp_path):
         params.with_score_mod(3)
     with pytest.raises(ValueError, match="must be elementwise"):
         params.with_score_mod(lambda score, *_: score + jnp.ones(4))
+    with pytest.raises(TypeError, match="returns a mask"):
+        params.with_score_mod(lambda score, layer, head, query, key: query - key < 4)
+    with pytest.raises(TypeError, match=r"called as score_mod\(score, layer, head"):
+        params.with_score_mod(lambda score, head, query, key: score)
     with pytest.raises(ValueError, match="holds no score_mod"):
         jaxllm.save(changed, tmp_path / "model")
     engine = jaxllm.Engine(params, sparse=policy, **models.SMALL_POOL)

@@ -93,7 +93,7 @@ def _add(whole: Array, part: Array, start: Int[Array, ""], kept: Array) -> Array
 
 
 def _add_floats(total: Array, part: Array) -> Array:
-    return total if part.dtype == jax.dtypes.float0 else total + part
+    return total if part.dtype == jax.dtypes.float0 else total + part.astype(total.dtype)
 
 
 def _as_gradient_of(array: Array, total: Array) -> Array | None:

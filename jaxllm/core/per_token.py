@@ -1,7 +1,7 @@
 """Reads something off the head after each token of given texts, from padded rows or packed ones."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +20,17 @@ from jaxllm.models.sharding import over_rows, tensor_parallel
 
 MAX_NUM_TOKENS = 8192  # of a pass, where `n` is given without a size
 
-type Read = Callable[
-    [list[LMHead], Int[Array, "batch length"], Float32[Array, ""]], tuple[Any, ...]
-]
 type Loss = Callable[..., Array]
 
 
-class Texts(NamedTuple):
+class Read(Protocol):
+    def __call__(
+        self, heads: list[LMHead], targets: Array, temperature: Array, keep: bool
+    ) -> tuple[Any, ...]:
+        """Arrays for each token, from each model's head. `keep` lets a head keep its softmax."""
+
+
+class ScoreInputs(NamedTuple):
     tokens: Tokens
     lengths: Int[Array, " batch"]
     prompt_lengths: Int[Array, " batch"] | None
@@ -64,12 +68,12 @@ class Texts(NamedTuple):
         return Rows(tokens, columns, prompt_lens[:, None], None), scored[:, 1:]
 
 
-class Passes(NamedTuple):
+class PackingOptions(NamedTuple):
     max_num_tokens: int
     n: int
 
     @classmethod
-    def checked(cls, texts: Texts, max_num_tokens: int | None, n: int) -> Self | None:
+    def checked(cls, texts: ScoreInputs, max_num_tokens: int | None, n: int) -> Self | None:
         """None if the rows run as they are."""
         if len(texts.tokens) % (n := arguments.integer("n", n)):
             raise ValueError(f"{len(texts.tokens)} rows do not make groups of n={n}")
@@ -83,54 +87,55 @@ class Passes(NamedTuple):
 def after_each_token(
     read: Read,
     models: tuple[Params, ...],
-    settings: tuple[Settings, ...],
-    texts: Texts,
+    texts: ScoreInputs,
     temperature: Float32[Array, ""],
-    passes: Passes | None,
-    loss: Loss | None,
+    settings: tuple[Settings, ...],
+    options: PackingOptions | None,
+    loss: Loss | None = None,
 ) -> Any:
-    """`read(heads, following tokens, temperature)`, as arrays `[batch, length - 1, ...]` with zeros
-    for the tokens that are not scored. With a `loss` of those, it returns the sum of that."""
+    """What `read` gives, as arrays `[batch, length - 1, ...]` with zeros for the tokens that are
+    not scored. With a `loss` of those, it returns the sum of that."""
+    parallel, (batch, width) = tensor_parallel(models[0]), texts.tokens.shape
+    devices = parallel.data_shards
+    per_device = -(-batch // devices) * width
+    # Only a pass whose size the caller chose, and which is a part of the batch, keeps its softmax.
+    keeps = bool(options and width <= options.max_num_tokens < per_device and not settings[0].remat)
 
     def on_shard(first: Params, inputs: Any, others: Any, temperature: Array) -> Any:
         rows, following, segments = inputs
         segments = segments and jax.tree.map(lambda x: x[0], segments)
         each = zip((first, *others), settings, strict=True)
         heads = [uncached.run(params, rows, own, segments) for params, own in each]
-        return read(heads, following, jnp.where(temperature == 0, 1, temperature))
+        return read(heads, following, jnp.where(temperature == 0, 1, temperature), keeps)
 
     def run(rows: Rows, following: Tokens, segments: Segments | None) -> Any:
         return over_rows(on_shard, models[0], (rows, following, segments), models[1:], temperature)
 
-    parallel, (batch, width) = tensor_parallel(models[0]), texts.tokens.shape
-    if passes is None or width == 1:
+    if options is None or width == 1:
         rows, scored = texts.rows()
         rows = rows._replace(positions=jnp.broadcast_to(rows.positions, (batch, width)))
         found = run(rows, jnp.roll(rows.tokens, -1, axis=1), None)
         found = jax.tree.map(lambda x: _kept(scored, x[:, :-1]), found)
-        return found if loss is None else _by_row(loss, found, batch).sum()
+        return found if loss is None else loss_by_row(loss, found).sum()
 
-    (rows, scored), devices = parallel.place(texts).rows(), parallel.data_shards
-    size = max(min(passes.max_num_tokens, -(-batch // devices) * width), width)
-    lengths = (parallel.place(texts.lengths) - 1).clip(0, width - 1)  # the last token is only read
+    texts = parallel.place(texts)
+    (rows, scored), size = texts.rows(), max(min(options.max_num_tokens, per_device), width)
+    following = jnp.roll(rows.tokens, -1, axis=1)
+    lengths = (texts.lengths - 1).clip(0, width - 1)  # the last token is only a target
     rotate_alike = any(params.config.rope.follows_length for params in models)
-    common = _common_with_the_first(rows, passes.n, rotate_alike)
-    packing = Packing.plan(lengths, jnp.minimum(common, lengths), passes.n, size, width)
+    common = _common_with_the_first(rows, options.n, rotate_alike)
+    packing = Packing.plan(lengths, jnp.minimum(common, lengths), options.n, size, width)
     places = packing.places(jnp.arange(batch)[:, None], jnp.arange(width - 1))
 
     def one_pass(index: Int[Array, ""]) -> Any:
-        def of_bin(bin_: Int[Array, ""]) -> tuple[Rows, Tokens, Segments]:
-            packed, segments = packing.packed(rows, bin_)
-            following = packing.packed(
-                rows._replace(tokens=jnp.roll(rows.tokens, -1, axis=1)), bin_
-            )
-            return packed, following[0].tokens, segments
-
         bins = index * devices + jnp.arange(devices, dtype=jnp.int32)
-        found, here = parallel.place(run(*jax.vmap(of_bin)(bins))), packing.bins // devices == index
-        where = packing.bins[:, None] % devices, places
-        found = jax.tree.map(lambda x: _kept(scored & here[:, None], x[where]), found)
-        return found if loss is None else jnp.where(here, _by_row(loss, found, batch), 0).sum()
+        packed = jax.vmap(packing.packed, (None, None, 0))(rows, following, bins)
+        where, here = (packing.bins[:, None] % devices, places), packing.bins // devices == index
+        found = jax.tree.map(lambda x: _kept(scored, x[where]), parallel.place(run(*packed)))
+        if loss is None:
+            return jax.tree.map(lambda x: _kept(here[:, None], x), found)
+        # The other rows keep what they have read of this pass, since zeros might make a NaN.
+        return jnp.where(here, loss_by_row(loss, found), 0).sum()
 
     return sum_of_passes(one_pass, packing.bins.max() // devices + 1)
 
@@ -148,8 +153,8 @@ def _kept(scored: Bool[Array, "batch length"], x: Array) -> Array:
     return jnp.where(jnp.expand_dims(scored, range(2, x.ndim)), x, x.dtype.type(0))
 
 
-def _by_row(loss: Loss, found: tuple[Any, ...], batch: int) -> Float32[Array, " batch"]:
-    terms = jnp.asarray(loss(*found), jnp.float32)
+def loss_by_row(loss: Loss, found: tuple[Any, ...]) -> Float32[Array, " batch"]:
+    terms, batch = jnp.asarray(loss(*found), jnp.float32), len(found[0])
     if terms.shape[:1] != (batch,):
         raise ValueError(
             f"loss must return a term for each token or for each of the {batch} rows, and leave "

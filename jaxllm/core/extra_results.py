@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 from jaxtyping import Array, Int
 
-from jaxllm.layers.lm_head import Scores
+from jaxllm.layers.lm_head import LMHead, Scores
 from jaxllm.layers.top_logprobs import TopLogprobs
 
 
-class ScoreWants(NamedTuple):
+class ExtraResults(NamedTuple):
     entropy: bool
     greedy: bool
     top_logprobs: int
@@ -17,6 +17,10 @@ class ScoreWants(NamedTuple):
     def top(self) -> int:
         """How many of the likeliest tokens that takes."""
         return max(self.top_logprobs, int(self.greedy))
+
+    def __call__(self, heads: list[LMHead], targets: Array, temperature: Array, keep: bool) -> Any:
+        scores = heads[0].scores(targets, temperature, self.entropy, self.top, keep)
+        return self.results(scores, targets)
 
     def results(self, scores: Scores, targets: Int[Array, "*tokens"]) -> tuple[Any, ...]:
         top: TopLogprobs | Any = scores.top
