@@ -1,72 +1,66 @@
-"""What speculation adds to a step, on random Llama-3.1-8B weights and a Hopper GPU.
+"""What a round of speculation costs, on random Llama-3.1-8B weights and a Hopper GPU.
 
-Random weights give no true acceptance rate, and neither figure depends on one.
+Random weights give no true acceptance rate, and no figure here depends on one.
 
-python benchmarks/speculation_gpu.py
+python benchmarks/speculation_gpu.py [DRAFTER...]
 """
 
+import argparse
+import functools
+import gc
+import itertools
 import statistics
 import time
-from typing import Any
+from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
-from sparse import decode_step
 
 import jaxllm
-import pallas_kernels
 
-CONTEXT, BATCH, NODES = 1024, 64, 11
-PATH = [0, 2, 6, 10]  # the last branch of a (2, 2, 1) tree: all but its root must move
-
-
-def step_seconds(params: jaxllm.Params, batch: int, draft: jaxllm.Drafter | None = None) -> float:
-    engine = jaxllm.Engine(params, max_batch_size=batch, max_seq_len=2 * CONTEXT, draft=draft)
-    return statistics.median(decode_step(engine, batch, CONTEXT)[0] for _ in range(3))
-
-
-def rewind_seconds(config: jaxllm.Config) -> float:
-    """On every layer's pools. One call rewinds at the start of each page in turn, so that the
-    host's time is spread and no row comes from the GPU's cache."""
-    width = CONTEXT // 64
-    shape = (BATCH * width, config.num_key_value_heads, 64, config.head_dim)
-    slots = jnp.broadcast_to(jnp.arange(64, dtype=jnp.bfloat16)[:, None], shape)
-    pools = [[slots + 0 for _ in range(config.num_hidden_layers)] for _ in "kv"]
-    table = jnp.array(np.random.default_rng(0).permutation(BATCH * width).reshape(BATCH, width))
-    accepted = jnp.arange(BATCH + 1) * len(PATH), jnp.array(PATH * BATCH)
-
-    @jax.jit(donate_argnums=(0, 1))
-    def rewinds(k: list[Array], v: list[Array], lens: Array) -> tuple[list[Array], list[Array]]:
-        def rewind(page: Array, both: tuple[list[Array], list[Array]]) -> Any:
-            return pallas_kernels.rewind(*both, table, lens + page * 64, *accepted, NODES)[:2]
-
-        return jax.lax.fori_loop(0, width, rewind, (k, v))
-
-    times, lens = [], jnp.full(BATCH, NODES)
-    for call in range(10):
-        start = time.perf_counter()
-        pools = jax.block_until_ready(rewinds(*pools, lens))
-        times.append((time.perf_counter() - start) / width)
-        if not call and not (pools[1][-1][:, :, : len(PATH)] == jnp.array(PATH)[:, None]).all():
-            raise AssertionError("the accepted rows are not in place")
-    return statistics.median(times)
+CONTEXT, NEW_TOKENS, BATCHES, KEY = 1024, 256, (1, 8, 32, 256), jax.random.key(0)
+DRAFTERS: dict[str, Callable[[jaxllm.Params], jaxllm.Drafter]] = {
+    "dflash": functools.partial(jaxllm.drafters.init, key=KEY, kind="dflash"),
+    "dspark": functools.partial(jaxllm.drafters.init, key=KEY, kind="dspark"),
+    "eagle3": functools.partial(
+        jaxllm.drafters.init, key=KEY, kind="eagle3", token_ids=range(32_000)
+    ),
+    "ngram": lambda params: jaxllm.NGram(7),
+}
 
 
-def compare(params: jaxllm.Params) -> None:
-    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
-    plain, drafting = step_seconds(params, 1), step_seconds(params, 1, jaxllm.NGram(num_drafts=4))
-    print(
-        f"batch 1: a plain step {plain * 1e3:.2f} ms, 4 n-gram drafts {drafting * 1e3:.2f} ms, "
-        f"ratio {drafting / plain:.3f}"
-    )
-    plain, rewind = step_seconds(params, BATCH), rewind_seconds(params.config)
-    print(
-        f"batch {BATCH}: a plain step {plain * 1e3:.2f} ms, the rewind {rewind * 1e6:.0f} us, "
-        f"{rewind / plain:.2%} of it"
-    )
+def round_seconds(engine: jaxllm.Engine, batch: int) -> float:
+    """The median over the launches that serve all requests, at temperature 1."""
+    for prompt in np.random.default_rng(batch).integers(1000, size=(batch, CONTEXT)):
+        engine.add(prompt.tolist(), max_new_tokens=NEW_TOKENS, temperature=1)
+    marks = []
+    while engine.busy:
+        if len(engine.step(max_steps=None)) == batch:
+            marks.append((time.perf_counter(), engine.stats.steps))
+    pairs = itertools.pairwise(marks[:24])  # so that the contexts have grown little
+    return statistics.median((b - a) / (y - x) for (a, x), (b, y) in pairs if y > x)
+
+
+def rounds(params: jaxllm.Params, draft: jaxllm.Drafter | None) -> list[float]:
+    gc.collect()  # the engine before this one must have freed its pool
+    sizes = {"max_batch_size": max(BATCHES), "max_seq_len": 2 * CONTEXT}
+    engine = jaxllm.Engine(params, draft=draft, num_pages=21 * max(BATCHES), **sizes)
+    round_seconds(engine, max(BATCHES))  # it compiles every size
+    return [round_seconds(engine, batch) for batch in BATCHES]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("drafters", nargs="*", help=", ".join(DRAFTERS))
+    names = parser.parse_args().drafters or DRAFTERS
+    params = jaxllm.init(jaxllm.Config.named("llama-3.1-8b"), KEY)
+    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, batches of {BATCHES}")
+    plain = rounds(params, None)
+    print("a plain step:", ", ".join(f"{x * 1e3:.2f} ms" for x in plain), flush=True)
+    for name in names:
+        each = zip(rounds(params, DRAFTERS[name](params).astype(params.dtype)), plain, strict=True)
+        print(f"{name}:", ", ".join(f"{x * 1e3:.2f} ms ({x / y:.2f})" for x, y in each), flush=True)
 
 
 if __name__ == "__main__":
-    compare(jaxllm.init(jaxllm.Config.named("llama-3.1-8b"), jax.random.key(0)))
+    main()

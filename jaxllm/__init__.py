@@ -1,6 +1,6 @@
 """LLM inference in JAX and Flax, on Pallas GPU kernels."""
 
-from jaxllm import lora
+from jaxllm import drafters, lora
 from jaxllm.checkpoint.load import load
 from jaxllm.checkpoint.save import save
 from jaxllm.config.blocks import LatentConfig, MoEConfig
@@ -58,6 +58,7 @@ __all__ = [
     "StreamingLLM",
     "Update",
     "decode_step",
+    "drafters",
     "evict",
     "forward",
     "generate",

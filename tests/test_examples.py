@@ -140,3 +140,12 @@ def test_sparse_attention(folder, monkeypatch, capsys, tmp_path):
 def test_sparse_attention_has_the_defaults_of_tensorrt_llms_example():
     args = runpy.run_path(str(EXAMPLES / "sparse_attention.py"))["arguments"]().parse_args([])
     assert (args.max_new_tokens, args.max_seq_len) == (128, 8192)
+
+
+@pytest.mark.exhaustive
+def test_a_drafter_learns_from_the_models_samples(folder, monkeypatch, capsys, tmp_path):
+    sizes = "--texts", 64, "--length", 24, "--updates", 201, "--save", tmp_path / "drafter"
+    run(monkeypatch, "train_drafter.py", folder, *sizes)
+    first, last, *batches = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert float(last[-1]) < float(first[-1]) and all(float(line[2]) > 1 for line in batches)
+    assert jaxllm.drafters.load(jaxllm.load(folder), tmp_path / "drafter").num_drafts == 3

@@ -22,7 +22,7 @@ from jaxllm.core.state import Model
 from jaxllm.core.wants import Wants
 from jaxllm.kv_cache.groups import PAGE_SIZE
 from jaxllm.kv_cache.spec import checked_scales
-from jaxllm.models.params import Params, cast, check_params, map_params, without_text
+from jaxllm.models.params import Params, cast, check_params, without_text
 from jaxllm.models.sharding import over_rows
 from jaxllm.programs.program import Program
 from jaxllm.sampling.adjustments import checked_processor
@@ -183,7 +183,9 @@ def _rollout(
     model, rows, settings = lax.stop_gradient((model, rows, settings))
 
     def run(params: Params, rows: Any, others: Any, settings: SamplerSettings) -> Rollout:
-        model = map_params(lambda own: cast(own, dtype), Model(params, *others))
+        drafter, processor = others
+        drafter = drafter.astype(dtype) if drafter and dtype is not None else drafter
+        model = Model(cast(params, dtype), drafter, processor)
         return _turn(plan, model, settings, resume, *rows)
 
     return over_rows(run, model.params, (*rows, jax.random.key_data(keys)), model[1:], settings)

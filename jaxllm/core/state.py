@@ -69,7 +69,7 @@ class Requests(NamedTuple):
 
 
 class State(NamedTuple):
-    caches: Caches  # the target's, and then a draft model's
+    caches: Caches  # the target's, and then a drafter's
     tokens: Int32[Array, "texts positions"]
     requests: Requests
 
@@ -85,9 +85,4 @@ def cache_specs(
     target = CacheSpec.create(
         params, dtype, scales, policy, drafter.shape.size - 1 if drafter else 0
     )
-    if not (drafter and (model := drafter.cached_model)):
-        return (target,)
-    try:
-        return target, target.of_draft_model(model, dtype)
-    except ValueError as error:
-        raise ValueError(f"the draft model shares the target's options, and {error}") from None
+    return target, *(drafter.cache_specs(target, dtype) if drafter else ())

@@ -9,7 +9,8 @@ constrained requests, and `rollout` hands a prompt's logits to each of its sampl
 """
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import flax.struct
 import jax
@@ -22,13 +23,14 @@ from jaxllm.core.state import Model, State
 from jaxllm.core.wants import Wants
 from jaxllm.kv_cache.batch import Batch
 from jaxllm.kv_cache.eviction import evict_when_full, tokens_until_eviction
+from jaxllm.kv_cache.paged_cache import Caches
 from jaxllm.kv_cache.paged_model import run
 from jaxllm.kv_cache.rewind import keep_accepted
 from jaxllm.layers.lm_head import LMHead, Scores
 from jaxllm.sampling import sampler
 from jaxllm.sampling.adjustments import History, Progress, token_counts
 from jaxllm.speculative.acceptance import Accepted, accept, on_path
-from jaxllm.speculative.drafter import NO_DRAFT, Context, Drafts
+from jaxllm.speculative.drafter import NO_DRAFT, Context
 from jaxllm.speculative.tree import NO_TREE, DraftTree
 
 BLOCK = 2048  # positions that the penalties look at in one go
@@ -48,7 +50,7 @@ class Chunks:
 class ModelOutput:
     """What the model gives the sampler."""
 
-    drafts: Drafts
+    drafts: Int[Array, "rows nodes"]  # the newest token comes first
     logits: Float32[Array, "rows nodes vocab"]
     hidden: tuple[Float[Array, "rows nodes hidden"], ...]
     computed: Int[Array, " rows"] | None  # tokens, if not one and its drafts
@@ -124,8 +126,8 @@ def _prefill(model: Model, state: State, chunks: Chunks, wants: Wants) -> tuple[
 
     A further sample of a prompt has no tokens, and so gets the logits of the row before it.
     """
-    (cache, *draft_caches), tokens, requests = state
-    sequences = requests.sequences(cache.spec, False, wants)
+    caches, tokens, requests = state
+    sequences = requests.sequences(caches[0].spec, False, wants)
 
     def read_tokens(rows: Int[Array, " tokens"], offsets: Int[Array, " tokens"]) -> Array:
         positions = requests.num_computed[rows] + offsets
@@ -143,39 +145,60 @@ def _prefill(model: Model, state: State, chunks: Chunks, wants: Wants) -> tuple[
 
     following = read_tokens(batch.owners, batch.counting_back_from(counts) + 1)
     only_logits = chunks.size >= LONG_STEP and not (wants.prompt_logprobs or wants.hidden_layers)
-    (logits, hidden, scores), cache = run(
-        model.params, cache, batch, read, (following, batch.last_rows), only_logits
-    )
-    if model.drafter and (draft_model := model.drafter.cached_model):
-        draft_caches = [run(draft_model, own, batch)[1] for own in draft_caches]
-    drafts, nodes = Drafts(batch.tokens[batch.last_rows, None], None), (x[:, None] for x in hidden)
+    given = following, batch.last_rows
+    (logits, hidden, scores), caches = _run(model, caches, batch, read, given, only_logits)
+    drafts, nodes = batch.tokens[batch.last_rows, None], tuple(x[:, None] for x in hidden)
     outputs = ModelOutput(
-        drafts, logits[:, None], tuple(nodes), counts, scores, NO_TREE, chunks.with_decodes
+        drafts, logits[:, None], nodes, counts, scores, NO_TREE, chunks.with_decodes
     )
-    return state._replace(caches=(cache, *draft_caches)), outputs
+    return state._replace(caches=caches), outputs
 
 
 def _decode(model: Model, state: State, wants: Wants) -> tuple[State, ModelOutput]:
     """Runs the model on each request's first token that is not cached, and on any drafts."""
     (params, drafter, _), (caches, tokens, requests) = model, state
     sequences = requests.sequences(caches[0].spec, True, wants)
-    drafts, tree = Drafts(tokens[requests.text_row, sequences.positions][:, None], None), NO_TREE
-    draft_caches = caches[1:]
+    nodes, tree = tokens[requests.text_row, sequences.positions][:, None], NO_TREE
     if drafter is not None:
+        tree = drafter.shape.within(min(drafter.step_tokens, wants.max_num_tokens), len(nodes))
+    if drafter is not None and tree.depth:
         with jax.named_scope("drafting"):
-            context = Context(tokens[requests.text_row], sequences, requests.sampling)
-            (drafts, draft_caches), tree = drafter.draft(context, draft_caches), drafter.shape
-        real = (drafts.tokens >= 0) & (drafts.tokens < params.config.vocab_size)
-        drafts = drafts._replace(tokens=jnp.where(real, drafts.tokens, NO_DRAFT))
+            context = Context(params, tokens[requests.text_row], sequences, requests.sampling, tree)
+            drafts, own = drafter.draft(context, caches[1:])
+        drafts = jnp.where((drafts >= 0) & (drafts < params.config.vocab_size), drafts, NO_DRAFT)
+        nodes, caches = jnp.hstack([nodes, drafts], dtype=jnp.int32), (caches[0], *own)
 
     def read(head: LMHead, _: None) -> tuple[Array, tuple[Array, ...]]:
         return head.logits(), tuple(head.hidden[n] for n in wants.hidden_layers)
 
-    batch = Batch.decode(sequences, drafts.tokens.clip(0), None if tree.is_chain else tree.parents)
-    found, cache = run(params, caches[0], batch, read)
-    logits, hidden = jax.tree.map(lambda x: x.reshape(*drafts.tokens.shape, -1), found)
-    outputs = ModelOutput(drafts, logits, hidden, computed=None, tree=tree)
-    return state._replace(caches=(cache, *draft_caches)), outputs
+    batch = Batch.decode(sequences, nodes.clip(0), None if tree.is_chain else tree.parents)
+    found, caches = _run(model, caches, batch, read)
+    logits, hidden = jax.tree.map(lambda x: x.reshape(*nodes.shape, -1), found)
+    return state._replace(caches=caches), ModelOutput(nodes, logits, hidden, None, tree=tree)
+
+
+def _run(
+    model: Model,
+    caches: Caches,
+    batch: Batch,
+    read: Callable[[LMHead, Any], Any],
+    given: Any = None,
+    only_logits: bool = False,
+) -> tuple[Any, Caches]:
+    """Runs the target, and shows the batch to any drafter."""
+    params, drafter, _ = model
+    layers = drafter.tapped_layers if drafter else ()
+    only_logits &= params.config.num_hidden_layers not in layers
+
+    def with_taps(head: LMHead, given: Any) -> Any:
+        return read(head, given), head.taps(layers)
+
+    (found, taps), cache = run(params, caches[0], batch, with_taps, given, only_logits)
+    with jax.named_scope("drafting"):
+        return found, (
+            cache,
+            *(drafter.observe(params, caches[1:], batch, taps) if drafter else ()),
+        )
 
 
 def _masked(
@@ -251,7 +274,7 @@ def _advance(
         max_length=jnp.where((reached & ends).any(axis=1), length, requests.max_length),
         num_computed=requests.num_computed + computed,
     )
-    drafted = (outputs.drafts.tokens[:, 1:] != NO_DRAFT).sum(axis=1, dtype=jnp.int32)
+    drafted = (outputs.drafts[:, 1:] != NO_DRAFT).sum(axis=1, dtype=jnp.int32)
     return State(state.caches, tokens, requests), StepOutput(
         drawn=drawn,
         hidden=tuple(on_path(x, accepted.path[..., None]) for x in outputs.hidden),

@@ -47,8 +47,10 @@ class BucketPrograms:
     def model(self, bucket: Bucket) -> Compilation:
         """That of the whole launch, or of its first half."""
         if (key := (bucket, "model", keys.settings())) not in self._compilations:
-            tokens = bucket.tokens or bucket.rows * (1 + self._limits.num_drafts)
+            tokens = bucket.tokens or bucket.rows * self._limits.nodes(bucket.rows)
             wants, inputs = bucket.features.wants, launch.inputs_of(bucket, self._limits, {}, 1)
+            if self._model.drafter:
+                wants = wants._replace(max_num_tokens=self._limits.step_tokens)
             if not bucket.in_halves:
                 program = self._program(launch.decode_steps, tokens, "caches", "held")
             else:

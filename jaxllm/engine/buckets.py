@@ -60,6 +60,11 @@ def decode_rows(limits: Limits, requests: int) -> int:
     return min(padded(requests, DECODE_ROWS), power_of_two(limits.max_batch_size))
 
 
+def nodes(limits: Limits, requests: int) -> int:
+    """The tokens that a decode step computes for each request: its newest, and its drafts."""
+    return limits.nodes(decode_rows(limits, requests))
+
+
 def prompt_rows(limits: Limits, requests: int) -> int:
     return min(padded(requests, limits.prompt_rows), decode_rows(limits, limits.max_batch_size))
 

@@ -17,10 +17,11 @@ from jaxllm.engine.request import Request
 from jaxllm.engine.runner import Runner
 from jaxllm.engine.sizing import choose_limits
 from jaxllm.models.adapter import without_adapter
-from jaxllm.models.params import Params, check_params
+from jaxllm.models.params import Params, check_params, without_text
 from jaxllm.models.weight_layout import flatten
 from jaxllm.outputs import Completion, Stats, Update, merged
 from jaxllm.sampling.options import Sampling
+from jaxllm.speculative.drafter import Drafter, check_drafter
 from jaxllm.submission import Submission, submissions
 from jaxllm.text.encode import Prompt
 
@@ -167,13 +168,16 @@ class Engine:
         arguments.integer("request_id", request_id, least=0, most=2**63)
         return self._loop.cancel(self._added.get(request_id, []))
 
-    def update_params(self, params: Params, *, keep_cache: bool = False) -> None:
+    def update_params(
+        self, params: Params, *, draft: Drafter | None = None, keep_cache: bool = False
+    ) -> None:
         """Swaps in other weights of the same model, without compiling.
 
         Cached prefixes are dropped. Live requests keep their tokens and go on under the new
         weights. It compiles only for new hooks or score_mod, or an adapter of another shape.
 
         Args:
+            draft: Takes the place of the engine's drafter, from which only its arrays may differ.
             keep_cache: Running requests go on from the keys and values of the old weights, rather
                 than compute them again. Later requests never see those.
         """
@@ -182,22 +186,32 @@ class Engine:
         for field in (*static, "round_activations", "kv_scales"):
             if getattr(params, field) != getattr(self.params, field):
                 raise ValueError(f"the new params have another {field}; make a new Engine for them")
-        old, new = (
-            jax.tree.map(lambda x: (x.shape, x.dtype), without_adapter(flatten(p.weights)))
-            for p in (self.params, params)
-        )
+        old, new = (_layout(without_adapter(flatten(p.weights))) for p in (self.params, params))
         if old != new:
             raise ValueError(
                 f"the new weights must have the shapes and the type ({self.params.dtype}) of the "
                 "old ones, and be quantised as those are; cast them, or make a new Engine"
             )
+        check_drafter(draft, None)
+        runner = self._loop.runner
+        drafter = runner.drafter if draft is None else without_text(draft.for_target(params))
+        if _layout(drafter) != _layout(runner.drafter):
+            raise ValueError(
+                "the new drafter must have the kind, the settings and the shapes of the engine's; "
+                "make a new Engine for it"
+            )
         if not arguments.flag("keep_cache", keep_cache):
-            return self._loop.restart_after(lambda: self._loop.runner.set_params(params))
+            return self._loop.restart_after(lambda: runner.set_params(params, drafter))
         if len({jax.tree.structure(one.score_mod) for one in (params, self.params)}) > 1:
             raise ValueError("pages cannot serve another score_mod function; leave out keep_cache")
 
         def swap() -> None:
             self._loop.scheduler.kv_cache.reset_prefix_cache()
-            self._loop.runner.set_params(params)
+            runner.set_params(params, drafter)
 
         self._loop.exclusively(swap)
+
+
+def _layout(tree: Any) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [(aval.shape, aval.dtype) for aval in map(jax.typeof, leaves)]

@@ -54,9 +54,9 @@ class DeviceOutput(NamedTuple):
 def inputs_of(bucket: Bucket, limits: Limits, work: dict[Request, int], num_steps: int) -> Inputs:
     """`work` has each request's number of tokens."""
     rows = padded([request.index for request in work], bucket.rows, fill=limits.max_batch_size)
-    if bucket.tokens:  # drafts are verified apart from prompts
+    if bucket.tokens:
         counts = padded(list(work.values()), bucket.rows)
-        return Inputs(rows, Chunks(counts, bucket.tokens, with_decodes=not limits.num_drafts))
+        return Inputs(rows, Chunks(counts, bucket.tokens, with_decodes=True))
     return Inputs(rows, num_steps=None if bucket.in_halves else np.array(num_steps, np.int32))
 
 

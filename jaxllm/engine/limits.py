@@ -4,6 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 from jaxllm.kv_cache.groups import GroupSpec
+from jaxllm.speculative.budget import STEP_TOKENS, draft_depth
 
 MAX_EVICTIONS = 8  # prompts that can await eviction at once; each holds a buffer of queries
 MAX_END_TOKENS = 16  # on the device; the host catches any further ones, as it does stop strings
@@ -25,7 +26,7 @@ class StepTime(NamedTuple):
     """
 
     fixed: float
-    per_request: float
+    per_token: float
     per_slot: float  # of the cache that the step reads
 
 
@@ -46,14 +47,30 @@ class Limits:
     prompt_rows: tuple[int, ...] = BATCH_SIZES  # and its requests to one of these counts
     steps_per_launch: int | StepTime = 1
     prefix_cache: bool = True
-    num_drafts: int = 0  # that a decode step writes after the newest token
-    max_tokens_per_step: int = 1  # that a decode step can yield
+    tree_sizes: tuple[int, ...] = (1,)  # a drafter's nodes, down to each depth
+    step_tokens: int = STEP_TOKENS  # beyond which a step has fewer drafts
+
+    @property
+    def num_drafts(self) -> int:
+        """The most that a decode step writes after the newest token."""
+        return self.tree_sizes[-1] - 1
+
+    @property
+    def max_tokens_per_step(self) -> int:
+        """That a decode step can yield."""
+        return len(self.tree_sizes)
+
+    def nodes(self, rows: int) -> int:
+        """The tokens that a decode step of this many rows computes in each."""
+        return self.tree_sizes[draft_depth(self.tree_sizes, self.step_tokens, rows)]
 
     def num_steps(self, requests: int, slots: int) -> int:
         """How many decode steps a launch runs. A new request may find two launches before it."""
         if isinstance(time := self.steps_per_launch, int):
             return time
-        seconds = time.fixed + requests * time.per_request + slots * time.per_slot
+        seconds = (
+            time.fixed + requests * self.nodes(requests) * time.per_token + slots * time.per_slot
+        )
         return min(max(int((LONGEST_WAIT + seconds) / (2 * seconds)), 1), MAX_STEPS)
 
     @property

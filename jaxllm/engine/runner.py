@@ -27,6 +27,7 @@ from jaxllm.kv_cache.spec import CacheSpec
 from jaxllm.models.params import Params, without_text
 from jaxllm.models.sharding import specs, tensor_parallel
 from jaxllm.programs.program import Program, start_all
+from jaxllm.speculative.drafter import Drafter
 from pallas_kernels.backends import default_device
 
 
@@ -63,10 +64,16 @@ class Runner:
         jax.block_until_ready([call.output.counts for call in calls])
         return LaunchOutput(before, itertools.chain.from_iterable(map(row_outputs.rows, calls)))
 
-    def set_params(self, params: Params) -> None:
+    @property
+    def drafter(self) -> Drafter | None:
+        return self._model.drafter
+
+    def set_params(self, params: Params, drafter: Drafter | None) -> None:
         self._specs[0].check_score_mod(params)
         self.params = self._put(params)
-        self._model = self._model._replace(params=without_text(self.params))
+        self._model = without_text(
+            self._model._replace(params=self.params, drafter=self._put(drafter))
+        )
         self.programs.set_model(self._model)
 
     def reset(self) -> None:
@@ -143,7 +150,7 @@ class Runner:
             )
         decodes, calls = dict.fromkeys(batch.decodes, 1), []
         # Drafts are verified apart from prompts, and first: a prompt may read a page they complete.
-        if decodes and (self._model.drafter or not batch.chunks):
+        if decodes and (batch.nodes > 1 or not batch.chunks):
             calls.append(self._start(batch, decodes, before, prefills=False))
             decodes = {}
         if batch.chunks:

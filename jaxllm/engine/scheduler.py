@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from jaxllm.engine.buckets import token_budget
+from jaxllm.engine.buckets import nodes, token_budget
 from jaxllm.engine.kv_cache_manager import CacheChanges, KVCacheManager
 from jaxllm.engine.limits import MAX_STEPS, Limits
 from jaxllm.engine.request import Request
@@ -30,6 +30,7 @@ class SchedulerOutput:
     cache: CacheChanges
     num_requests: int  # running or waiting, which tells the runner what sizes may come next
     shared_slots: int = 0  # that a step would read again, for a further request that holds them
+    nodes: int = 1  # the tokens that a step computes for each decode, its drafts included
 
 
 class RowOutput(NamedTuple):
@@ -101,14 +102,15 @@ class Scheduler:
             request.steps_in_flight += num_steps
         # Further steps are counted when they have run, since all requests may end before them.
         stats.steps += 1
-        stats.computed_tokens += len(decodes) * (1 + limits.num_drafts) + sum(chunks.values())
+        each = nodes(limits, len(decodes))
+        stats.computed_tokens += len(decodes) * each + sum(chunks.values())
         stats.peak_pages = max(stats.peak_pages, self.kv_cache.pages_in_use)
         changes, num_requests = self.kv_cache.take_changes(), len(self.running) + len(self.waiting)
         for request in chunks:  # or the next step's decodes might find no page, and preempt it
             self.kv_cache.slide_window(request, request.num_computed)
         decodes.sort(key=self.kv_cache.pages_of)
         counts = num_requests, self.kv_cache.shared_slots()
-        return SchedulerOutput(decodes, chunks, num_steps, new_requests, changes, *counts)
+        return SchedulerOutput(decodes, chunks, num_steps, new_requests, changes, *counts, each)
 
     def update(self, output: LaunchOutput | None) -> list[Request]:
         """Takes in a launch's tokens, frees what has ended, and returns the requests it served."""
@@ -123,7 +125,7 @@ class Scheduler:
                 request.num_computed += 0 if request.index is None else row.num_newly_computed
             if row.num_steps > 1:
                 num_steps = max(num_steps, row.num_steps)
-                stats.computed_tokens += (row.num_steps - 1) * (1 + self.limits.num_drafts)
+                stats.computed_tokens += (row.num_steps - 1) * batch.nodes
             if row.prompt:
                 request.add_prompt_scores(*row.prompt)
             if gained := request.extend(row.tokens, row.logprobs, row.top_logprobs):
@@ -141,7 +143,7 @@ class Scheduler:
 
     def _schedule_decodes(self) -> list[Request]:
         decodes: list[Request] = []
-        most = self.limits.max_num_tokens // (1 + self.limits.num_drafts)
+        most = self.limits.max_num_tokens
         for request in list(self.running):  # preemption takes requests from its end
             earliest = request.num_computed + request.steps_in_flight  # where its next step starts
             earliest -= bool(request.constraint and request.constraint.late)  # it stood still
@@ -181,8 +183,8 @@ class Scheduler:
             ready += 0 if request.decoding else request.length - request.num_computed
             if ready >= limits.max_num_tokens:
                 break
-        left = limits.max_num_tokens - decodes * (1 + limits.num_drafts)
-        packed = 0 if limits.num_drafts else decodes  # drafts are verified in a pass of their own
+        left = limits.max_num_tokens - decodes * (each := nodes(limits, decodes))
+        packed = 0 if each > 1 else decodes  # drafts are verified in a pass of their own
         return min(left, token_budget(limits, packed, min(ready, left)) - packed)
 
     def _start_waiting(self, chunks: dict[Request, int], budget: int) -> dict[Request, int]:

@@ -26,6 +26,7 @@ from jaxllm.kv_cache.spec import CacheSpec
 from jaxllm.models import costs
 from jaxllm.models.params import Params
 from jaxllm.models.sharding import bytes_per_device
+from jaxllm.speculative.drafter import Costs
 
 LONG_PAGE_STEP = 128  # a contiguous cache's page is a multiple of this
 SHORT_TEXT = 2048  # tokens
@@ -80,8 +81,6 @@ def choose_limits(
         seq_len = min(seq_len, power_of_two(max(work), least))
     step_tokens = options.max_num_tokens or default.max_num_tokens
     step_tokens = min(step_tokens, power_of_two(batch_size * (seq_len + num_drafts)))
-    if num_drafts:  # a step verifies its padding too, so that must fit its budget
-        batch_size = min(batch_size, power_of_two(step_tokens // tree.size + 1) // 2)
 
     page_size = options.page_size or PAGE_SIZE
     spare = _spare_bytes(params, options, specs, batch_size, step_tokens)
@@ -130,8 +129,8 @@ def choose_limits(
         prompt_rows=default.prompt_rows,
         steps_per_launch=options.steps_per_launch or _step_time(params, options, slot_bytes),
         prefix_cache=options.prefix_cache is not False and not options.contiguous,
-        num_drafts=num_drafts,
-        max_tokens_per_step=tree.depth + 1,
+        tree_sizes=tree.sizes,
+        step_tokens=min(step_tokens, options.draft.step_tokens if options.draft else step_tokens),
     )
 
 
@@ -156,11 +155,12 @@ def _spare_bytes(
     step_tokens: int,
 ) -> int:
     """The device's memory less the weights, the query buffers and a step's temporaries."""
-    model = options.draft and options.draft.cached_model
-    drafter = bytes_per_device(model) if model else memory.nbytes(options.draft)
+    drafter = _draft_costs(params, options).nbytes
     count = num_query_buffers(specs[0].groups[0], batch_size)
     buffers = sum(spec.nbytes(group, buffers=count) for spec in specs for group in spec.groups)
-    logits = batch_size * options.tree.size * params.config.vocab_size * 16  # four float32 arrays
+    verified = options.draft.step_tokens if options.draft else 0
+    rows = max(batch_size, min(batch_size * options.tree.size, verified))
+    logits = rows * params.config.vocab_size * 16  # four float32 arrays
     held = bytes_per_device(params) + drafter + buffers + logits
     return max(memory.memory_bytes() - held - costs.activation_bytes(params, step_tokens, SPAN), 0)
 
@@ -178,11 +178,13 @@ def _step_time(params: Params, options: EngineOptions, slot_bytes: int) -> StepT
     """On the CPU the host does the step's work itself, so longer launches would gain nothing."""
     if devices.on_cpu():
         return 1
-    passes = [params]
-    if options.draft and (model := options.draft.cached_model):
-        passes += [model] * (options.tree.depth + 1)
-    fixed, per_token = map(sum, zip(*map(costs.seconds, passes), strict=True))
-    return StepTime(fixed, per_token * options.tree.size, slot_bytes / devices.nominal_rates()[0])
+    (fixed, per_token), drafter = costs.seconds(params), _draft_costs(params, options)
+    per_slot = slot_bytes / devices.nominal_rates()[0]
+    return StepTime(fixed + drafter.fixed_seconds, per_token + drafter.seconds_per_token, per_slot)
+
+
+def _draft_costs(params: Params, options: EngineOptions) -> Costs:
+    return drafter.costs() if (drafter := options.drafter(params)) else Costs(0)
 
 
 def _coarse(count: int) -> int:

@@ -39,6 +39,7 @@ class GroupSpec:
     summary_size: int = 0  # the slots in a summary, under a policy that selects
     summary_dtype: Any = None
     selection_backend: Any = "xla"
+    feature_size: int = 0  # of a vector that each slot has beside its keys, for a drafter
 
     def arrays(self, pages: int, buffers: int) -> dict[str, ArraySpec]:
         """Those of each layer, by their names in `LayerCache`."""
@@ -47,6 +48,9 @@ class GroupSpec:
         if self.summary_size:
             shape = (pages, self.kv_heads, self.page_size // self.summary_size, 2 * self.head_dim)
             arrays["stored_summaries"] = ArraySpec(shape, self.summary_dtype)
+        if self.feature_size:
+            shape = (pages, 1, self.page_size, self.feature_size)
+            arrays["features"] = ArraySpec(shape, self.dtype, head_axis=None)
         return arrays
 
     def evicted(self, prompt_len: int) -> int:

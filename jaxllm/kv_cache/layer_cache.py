@@ -35,6 +35,7 @@ class LayerCache:
     summary_dtype: np.dtype | None = flax.struct.field(pytree_node=False, default=None)
     query_buffers: Float[Array, "buffers size q_heads d"] | None = None
     kept_positions: Int[Array, "buffers kv_heads budget"] | None = None
+    features: Float[Array, "pages 1 page_size hidden"] | None = None  # that a drafter reads later
 
     @property
     def k(self) -> Float[Array, "pages kv_heads page_size d"]:
@@ -55,7 +56,7 @@ class LayerCache:
 
     def map_pages(self, function: Callable[[Array], Array]) -> Self:
         """Applies `function` to every array whose first axis is the page."""
-        return self._map(function, "stored_k", "stored_v", "stored_summaries")
+        return self._map(function, "stored_k", "stored_v", "stored_summaries", "features")
 
     def map_buffers(self, function: Callable[[Array], Array]) -> Self:
         """Applies `function` to every array whose first axis is the query buffer."""

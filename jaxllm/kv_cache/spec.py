@@ -89,6 +89,23 @@ class CacheSpec:
         )
         return dataclasses.replace(spec, groups=tuple(groups))
 
+    def of_learned_drafter(self, config: Config, feature_size: int) -> Self:
+        """All its layers use the page table of the target's first group. Every device holds them
+        whole, and in the model's type."""
+        if self.groups[0].budget:
+            raise ValueError("a learned drafter cannot go with a policy that evicts")
+        types, parallel = (self.model_dtype,) * 2, TensorParallel(self.parallel.mesh)
+        spec = type(self)(config, *types, None, None, parallel, self.max_drafts)
+        first, layers = self.groups[0], tuple(range(config.num_hidden_layers))
+        fields: Any = spec._storage(layers) | {"feature_size": feature_size}
+        group = (
+            Window(**fields, window_left=first.window_left)
+            if isinstance(first, Window)
+            else Full(**fields)
+        )
+        others = (Full(**spec._storage(())) for _ in self.groups[1:])
+        return dataclasses.replace(spec, groups=(group, *others))
+
     def keeping_all(self) -> Self:
         """All layers as one group that forgets nothing, whatever their window."""
         layers = tuple(range(self.config.num_hidden_layers))

@@ -36,6 +36,7 @@ class LMHead(NamedTuple):
     Attributes:
         hidden: The input of every layer, and then the normalised output of the last.
         sampled: The rows of that output whose logits are wanted.
+        stream: The last layer's output before the norm.
     """
 
     hidden: tuple[Float[Array, "*tokens hidden"], ...]
@@ -43,6 +44,11 @@ class LMHead(NamedTuple):
     head: Weight  # [shard, hidden]
     config: Config
     execution: ExecutionConfig  # its `parallel` says how the head's rows are sharded
+    stream: Float[Array, "*tokens hidden"] | None = None
+
+    def taps(self, layers: tuple[int, ...]) -> tuple[Any, ...]:
+        """The residual stream after each of these numbers of layers."""
+        return tuple((*self.hidden[:-1], self.stream)[count] for count in layers)
 
     def logits(self) -> Float32[Array, "*rows vocab"]:
         x, backend = self.sampled, self.execution.backend

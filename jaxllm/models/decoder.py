@@ -151,7 +151,7 @@ class Decoder(nn.Module):
         shape = (config.vocab_size // shards, config.hidden_size)
         head = table if config.tie_word_embeddings else matrix(self, "head", shape)
         execution = dataclasses.replace(self.execution, parallel=TensorParallel(None, shards))
-        return LMHead(tuple(hidden), sampled, head, config, execution), tuple(new_states)
+        return LMHead(tuple(hidden), sampled, head, config, execution, x), tuple(new_states)
 
     def _of_layer(self, score_mod: ModelScoreMod, index: int) -> ScoreMod:
         """The index is traced, so that the layers still share their kernels."""

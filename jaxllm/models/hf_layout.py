@@ -48,7 +48,7 @@ def _indices(shape: tuple[int, ...]) -> np.ndarray:
 
 def layout(config: Config) -> dict[str, list[Part]]:
     modules = {**LLAMA_MODULES, **FAMILIES.get(config.model_type, FAMILIES["llama"]).modules}
-    return {name: _parts(name, shape, modules) for name, shape in weight_shapes(config).items()}
+    return {name: parts_of(name, shape, modules) for name, shape in weight_shapes(config).items()}
 
 
 def outputs_of(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -74,7 +74,7 @@ def linear_modules(config: Config) -> dict[str, tuple[int, ...]]:
     }
 
 
-def _parts(name: str, shape: tuple[int, ...], modules: Modules) -> list[Part]:
+def parts_of(name: str, shape: tuple[int, ...], modules: Modules) -> list[Part]:
     if name in OUTSIDE_LAYERS:
         return [Part(OUTSIDE_LAYERS[name], shape, ((),))]
     layer, _, rest = name.removeprefix("layer_").partition(".")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float32, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float32, Int
 
 from jaxllm.layers.lm_head import Scores
 from jaxllm.layers.top_logprobs import TopLogprobs, greatest
@@ -14,7 +14,6 @@ from jaxllm.sampling.metadata import ADJUSTMENTS, FILTERS, SamplingMetadata, con
 from pallas_kernels.backends import Backend
 from pallas_kernels.sampling import thresholds
 
-DRAW, DRAFT, ACCEPT = range(3)  # a key's purposes; one key for two would bias speculation
 FLAT = 1e-4  # logits within this range, after the temperature, count as equally likely in top-p
 
 
@@ -65,27 +64,22 @@ def distribution(
     return Distribution(scaled, jnp.where(kept, scaled, -jnp.inf))
 
 
-def draw(
-    logits: Logits, sampling: SamplingMetadata, positions: Int[Array, " rows"]
-) -> Int[Array, " rows"]:
-    drawn = jax.vmap(jax.random.categorical)(keys(sampling, positions, DRAW), logits)
-    return drawn.astype(jnp.int32)
+def noise(sampling: SamplingMetadata, positions: Int[Array, " rows"], vocab_size: int) -> Logits:
+    """Gumbel noise for the tokens at these positions. The argmax of logits plus this is a draw.
+
+    Nothing depends on the row itself, so a request draws alike anywhere, and a drafter can add the
+    very noise that the target will.
+    """
+    keys = jax.random.wrap_key_data(sampling.seed, impl="threefry2x32")
+    for part in (sampling.sample, positions, jnp.zeros_like(positions)):  # the 0 keeps seeds' texts
+        keys = jax.vmap(jax.random.fold_in)(keys, part)
+    return jax.vmap(lambda key: jax.random.gumbel(key, (vocab_size,), jnp.float32))(keys)
 
 
 def tempered(logits: Logits, sampling: SamplingMetadata) -> Logits:
     """A greedy row's temperature counts as 1."""
     temperature = sampling.get("temperature")[:, None]
     return logits / jnp.where(temperature == 0, 1, temperature)
-
-
-def keys(
-    sampling: SamplingMetadata, positions: Int[Array, " rows"], *purpose: Int[Array, "*#rows"] | int
-) -> PRNGKeyArray:
-    """A key for each row. Nothing depends on the row itself, so a request draws alike anywhere."""
-    found = jax.random.wrap_key_data(sampling.seed, impl="threefry2x32")
-    for part in (sampling.sample, positions, *purpose):
-        found = jax.vmap(jax.random.fold_in)(found, jnp.broadcast_to(part, positions.shape))
-    return found
 
 
 def _shifted(logits: Logits) -> Logits:

@@ -4,26 +4,27 @@ import dataclasses
 from typing import Self
 
 import flax.struct
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Int
 
 from jaxllm.kv_cache.batch import Batch
-from jaxllm.kv_cache.paged_cache import PagedCache
+from jaxllm.kv_cache.paged_cache import Caches, PagedCache
 from jaxllm.kv_cache.paged_model import run
-from jaxllm.models.params import Params, check_params
-from jaxllm.models.sharding import replicated
-from jaxllm.sampling import sampler
-from jaxllm.speculative.drafter import Context, Drafter, Drafts
+from jaxllm.kv_cache.spec import CacheSpec
+from jaxllm.models import costs
+from jaxllm.models.params import Params, cast, check_params
+from jaxllm.models.sharding import bytes_per_device, replicated
+from jaxllm.speculative.drafter import Context, Costs, Drafter, Taps
 from jaxllm.speculative.tree import DraftTree
 
-type _State = tuple[Int[Array, "batch nodes"], Float32[Array, "batch nodes vocab"], PagedCache]
+type _State = tuple[Int[Array, "batch nodes"], PagedCache]
 
 
 class DraftModel(Drafter):
-    """Draws drafts from `params`, at each request's temperature.
+    """Draws drafts from `params`, with each request's temperature and noise.
 
     Attributes:
         num_drafts: The length of a chain; 4 by default.
@@ -46,40 +47,44 @@ class DraftModel(Drafter):
             raise ValueError(f"the tree {tree.branching} has more siblings than there are tokens")
         object.__setattr__(self, "tree", tree.branching)
 
-    @property
-    def cached_model(self) -> Params:
-        return self.params
+    def astype(self, dtype: np.dtype) -> Self:
+        return self.replace(params=cast(self.params, dtype))
 
-    def draft(
-        self, context: Context, caches: tuple[PagedCache, ...]
-    ) -> tuple[Drafts, tuple[PagedCache, ...]]:
-        """One pass for each level, and one that only caches the leaves.
+    def cache_specs(self, target: CacheSpec, dtype: DTypeLike | None) -> tuple[CacheSpec, ...]:
+        try:
+            return (target.of_draft_model(self.params, dtype),)
+        except ValueError as error:
+            raise ValueError(f"the draft model shares the target's options, and {error}") from None
 
-        The draft model's cache then holds just what the target's will, so one rewind suits both.
-        """
-        tree, sequences = self.shape, context.sequences
+    def costs(self) -> Costs:
+        seconds = (x * (self.shape.depth + 1) for x in costs.seconds(self.params))
+        return Costs(bytes_per_device(self.params), *seconds)
+
+    def observe(self, target: Params, caches: Caches, batch: Batch, taps: Taps) -> Caches:
+        return (run(self.params, caches[0], batch)[1],)
+
+    def draft(self, context: Context, caches: Caches) -> tuple[Int[Array, "batch drafts"], Caches]:
+        """One pass for each level."""
+        tree, sequences = context.tree, context.sequences
 
         def grow(level: Int[Array, ""], state: _State) -> _State:
-            tokens, logits, cache = state
+            tokens, cache = state
             if tree.is_chain:
-                nodes = level[None]
-                batch = Batch.decode(sequences.advanced(level), tokens[:, nodes])
+                batch = Batch.decode(sequences.advanced(level), tokens[:, level[None]])
             else:  # a mask spans one call's tokens, so each pass takes the whole tree
-                nodes, batch = jnp.arange(tree.size), Batch.decode(sequences, tokens, tree.parents)
-            found, cache = run(self.params, cache, batch)
-            found = found.reshape(len(tokens), len(nodes), -1)
-            found, children = _children(found, context, nodes, level, max(tree.branching))
+                batch = Batch.decode(sequences, tokens, tree.parents)
+            logits, cache = run(self.params, cache, batch)
+            scores = context.perturbed(logits.reshape(len(tokens), batch.nodes, -1), level + 1)
             parents = tree.parents.clip(0)
             rank = np.arange(tree.size) - tree.first_children[parents]
-            drawn = children[:, 0 if tree.is_chain else parents, rank.clip(0)]
-            tokens = jnp.where(tree.depths == level + 1, drawn, tokens)
-            made = (jnp.asarray(tree.depths)[nodes] == level)[:, None]
-            return tokens, logits.at[:, nodes].set(jnp.where(made, found, logits[:, nodes])), cache
+            drawn = _best(scores, max(tree.branching))[
+                :, 0 if tree.is_chain else parents, rank.clip(0)
+            ]
+            return jnp.where(tree.depths == level + 1, drawn, tokens), cache
 
         tokens = jnp.pad(context.newest, ((0, 0), (0, tree.size - 1)))
-        logits = jnp.zeros((*tokens.shape, self.params.config.vocab_size), jnp.float32)
-        tokens, logits, cache = lax.fori_loop(0, tree.depth + 1, grow, (tokens, logits, *caches))
-        return Drafts(tokens, logits), (cache,)
+        tokens, cache = lax.fori_loop(jnp.int32(0), tree.depth, grow, (tokens, caches[0]))
+        return tokens[:, 1:], (cache,)
 
     def for_target(self, target: Params) -> Self:
         """Checks the vocabulary, and keeps the drafter within the pages that the target holds."""
@@ -111,25 +116,12 @@ class DraftModel(Drafter):
         return self.replace(params=dataclasses.replace(ours, config=config))
 
 
-def _children(
-    logits: Float32[Array, "batch nodes vocab"],
-    context: Context,
-    nodes: Int[Array, " nodes"],
-    level: Int[Array, ""],
-    count: int,
-) -> tuple[Float32[Array, "batch nodes vocab"], Int[Array, "batch nodes count"]]:
-    """The logits after the temperature, and draws from them without replacement, in order."""
-    sampling, positions = context.sampling, context.sequences.positions + level + 1
-    gaps = logits - logits.max(axis=2, keepdims=True)
-    scaled = jax.vmap(sampler.tempered, (1, None), 1)(gaps, sampling)
-
-    def noise(node: Int[Array, ""]) -> Float32[Array, "batch vocab"]:
-        keys = sampler.keys(sampling, positions, sampler.DRAFT, node)
-        return jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[2:], jnp.float32))(keys)
-
-    greedy = (sampling.get("temperature") == 0)[:, None, None]
-    scores, drawn = scaled + jnp.where(greedy, 0, jax.vmap(noise, out_axes=1)(nodes)), []
+def _best(
+    scores: Float32[Array, "batch nodes vocab"], count: int
+) -> Int[Array, "batch nodes count"]:
+    """For so few, this is quicker than a sort."""
+    found = []
     for _ in range(count):
-        drawn.append(scores.argmax(axis=2).astype(jnp.int32))
-        scores = jnp.where(jnp.arange(scores.shape[2]) == drawn[-1][..., None], -jnp.inf, scores)
-    return scaled, jnp.stack(drawn, axis=2)
+        found.append(scores.argmax(axis=2).astype(jnp.int32))
+        scores = jnp.where(jnp.arange(scores.shape[2]) == found[-1][..., None], -jnp.inf, scores)
+    return jnp.stack(found, axis=2)

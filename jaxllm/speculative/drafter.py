@@ -2,48 +2,81 @@
 
 import dataclasses
 import inspect
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import flax.struct
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float32, Int
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32, Int
 
-from jaxllm import arguments
-from jaxllm.kv_cache.batch import Sequences
-from jaxllm.kv_cache.paged_cache import PagedCache
+from jaxllm import arguments, memory
+from jaxllm.kv_cache.batch import Batch, Sequences
+from jaxllm.kv_cache.paged_cache import Caches
+from jaxllm.kv_cache.spec import CacheSpec
 from jaxllm.models.params import Params
-from jaxllm.sampling.metadata import SamplingMetadata
+from jaxllm.sampling import sampler
+from jaxllm.sampling.metadata import SamplingMetadata, cond
 from jaxllm.sparse.policy import Policy
+from jaxllm.speculative.budget import STEP_TOKENS
 from jaxllm.speculative.tree import NO_TREE, DraftTree
 
 NO_DRAFT = -1
 
+type Taps = tuple[Float[Array, "*tokens hidden"], ...]
+
+
+class Costs(NamedTuple):
+    nbytes: int  # of its weights
+    fixed_seconds: float = 0  # that it adds to a step
+    seconds_per_token: float = 0
+
 
 class Context(NamedTuple):
-    """The sequences of one step. `tokens[b, sequences.positions[b]]` is the newest token."""
+    """The sequences of one step. `tokens[b, sequences.positions[b]]` is the newest token.
 
+    `tree` is the drafter's own, cut to the depth that this step verifies.
+    """
+
+    target: Params
     tokens: Int[Array, "batch width"]
     sequences: Sequences
     sampling: SamplingMetadata
+    tree: DraftTree
 
     @property
     def newest(self) -> Int[Array, "batch 1"]:
         return jnp.take_along_axis(self.tokens, self.sequences.positions[:, None], axis=1)
 
+    def perturbed(
+        self, logits: Float32[Array, "batch nodes vocab"], depths: Int[Array, "*#nodes"]
+    ) -> Float32[Array, "batch nodes vocab"]:
+        """With each request's temperature, and with the noise that the target will add for drafts
+        at these depths. Their argmax is then the likeliest to be accepted."""
+        batch, nodes, vocab = logits.shape
 
-class Drafts(NamedTuple):
-    """`logits[b, i]` is what the children of node i were drawn from; None if they were chosen."""
+        def with_noise() -> Array:
+            each = jax.tree.map(lambda x: x.repeat(nodes, axis=0), self.sampling)
+            positions = jnp.broadcast_to(self.sequences.positions[:, None] + depths, (batch, nodes))
+            noise = sampler.noise(each, positions.ravel(), vocab)
+            return logits + (noise * each.get("temperature")[:, None]).reshape(logits.shape)
 
-    tokens: Int[Array, "batch nodes"]
-    logits: Float32[Array, "batch nodes vocab"] | None
+        return cond(self.sampling.asks_for("temperature"), with_noise, lambda: logits)
 
 
 class Drafter(flax.struct.PyTreeNode):
     """Guesses the next tokens. A subclass is a frozen dataclass and a pytree.
 
-    It defines `propose`, and `tree`: how many children a node has at each depth.
+    It defines `propose`, and `tree`: how many children a node has at each depth. A drafter with
+    state defines `cache_specs`, `observe` and `draft` instead. Its cache has the target's pages,
+    so it is shared, forked, rewound and dropped with the target's.
+
+    Attributes:
+        step_tokens: A step has no more drafts than keep it within this many tokens.
     """
+
+    step_tokens: ClassVar[int] = STEP_TOKENS
 
     def __init_subclass__(cls, **options: Any) -> None:
         """`tree` decides shapes, so as a field it is static."""
@@ -63,18 +96,33 @@ class Drafter(flax.struct.PyTreeNode):
         return DraftTree.checked(getattr(self, "tree", ()))
 
     @property
-    def cached_model(self) -> Params | None:
-        """A model whose keys and values must be kept beside the target's."""
-        return None
+    def tapped_layers(self) -> tuple[int, ...]:
+        """`observe` gets the target's residual stream after each of these numbers of layers."""
+        return ()
 
     def for_target(self, target: Params) -> Self:
         """The drafter for this target. It raises if the two do not go together."""
         return self
 
-    def draft(
-        self, context: Context, caches: tuple[PagedCache, ...]
-    ) -> tuple[Drafts, tuple[PagedCache, ...]]:
-        """`caches` has that of `cached_model`, if there is one."""
+    def astype(self, dtype: np.dtype) -> Self:
+        """For a target that is cast to this type."""
+        return self
+
+    def cache_specs(self, target: CacheSpec, dtype: DTypeLike | None) -> tuple[CacheSpec, ...]:
+        """Those of its caches. `dtype` is the `kv_cache_dtype` that was asked for."""
+        return ()
+
+    def costs(self) -> Costs:
+        """On each device."""
+        return Costs(memory.nbytes(self))
+
+    def observe(self, target: Params, caches: Caches, batch: Batch, taps: Taps) -> Caches:
+        """Caches a batch that the target has just run, be it prompts or drafts. Those that are
+        rejected lie past their sequence's length, and are overwritten later."""
+        return caches
+
+    def draft(self, context: Context, caches: Caches) -> tuple[Int[Array, "batch drafts"], Caches]:
+        """Those of `context.tree`, level by level."""
         found = jax.vmap(self.propose)(context.tokens, context.sequences.positions + 1)
         count = self.shape.size - 1
         wanted = (len(context.tokens), count)
@@ -83,8 +131,7 @@ class Drafter(flax.struct.PyTreeNode):
                 f"{type(self).__name__}.propose must return an array of {count} integers, one "
                 f"for each draft of the tree {self.shape.branching}"
             )
-        tokens = jnp.concatenate([context.newest, found], axis=1, dtype=jnp.int32)
-        return Drafts(tokens, None), caches
+        return found[:, : context.tree.size - 1], caches
 
 
 class NGram(Drafter):

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxllm import arguments
+from jaxllm.speculative.budget import draft_depth
 
 MAX_NODES = 128
 
@@ -34,6 +35,15 @@ class DraftTree(NamedTuple):
     @classmethod
     def chain(cls, num_drafts: int) -> Self:
         return cls((1,) * arguments.integer("num_drafts", num_drafts, most=MAX_NODES - 1))
+
+    def within(self, tokens: int, rows: int) -> Self:
+        """As many of its levels as fit into a step of this many tokens, for each of `rows`."""
+        return type(self)(self.branching[: draft_depth(self.sizes, tokens, rows)])
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """Its nodes down to each depth."""
+        return tuple(itertools.accumulate(self._widths))
 
     @property
     def size(self) -> int:

@@ -55,7 +55,7 @@ class FakeRunner:
     def launch(self, batch):
         limits = self.limits
         self.batches.append(batch)
-        cost = len(batch.decodes) * (1 + limits.num_drafts) + sum(batch.chunks.values())
+        cost = len(batch.decodes) * batch.nodes + sum(batch.chunks.values())
         assert cost <= limits.max_num_tokens and not (batch.chunks and batch.num_steps > 1)
         for request, cached in batch.new_requests.items():
             self.rows[request.index] = Row(

@@ -40,7 +40,7 @@ def history(logits):
 @jax.jit
 def sample(logits, sampling):
     filtered = sampler.distribution(logits, sampling, history(logits), "xla").filtered
-    return sampler.draw(filtered, sampling, jnp.arange(len(logits)))
+    return (filtered + sampler.noise(sampling, jnp.arange(len(logits)), logits.shape[1])).argmax(1)
 
 
 @jax.jit

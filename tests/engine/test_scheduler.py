@@ -71,13 +71,13 @@ class Machine(stateful.RuleBasedStateMachine):
         budgets=st.sampled_from([(), (None,), (None,), (3,), (4,), (4, 2)]),
         selects=st.booleans(),
         evict_every=st.sampled_from([None, 1, 3]),
-        drafts=st.sampled_from([(0, 1), (0, 1), (2, 3), (3, 2)]),
+        tree_sizes=st.sampled_from([(1,), (1,), (1, 2, 3), (1, 4)]),
     )
-    def start(self, num_pages, window_left, budgets, selects, evict_every, drafts, **limits):
-        limits["num_drafts"], limits["max_tokens_per_step"] = drafts
-        limits["max_num_tokens"] += drafts[0]
-        num_pages += drafts[0] // limits["page_size"] + 2 * any(budgets)
-        policy = {"evict_every": evict_every, "window_size": 2, "max_drafts": drafts[0]}
+    def start(self, num_pages, window_left, budgets, selects, evict_every, **limits):
+        drafts = limits["tree_sizes"][-1] - 1
+        limits["step_tokens"] = limits["max_num_tokens"] = limits["max_num_tokens"] + drafts
+        num_pages += drafts // limits["page_size"] + 2 * any(budgets)
+        policy = {"evict_every": evict_every, "window_size": 2, "max_drafts": drafts}
         groups = [
             Evicting(layers=(0,), summary_size=selects, budget=budget, **policy)
             if budget
@@ -240,7 +240,7 @@ def test_nothing_is_preempted_for_the_sake_of_a_longer_launch():
 
 @pytest.mark.parametrize("seconds", [1e-5, 1e-3, 4e-3, 8e-3, 0.02, 0.5])
 def test_two_launches_keep_a_new_request_waiting_no_longer_than_allowed(seconds):
-    time = StepTime(seconds / 2, per_request=seconds / 40, per_slot=seconds / 4000)
+    time = StepTime(seconds / 2, per_token=seconds / 40, per_slot=seconds / 4000)
     steps = limits_of(1, steps_per_launch=time).num_steps(10, 1000)
     assert steps == 1 or 2 * steps * seconds <= LONGEST_WAIT + seconds
     assert steps == 32 or 2 * (steps + 1) * seconds > LONGEST_WAIT + seconds

@@ -40,6 +40,12 @@ def drafted(params, drafter, **options):
     return params, {"draft": jaxllm.DraftModel(drafter, **options), "max_num_tokens": 32}
 
 
+def learned(params, kind, **options):
+    """With its random weights, only the shared noise gets drafts accepted."""
+    drafter = jaxllm.drafters.init(params, jax.random.key(0), kind=kind, num_drafts=2, **options)
+    return params, {"draft": drafter, "max_num_tokens": 32}
+
+
 def on_kernels(params, options):
     return params, options | {"backend": "mosaic", "page_size": 16, "num_pages": 10}
 
@@ -72,6 +78,10 @@ FORMS = {
     ),
     "score_mod": lambda: drafted(models.with_fading(models.tiny()), models.tiny(), tree=(2, 1)),
     "latent score_mod": lambda: (models.with_fading(reference("deepseek_v3")), {}),
+    "eagle3": lambda: learned(reference("qwen2_mixed"), "eagle3"),
+    "dspark": lambda: learned(
+        models.tiny(sliding_window=12), "dspark", num_layers=1, markov_rank=4
+    ),
     "warm": lambda: (models.tiny(), {"warm": True}),
     "stem": lambda: with_stem(models.tiny(), {}),
     "cascade on kernels": lambda: with_stem(*on_kernels(for_kernels(), {})),
@@ -90,6 +100,8 @@ FORMS = {
     "score_mod on kernels": lambda: on_kernels(
         *drafted(models.with_fading(for_kernels()), for_kernels(), tree=(2, 1))
     ),
+    "eagle3 on kernels": lambda: on_kernels(*learned(for_kernels(), "eagle3")),
+    "dflash on kernels": lambda: on_kernels(*learned(for_kernels(), "dflash", num_layers=2)),
     "kernels": lambda: on_kernels(for_kernels(), {}),
     "tree on kernels": lambda: on_kernels(
         *drafted(for_kernels(), models.similar(for_kernels()), tree=(2, 1))
@@ -217,7 +229,7 @@ def check(form, num_samples, seed=0, tolerance=1e-4):
         *map(slow, ["some windows", "latent", "chain", "windowed tree", "warm"]),
         slow("selection and evict_every"),
         *map(exhaustive, ["window", "ngram", "tree", "eviction", "stem"]),
-        *map(exhaustive, ["score_mod", "latent score_mod"]),
+        *map(exhaustive, ["score_mod", "latent score_mod", "eagle3", "dspark"]),
     ],
 )
 def test_each_sample_is_right(form):

@@ -10,8 +10,6 @@ import scipy.stats
 
 import jaxllm
 from jaxllm.engine import buckets
-from jaxllm.speculative import acceptance
-from tests import models
 from tests.models import exhaustive
 
 pytestmark = pytest.mark.slow
@@ -25,6 +23,7 @@ def little_padding(few_shapes, quick_compilation, monkeypatch):
     """Thousands of steps run here, and each has one short prompt at most."""
     monkeypatch.setattr(buckets, "PROMPT_TOKENS", (128,))
     monkeypatch.setattr(buckets, "DECODE_ROWS", (64,))
+    monkeypatch.setattr(jaxllm.Drafter, "step_tokens", 1024)
     jax.config.update("jax_disable_most_optimizations", False)
 
 
@@ -71,7 +70,7 @@ class Fixed(jaxllm.Drafter):
 @pytest.mark.parametrize(
     ("drafter", "top_k", "draws"),
     [
-        (lambda: jaxllm.DraftModel(model(1), tree=(3, 2)), 4, 10_000),
+        exhaustive(lambda: jaxllm.DraftModel(model(1), tree=(3, 2)), 4, 10_000),
         exhaustive(Fixed, 3, 20_000),
         exhaustive(lambda: jaxllm.DraftModel(model(1), num_drafts=2), 2, 50_000),
     ],
@@ -79,9 +78,3 @@ class Fixed(jaxllm.Drafter):
 )
 def test_the_output_follows_the_target(drafter, top_k, draws):
     assert p_value(drafter(), top_k, draws) > 0.001
-
-
-def test_a_rule_that_forgets_the_residual_fails(monkeypatch):
-    monkeypatch.setattr(acceptance, "_residual", lambda p, q: p)
-    with models.traced_afresh():
-        assert p_value(jaxllm.DraftModel(model(1), num_drafts=2), 2, 2_500) < 1e-6

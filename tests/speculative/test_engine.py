@@ -160,14 +160,20 @@ def test_settings_compile_nothing_and_seeds_repeat(params, compilations):
     assert not compilations
 
 
-@pytest.mark.parametrize(("tokens", "rows"), [(5, 1), (19, 2), (20, 4), (512, 64)])
-def test_every_running_sequence_can_verify_in_one_step(params, tokens, rows):
-    assert (
-        choose_limits(
-            params, EngineOptions(draft=jaxllm.NGram(), max_num_tokens=tokens)
-        ).max_batch_size
-        == rows
-    )
+@pytest.mark.parametrize("name", [slow("chain"), *map(models.exhaustive, ["tree", "ngram"])])
+def test_a_seed_gives_the_text_that_it_gives_without_drafts(params, name):
+    asked = {"temperature": 0.6, "top_p": 0.95, "presence_penalty": 0.1, "seed": 3, "n": 2}
+    assert assert_like_plain(params, DRAFTERS[name](params), ASKED | asked).preemptions
+
+
+def test_the_number_of_drafts_follows_the_batch(params):
+    def drafts(drafter, **options):
+        limits = choose_limits(params, EngineOptions(draft=drafter, **options))
+        return [limits.nodes(rows) - 1 for rows in (1, 8, 32, 64, 128, 256)]
+
+    assert drafts(jaxllm.NGram(7)) == [7, 7, 7, 3, 1, 0]
+    assert drafts(jaxllm.NGram(7), max_num_tokens=32) == [7, 3, 0, 0, 0, 0]
+    assert drafts(DRAFTERS["tree"](params)) == [10, 10, 6, 2, 0, 0]
 
 
 @pytest.mark.slow

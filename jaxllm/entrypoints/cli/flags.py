@@ -15,7 +15,9 @@ from click import Option
 from jax.sharding import Mesh
 
 from jaxllm import arguments, devices
+from jaxllm.checkpoint import drafter_files
 from jaxllm.checkpoint.load import load
+from jaxllm.checkpoint.source import open_folder
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.options import EngineOptions
 from jaxllm.entrypoints.cli import policies
@@ -78,8 +80,10 @@ ENGINE = [
         help="Reuse the pages of shared prefixes.",
     ),
     Option(["--sparse"], help=policies.HELP),
-    Option(["--draft"], help="ngram, or a smaller model to draft with."),
-    Option(["--num-drafts"], type=int, help="Drafts in a step, 4 by default."),
+    Option(["--draft"], help="ngram, a learned drafter, or a smaller model to draft with."),
+    Option(
+        ["--num-drafts"], type=int, help="The most drafts in a step: 4, or a learned drafter's own."
+    ),
     Option(["--backend"], help="auto, mosaic, triton, xla or interpret."),
 ]
 
@@ -131,6 +135,9 @@ def engine(given: Values, quiet: bool) -> Values:
     EngineOptions(**values, draft=ngram)  # it stands for a draft model too, before that is loaded
     if draft.lower() == "ngram":
         return values | {"draft": ngram}
+    if drafter_files.holds_a_drafter(folder := open_folder(draft, None, None, not quiet)):
+        learned = drafter_files.read(folder, given["dtype"])
+        return values | {"draft": learned.replace(num_drafts=count or learned.num_drafts)}
     params = load(draft, dtype=given["dtype"], progress=not quiet)
     return values | {"draft": DraftModel(params, ngram.num_drafts)}
 

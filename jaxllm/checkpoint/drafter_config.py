@@ -1,0 +1,116 @@
+"""A learned drafter's `config.json`: speculators', z-lab's, DeepSpec's or EAGLE-3's own."""
+
+import dataclasses
+from typing import Any
+
+from jaxllm import arguments
+from jaxllm.checkpoint import hf_config
+from jaxllm.config.layer_spec import LayerSpec
+from jaxllm.config.model import Config
+from jaxllm.models.families.family import FULL, SLIDING, Values
+from jaxllm.speculative.learned import KINDS, DFlash, DSpark, Eagle3, LearnedDrafter
+
+ARCHITECTURES = {
+    "DFlashDraftModel": DFlash,
+    "Qwen3DSparkModel": DSpark,
+    "LlamaForCausalLMEagle3": Eagle3,
+}
+NOT_OF_LAYERS = {"architectures", "auto_map", "layer_types", "sliding_window", "use_sliding_window"}
+NOT_OF_LAYERS |= {"is_causal"}
+EAGLE_DRAFTS = 3  # where a config names no number
+
+
+def describes_a_drafter(values: Values) -> bool:
+    return "speculators_model_type" in values or _architecture(values) in ARCHITECTURES
+
+
+def from_json(values: Values) -> LearnedDrafter:
+    """Without its weights and its vocabulary."""
+    if not describes_a_drafter(values):
+        raise ValueError(
+            f"it is neither in speculators' format nor one of {', '.join(ARCHITECTURES)}; a whole "
+            "model drafts as jaxllm.DraftModel(jaxllm.load(source))"
+        )
+    try:
+        kind, layers, taps, count, values = (
+            _of_speculators(values) if "speculators_model_type" in values else _of_others(values)
+        )
+    except (KeyError, IndexError) as error:
+        raise ValueError(f"it lacks {error.args[0]}") from None
+    arguments.choice("markov_head_type", values.get("markov_head_type", "vanilla"), ["vanilla"])
+    options = {name: values[name] for name in kind.options() if values.get(name) is not None}
+    if issubclass(kind, DFlash):
+        if not taps or "mask_token_id" not in options:
+            raise ValueError(f"it lacks {'mask_token_id' if taps else 'the layers that it reads'}")
+        block = arguments.integer("block_size", options.get("block_size", kind.block_size))
+        count = count or block - (not options.get("sample_from_anchor", kind.sample_from_anchor))
+    return kind({}, _layers(layers, kind), tuple(taps or ()), count or EAGLE_DRAFTS, **options)
+
+
+def to_json(drafter: LearnedDrafter, target: str | None) -> dict[str, Any]:
+    """In speculators' format."""
+    config, kind = drafter.config, drafter.KIND
+    layers = hf_config.to_hf(dataclasses.replace(config, sliding_window=None, layers=()))
+    layers |= {
+        "layer_types": [SLIDING if spec.windowed else FULL for spec in config.layer_specs],
+        "sliding_window": config.sliding_window,
+        "use_sliding_window": bool(config.sliding_window),
+    }
+    proposal = {"proposal_type": "greedy", "speculative_tokens": drafter.num_drafts}
+    return {
+        "architectures": [f"{type(drafter).__name__}DraftModel"],
+        "speculators_model_type": kind,
+        "speculators_config": {
+            "algorithm": kind,
+            "proposal_methods": [proposal],
+            "default_proposal_method": "greedy",
+            "verifier": {"name_or_path": target, "architectures": []},
+        },
+        "transformer_layer_config": layers,
+        "draft_vocab_size": drafter.vocab_size,
+        _taps_field(type(drafter)): list(drafter.taps),
+        **{name: getattr(drafter, name) for name in drafter.options()},
+        **({"enable_confidence_head": False} if isinstance(drafter, DSpark) else {}),
+    }
+
+
+def _of_speculators(values: Values) -> tuple[Any, ...]:
+    kind = KINDS[
+        arguments.choice("speculators_model_type", values["speculators_model_type"], KINDS)
+    ]
+    count = values["speculators_config"]["proposal_methods"][0].get("speculative_tokens")
+    return kind, values["transformer_layer_config"], values.get(_taps_field(kind)), count, values
+
+
+def _of_others(values: Values) -> tuple[Any, ...]:
+    """Their configs are flat. z-lab and DeepSpec name the layers whose outputs they read."""
+    if (kind := ARCHITECTURES[_architecture(values)]) is Eagle3:
+        taps = (values.get("eagle_config") or {}).get(_taps_field(kind))
+        return kind, values, taps, None, values
+    own = {**values, **(values.get("dflash_config") or {})}
+    taps = [arguments.integer("target_layer_ids", n, least=-1) + 1 for n in own["target_layer_ids"]]
+    return kind, values, taps, None, own | {"sample_from_anchor": kind is DSpark}
+
+
+def _layers(values: Values, kind: type[LearnedDrafter]) -> Config:
+    """DFlash has Qwen3's layers, whatever model its sizes were taken from."""
+    plain = {name: value for name, value in values.items() if name not in NOT_OF_LAYERS}
+    family = plain.setdefault("model_type", "qwen3")
+    if kind is Eagle3:
+        arguments.choice("the layer's model_type", family, ("llama", "qwen3"))
+    elif family != "qwen3":
+        plain = {"head_dim": None} | plain | {"model_type": "qwen3"}
+    config = hf_config.from_hf(plain | {"tie_word_embeddings": False})
+    window, types = values.get("sliding_window"), values.get("layer_types") or ()
+    if not (window and SLIDING in types):
+        return config
+    specs = [LayerSpec(windowed=name == SLIDING) for name in types]
+    return dataclasses.replace(config, sliding_window=window, layers=specs)
+
+
+def _architecture(values: Values) -> str:
+    return "".join(map(str, values.get("architectures") or ()))
+
+
+def _taps_field(kind: type[LearnedDrafter]) -> str:
+    return f"{'eagle_' * (kind is Eagle3)}aux_hidden_state_layer_ids"
