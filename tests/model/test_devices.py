@@ -11,6 +11,7 @@ import pytest
 
 import jaxllm
 from jaxllm import cgroups, devices, memory
+from jaxllm.core import uncached
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.sizing import choose_limits
 from jaxllm.layers import uncached_attention
@@ -114,3 +115,11 @@ def test_what_cudnn_cannot_serve_on_an_a100(monkeypatch, changes, dtype, needs):
     config = dataclasses.replace(llama, **changes)
     with pytest.raises(ValueError, match=needs):
         choose("cudnn", config, jax.numpy.dtype(dtype))
+
+
+def test_on_hopper_a_score_function_costs_the_other_ops_no_kernel(monkeypatch):
+    for module in (uncached, uncached_attention):
+        monkeypatch.setattr(module, "default_device", lambda: card(compute_capability="9.0"))
+    params = models.with_fading(models.abstract(jaxllm.Config.named("llama-3.2-1b")))
+    settings = uncached.Settings.checked(params, False, None, "auto", packed=False)
+    assert (settings.attention, settings.kernels) == ("auto", "mosaic")
