@@ -52,14 +52,15 @@ def init(
     cls, target = KINDS[arguments.choice("kind", kind, KINDS)], params.config
     arguments.known(f"option of {kind}", options, cls.options())
     eagle, key = cls is Eagle3, inputs.random_key(key)
-    num_drafts = arguments.integer(
+    count = arguments.integer(
         "num_drafts", (3 if eagle else 7) if num_drafts is None else num_drafts
     )
+    fills_block = num_drafts is None and "block_size" in options
     if eagle:
         usual = dict.fromkeys(("norm_before_residual", "norm_output"), True)
         options = usual | {"norm_before_fc": not options.get("fc_norm")} | options
     else:
-        block = num_drafts + (not options.get("sample_from_anchor", cls is DSpark))
+        block = count + (not options.get("sample_from_anchor", cls is DSpark))
         options = {"block_size": block, "mask_token_id": target.vocab_size - 1} | options
     if taps is None:  # spread over the layers, without the last, which serves only the next token
         last = max(target.num_hidden_layers - 2, 1)
@@ -86,7 +87,9 @@ def init(
         qk_norm=not eagle,
         model_type="llama" if eagle else "qwen3",
     )
-    drafter = cls({}, config, taps, num_drafts, **options)
+    drafter = cls({}, config, taps, 1 if fills_block else count, **options)
+    if fills_block and isinstance(drafter, DFlash):
+        drafter = drafter.replace(num_drafts=drafter.most_drafts)
     if token_ids is not None:
         drafter = drafter.with_vocabulary(sorted(inputs.token_ids("token_ids", token_ids, 2**31)))
     weights = {
@@ -104,6 +107,7 @@ def load(
     source: Source,
     *,
     num_drafts: int | None = None,
+    taps: Sequence[int] | None = None,
     dtype: DTypeLike | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
@@ -111,11 +115,14 @@ def load(
     """Reads a folder or a Hub id, in the model's type by default, and checks that it fits."""
     check_params(params)
     dtype = params.dtype if dtype is None else dtypes.float_type(dtype)
-    drafter = drafter_files.read(open_folder(source, revision, subfolder, None), dtype).fitted(
-        params
-    )
+    drafter = drafter_files.read(open_folder(source, revision, subfolder, None), dtype)
+    if taps is not None:
+        wanted = drafter.shapes()["fc"][1] // drafter.config.hidden_size
+        drafter = drafter.replace(taps=inputs.token_ids("taps", taps, 2**31))
+        if len(drafter.taps) != wanted:
+            raise ValueError(f"the drafter reads {wanted} layers, but taps has {len(drafter.taps)}")
     drafter = drafter if num_drafts is None else drafter.replace(num_drafts=num_drafts)
-    return tensor_parallel(params).place(drafter)
+    return tensor_parallel(params).place(drafter.fitted(params))
 
 
 def save(

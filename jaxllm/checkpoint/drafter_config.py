@@ -1,7 +1,7 @@
 """A learned drafter's `config.json`: speculators', z-lab's, DeepSpec's or EAGLE-3's own."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxllm import arguments
 from jaxllm.checkpoint import hf_config
@@ -14,10 +14,21 @@ ARCHITECTURES = {
     "DFlashDraftModel": DFlash,
     "Qwen3DSparkModel": DSpark,
     "LlamaForCausalLMEagle3": Eagle3,
+    "Eagle3LlamaForCausalLM": Eagle3,
 }
 NOT_OF_LAYERS = {"architectures", "auto_map", "layer_types", "sliding_window", "use_sliding_window"}
 NOT_OF_LAYERS |= {"is_causal"}
 EAGLE_DRAFTS = 3  # where a config names no number
+
+
+class _Parts(NamedTuple):
+    """What each format says in its own way."""
+
+    kind: type[LearnedDrafter]
+    layers: Values
+    taps: list[int] | None
+    num_drafts: int | None
+    options: Values
 
 
 def describes_a_drafter(values: Values) -> bool:
@@ -31,20 +42,23 @@ def from_json(values: Values) -> LearnedDrafter:
             f"it is neither in speculators' format nor one of {', '.join(ARCHITECTURES)}; a whole "
             "model drafts as jaxllm.DraftModel(jaxllm.load(source))"
         )
+    read = _of_speculators if "speculators_model_type" in values else _of_others
     try:
-        kind, layers, taps, count, values = (
-            _of_speculators(values) if "speculators_model_type" in values else _of_others(values)
-        )
-    except (KeyError, IndexError) as error:
+        kind, layers, taps, count, own = read(values)
+    except KeyError as error:
         raise ValueError(f"it lacks {error.args[0]}") from None
-    arguments.choice("markov_head_type", values.get("markov_head_type", "vanilla"), ["vanilla"])
-    options = {name: values[name] for name in kind.options() if values.get(name) is not None}
+    arguments.choice("markov_head_type", own.get("markov_head_type") or "vanilla", ["vanilla"])
+    options = {name: own[name] for name in kind.options() if own.get(name) is not None}
+    config = _layers(layers, kind)
     if issubclass(kind, DFlash):
         if not taps or "mask_token_id" not in options:
             raise ValueError(f"it lacks {'mask_token_id' if taps else 'the layers that it reads'}")
-        block = arguments.integer("block_size", options.get("block_size", kind.block_size))
-        count = count or block - (not options.get("sample_from_anchor", kind.sample_from_anchor))
-    return kind({}, _layers(layers, kind), tuple(taps or ()), count or EAGLE_DRAFTS, **options)
+        if (causal := own.get("causal", own.get("is_causal"))) is not None:
+            if causal and len(config.windowed_layers) < config.num_hidden_layers:
+                raise ValueError("it is causal, and only a layer with a window can be so here")
+            options["sliding_window_non_causal"] = not causal
+        count = count or kind({}, config, (), 1, **options).most_drafts
+    return kind({}, config, tuple(taps or ()), count or EAGLE_DRAFTS, **options)
 
 
 def to_json(drafter: LearnedDrafter, target: str | None) -> dict[str, Any]:
@@ -74,22 +88,30 @@ def to_json(drafter: LearnedDrafter, target: str | None) -> dict[str, Any]:
     }
 
 
-def _of_speculators(values: Values) -> tuple[Any, ...]:
-    kind = KINDS[
-        arguments.choice("speculators_model_type", values["speculators_model_type"], KINDS)
-    ]
-    count = values["speculators_config"]["proposal_methods"][0].get("speculative_tokens")
-    return kind, values["transformer_layer_config"], values.get(_taps_field(kind)), count, values
+def _of_speculators(values: Values) -> _Parts:
+    name = arguments.choice("speculators_model_type", values["speculators_model_type"], KINDS)
+    first, *_ = _object(values, "speculators_config").get("proposal_methods") or [{}]
+    layers, taps = _object(values, "transformer_layer_config"), values.get(_taps_field(KINDS[name]))
+    return _Parts(KINDS[name], layers, taps, first.get("speculative_tokens"), values)
 
 
-def _of_others(values: Values) -> tuple[Any, ...]:
-    """Their configs are flat. z-lab and DeepSpec name the layers whose outputs they read."""
+def _of_others(values: Values) -> _Parts:
+    """Their configs are flat, and name the layers whose outputs they read."""
     if (kind := ARCHITECTURES[_architecture(values)]) is Eagle3:
-        taps = (values.get("eagle_config") or {}).get(_taps_field(kind))
-        return kind, values, taps, None, values
-    own = {**values, **(values.get("dflash_config") or {})}
-    taps = [arguments.integer("target_layer_ids", n, least=-1) + 1 for n in own["target_layer_ids"]]
-    return kind, values, taps, None, own | {"sample_from_anchor": kind is DSpark}
+        outputs = _object(values, "eagle_config").get(_taps_field(kind)) or ()
+        own = {**values, "model_type": "llama"}  # it may name the target's
+        layers: Values = own
+    else:
+        own = {**values, **_object(values, "dflash_config"), "sample_from_anchor": kind is DSpark}
+        outputs, layers = own["target_layer_ids"], values
+    taps = [arguments.integer("each layer that it reads", n, least=-1) + 1 for n in outputs]
+    return _Parts(kind, layers, taps, None, own)
+
+
+def _object(values: Values, name: str) -> Values:
+    if not isinstance(found := values.get(name) or {}, dict):
+        raise ValueError(f"{name} must be an object, not {arguments.brief(found)}")
+    return found
 
 
 def _layers(values: Values, kind: type[LearnedDrafter]) -> Config:
@@ -109,7 +131,9 @@ def _layers(values: Values, kind: type[LearnedDrafter]) -> Config:
 
 
 def _architecture(values: Values) -> str:
-    return "".join(map(str, values.get("architectures") or ()))
+    """EAGLE-3's first checkpoints call themselves a Llama."""
+    name = "".join(map(str, values.get("architectures") or ()))
+    return f"{name}Eagle3" if name == "LlamaForCausalLM" and "draft_vocab_size" in values else name
 
 
 def _taps_field(kind: type[LearnedDrafter]) -> str:

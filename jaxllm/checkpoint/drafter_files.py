@@ -67,7 +67,7 @@ def write(drafter: LearnedDrafter, folder: Source, target: str | None, overwrite
     if (ids := drafter.token_ids) is not None:
         tensors["d2t"] = Tensor.of(ids - np.arange(len(ids), dtype=np.int64))
         tensors["t2d"] = Tensor.of(np.isin(np.arange(drafter.config.vocab_size), ids))
-    text = json.dumps(drafter_config.to_json(drafter, target), indent=2) + "\n"
+    text = json.dumps(drafter_config.to_json(drafter, target), indent=2, default=int) + "\n"
     with atomic.staged(folder, overwrite, sum(x.nbytes for x in tensors.values())) as staging:
         (staging / HF_CONFIG).write_text(text, encoding="utf-8")
         tensor_files.write(staging, STEM, tensors, lambda _: None, shard_bytes=2**62)

@@ -108,6 +108,10 @@ def _text_config(values: Values) -> dict[str, Any]:
 
 def _refuse_family(values: Values) -> NoReturn:
     reason = f"model_type {arguments.brief(values.get('model_type'))} is not supported"
+    if "speculators_model_type" in values:
+        raise ValueError(
+            "it is a learned drafter, which jaxllm.drafters.load(params, source) reads"
+        )
     values = {**values, **_text_config(values)}
     signs = {name for name, value in values.items() if value}
     if isinstance(kinds := values.get("layer_types"), list):

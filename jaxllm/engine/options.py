@@ -75,11 +75,6 @@ class EngineOptions:
                 "RocketKV(prompt_budget=None) selects without evicting"
             )
         check_drafter(self.draft, policy)
-        if self.max_num_tokens and self.max_num_tokens < self.tree.size:
-            raise ValueError(
-                f"max_num_tokens is {self.max_num_tokens}, but a token and its drafts are "
-                f"{self.tree.size}"
-            )
 
     @property
     def contiguous(self) -> bool:

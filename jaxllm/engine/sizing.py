@@ -184,7 +184,7 @@ def _step_time(params: Params, options: EngineOptions, slot_bytes: int) -> StepT
 
 
 def _draft_costs(params: Params, options: EngineOptions) -> Costs:
-    return drafter.costs() if (drafter := options.drafter(params)) else Costs(0)
+    return drafter.estimate_costs() if (drafter := options.drafter(params)) else Costs(0)
 
 
 def _coarse(count: int) -> int:

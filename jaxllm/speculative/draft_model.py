@@ -56,7 +56,7 @@ class DraftModel(Drafter):
         except ValueError as error:
             raise ValueError(f"the draft model shares the target's options, and {error}") from None
 
-    def costs(self) -> Costs:
+    def estimate_costs(self) -> Costs:
         seconds = (x * (self.shape.depth + 1) for x in costs.seconds(self.params))
         return Costs(bytes_per_device(self.params), *seconds)
 

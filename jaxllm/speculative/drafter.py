@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import flax.struct
 import jax
@@ -76,13 +76,15 @@ class Drafter(flax.struct.PyTreeNode):
         step_tokens: A step has no more drafts than keep it within this many tokens.
     """
 
-    step_tokens: ClassVar[int] = STEP_TOKENS
+    step_tokens: int = flax.struct.field(pytree_node=False, default=STEP_TOKENS, kw_only=True)
 
     def __init_subclass__(cls, **options: Any) -> None:
         """`tree` decides shapes, so as a field it is static."""
         default = vars(cls).get("tree", dataclasses.MISSING)
         if "tree" in inspect.get_annotations(cls) and not isinstance(default, dataclasses.Field):
             cls.tree = flax.struct.field(pytree_node=False, default=default)  # type: ignore[attr-defined]
+        if isinstance(vars(cls).get("step_tokens"), int):
+            raise TypeError("step_tokens is an argument of every drafter, so do not declare it")
         super().__init_subclass__(**options)
 
     def propose(
@@ -112,7 +114,7 @@ class Drafter(flax.struct.PyTreeNode):
         """Those of its caches. `dtype` is the `kv_cache_dtype` that was asked for."""
         return ()
 
-    def costs(self) -> Costs:
+    def estimate_costs(self) -> Costs:
         """On each device."""
         return Costs(memory.nbytes(self))
 
@@ -173,6 +175,8 @@ def check_drafter(draft: object, policy: Policy | None) -> DraftTree:
             f"not {arguments.brief(draft)}"
         )
     tree = NO_TREE if draft is None else draft.shape
+    if draft is not None:
+        arguments.integer("step_tokens", draft.step_tokens)
     if policy and not tree.is_chain:
         policy.check_trees()
     return tree

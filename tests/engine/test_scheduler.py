@@ -75,7 +75,7 @@ class Machine(stateful.RuleBasedStateMachine):
     )
     def start(self, num_pages, window_left, budgets, selects, evict_every, **limits):
         drafts = limits["tree_sizes"][-1] - 1
-        limits["step_tokens"] = limits["max_num_tokens"] = limits["max_num_tokens"] + drafts
+        limits["step_tokens"] = limits["max_num_tokens"]
         num_pages += drafts // limits["page_size"] + 2 * any(budgets)
         policy = {"evict_every": evict_every, "window_size": 2, "max_drafts": drafts}
         groups = [

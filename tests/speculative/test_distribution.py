@@ -23,7 +23,6 @@ def little_padding(few_shapes, quick_compilation, monkeypatch):
     """Thousands of steps run here, and each has one short prompt at most."""
     monkeypatch.setattr(buckets, "PROMPT_TOKENS", (128,))
     monkeypatch.setattr(buckets, "DECODE_ROWS", (64,))
-    monkeypatch.setattr(jaxllm.Drafter, "step_tokens", 1024)
     jax.config.update("jax_disable_most_optimizations", False)
 
 
@@ -45,7 +44,7 @@ def p_value(drafter, top_k, draws):
     expected = draws * chances.prod(axis=(1, 2))
 
     sizes = {"max_batch_size": 64, "max_num_tokens": 1024, "page_size": len(PROMPT)}
-    engine = jaxllm.Engine(target, draft=drafter, **sizes)
+    engine = jaxllm.Engine(target, draft=drafter and drafter.replace(step_tokens=1024), **sizes)
     asked = {"n": 2500, "temperature": TEMPERATURE, "top_k": top_k, "max_new_tokens": LENGTH}
     sampling = [jaxllm.Sampling(**asked, seed=seed) for seed in range(draws // 2500)]
     results = engine.generate([PROMPT] * len(sampling), sampling=sampling)

@@ -221,7 +221,7 @@ def test_refusals(params):
         (lambda: engine(jaxllm.DraftModel(renamed)), "another vocabulary: token 65 is 'A'"),
         (lambda: engine(params), "must be a drafter"),
         (lambda: engine(DRAFTERS["tree"](params), sparse=ROCKET), "chains only"),
-        (lambda: engine(jaxllm.NGram(), max_num_tokens=4), "its drafts are 5"),
+        (lambda: engine(jaxllm.NGram(step_tokens=0)), "step_tokens must be at least 1"),
         (lambda: engine(Short()).generate([[1]]), "array of 4 integers"),
         (lambda: engine(jaxllm.Drafter()), "tree lists how many children"),
         (lambda: jaxllm.NGram(num_drafts=0), "at least 1"),

@@ -203,6 +203,36 @@ def test_the_other_formats(tmp_path):
     found, expected = drafters.load(deep, folder, dtype="float32"), reference("eagle3")[1]
     assert (found.taps, found.vocabulary, found.fc_norm) == ((2, 6, 9), expected.vocabulary, False)
     jax.tree.map(np.testing.assert_array_equal, *(x.weights["layer_0"] for x in (found, expected)))
+    assert drafters.load(deep, folder, dtype="float32", taps=[1, 2, 3]).taps == (1, 2, 3)
+
+    # As SGLang reads them, these ids name the layers' outputs.
+    own = {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 5, 7]}, "draft_vocab_size": 32}
+    for change in (flat("LlamaForCausalLM", **own), flat("Eagle3LlamaForCausalLM", **own)):
+        folder = rewritten(tmp_path, "eagle3", change, as_in_the_original)
+        assert drafters.load(deep, folder, dtype="float32").taps == (2, 6, 8)
+    change = flat("DFlashDraftModel", dflash_config=block, is_causal=False)
+    assert drafters.load(params, rewritten(tmp_path, "dflash", change)).sliding_window_non_causal
+
+
+def test_a_block_gives_as_many_drafts_as_it_can(params, tmp_path):
+    drafter = drafters.init(params, jax.random.key(0), block_size=np.int64(4), num_layers=1)
+    drafters.save(drafter, tmp_path / "drafter")
+    assert drafters.load(params, tmp_path / "drafter").num_drafts == drafter.num_drafts == 3
+
+
+@pytest.mark.slow
+def test_training_sees_no_further_back_than_a_windowed_target_keeps():
+    params, (text,) = models.tiny(sliding_window=8), models.prompts(40)
+    whole, cut = (
+        drafters.logits(params, drafter, [text], [[30]])
+        for window in (None, 7)
+        for drafter in [
+            drafters.init(
+                params, jax.random.key(0), kind="eagle3", sliding_window=window and window + 1
+            )
+        ]
+    )
+    np.testing.assert_allclose(whole[0, 0, 0], cut[0, 0, 0], atol=1e-5)
 
 
 def test_refusals(params, tmp_path):
@@ -221,6 +251,10 @@ def test_refusals(params, tmp_path):
         (lambda: changed("dflash", speculators_model_type="mtp"), "must be one of 'eagle3'"),
         (lambda: changed("dspark", markov_head_type="rnn"), "markov_head_type must be"),
         (lambda: changed("dflash", lambda name: name != "fc.weight" and name), "lacks fc.weight"),
+        (lambda: changed("dflash", transformer_layer_config=[1]), "must be an object"),
+        (lambda: changed("dflash", is_causal=True), "only a layer with a window"),
+        (lambda: drafters.load(target, FOLDER / "dflash", taps=[1]), "reads 2 layers"),
+        (lambda: jaxllm.load(FOLDER / "dflash"), "jaxllm.drafters.load"),
         (lambda: drafter.replace(num_drafts=5), "at most 4 drafts"),
         (
             lambda: jaxllm.Engine(target, draft=drafter, sparse=jaxllm.SnapKV()),

@@ -141,7 +141,7 @@ class LearnedDrafter(Drafter):
     def cache_specs(self, target: CacheSpec, dtype: DTypeLike | None) -> tuple[CacheSpec, ...]:
         return (target.of_learned_drafter(self.config, self.SHIFT * self.config.hidden_size),)
 
-    def costs(self) -> Costs:
+    def estimate_costs(self) -> Costs:
         size, (bandwidth, flops) = memory.nbytes(self), devices.nominal_rates()
         return Costs(size, size / bandwidth, size / flops)
 
@@ -181,7 +181,9 @@ class LearnedDrafter(Drafter):
         def choose(logits: Logits, first: int) -> Array:
             return text[:, 1 + first :][:, : logits.shape[1]]
 
-        past = InRows(anchors, features, keys, values)
+        forgets = len(target.config.windowed_layers) == target.config.num_hidden_layers
+        reach = target.config.window_left if forgets else len(slots)
+        past = InRows(anchors, features, keys, values, reach)
         logits, _ = self.predict(net, past, text[:, 0], self.num_drafts, choose)
         return logits.reshape(*anchors.shape, *logits.shape[1:])
 

@@ -32,11 +32,15 @@ class DFlash(LearnedDrafter):
     def __post_init__(self) -> None:
         super().__post_init__()
         arguments.integer("mask_token_id", self.mask_token_id, 0, self.config.vocab_size - 1)
-        most = arguments.integer("block_size", self.block_size) - (not self.sample_from_anchor)
-        if self.num_drafts > most:
+        arguments.integer("block_size", self.block_size)
+        if self.num_drafts > (most := self.most_drafts):
             raise ValueError(
                 f"a block of {self.block_size} gives at most {most} drafts, not {self.num_drafts}"
             )
+
+    @property
+    def most_drafts(self) -> int:
+        return self.block_size - (not self.sample_from_anchor)
 
     def own_shapes(self) -> dict[str, tuple[int, ...]]:
         hidden = self.config.hidden_size

@@ -80,6 +80,7 @@ class InRows(NamedTuple):
     features: Float[Array, "batch length hidden"]
     keys: list[Float[Array, "batch length kv_heads d"]]  # of each layer
     values: list[Float[Array, "batch length kv_heads d"]]
+    reach: int  # the most slots before an anchor that pages would still hold
 
     @property
     def positions(self) -> Int[Array, " anchors"]:
@@ -91,7 +92,8 @@ class InRows(NamedTuple):
 
     def attend(self, layer: int, q: Queries, first: int, window: int | None) -> Attended:
         slots, anchors = jnp.arange(self.features.shape[1]), self.anchors[..., None, None, None]
-        seen = (slots >= first) & (slots < anchors) & (slots >= anchors - (window or len(slots)))
+        oldest = anchors - min(window or self.reach, self.reach)
+        seen = (slots >= first) & (slots < anchors) & (slots >= oldest)
 
         @jax.checkpoint
         def attend(q: Array, k: Array, v: Array) -> Attended:
