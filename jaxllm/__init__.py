@@ -25,12 +25,15 @@ from jaxllm.sampling.options import Sampling
 from jaxllm.sparse.baselines import TOVA, KeyNorm, RandomEviction, StreamingLLM
 from jaxllm.sparse.custom import SparsePolicy
 from jaxllm.sparse.inputs import CachedPrompt
+from jaxllm.sparse.observed import H2O, KVzip
+from jaxllm.sparse.reconstruction import Reconstruction
 from jaxllm.sparse.rocketkv import RocketKV
 from jaxllm.sparse.snapkv import RKV, PyramidKV, SnapKV
 from jaxllm.speculative.draft_model import DraftModel
 from jaxllm.speculative.drafter import Drafter, NGram
 
 __all__ = [
+    "H2O",
     "RKV",
     "TOVA",
     "Block",
@@ -42,6 +45,7 @@ __all__ = [
     "Engine",
     "Family",
     "KVCache",
+    "KVzip",
     "KeyNorm",
     "LatentConfig",
     "LayerSpec",
@@ -50,6 +54,7 @@ __all__ = [
     "Params",
     "PyramidKV",
     "RandomEviction",
+    "Reconstruction",
     "RocketKV",
     "Rollout",
     "Sampling",

@@ -9,6 +9,7 @@ from pallas_kernels.attention import (
     paged_prefill,
     plan_cascade,
     ragged_attention,
+    received_attention,
 )
 from pallas_kernels.gemm import Norm, QuantizedWeight, matmul
 from pallas_kernels.kv_cache import apply_rope, paged_append, rewind
@@ -32,6 +33,7 @@ __all__ = [
     "plan_cascade",
     "quantize_nvfp4",
     "ragged_attention",
+    "received_attention",
     "rewind",
     "route",
     "score_summaries",

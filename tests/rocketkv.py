@@ -16,17 +16,14 @@ def best(scores, count):
     return sorted(sorted(range(len(scores)), key=lambda i: (-scores[i], i))[:count])
 
 
-def kept(queries, keys, budget, kernel_size):
-    """Stage 1: the positions that survive, given the queries of the last tokens."""
+def votes(queries, keys, kernel_size):
+    """Stage 1: each token's score, given the queries of the last tokens. Theirs is infinite."""
     (n, d), window = keys.shape, len(queries)
-    if n <= budget:
-        return list(range(n))
     old, reach = n - window, kernel_size // 2
-    votes = np.zeros(old)
+    total = np.zeros(old)
     for t, q in zip(range(old, n), queries, strict=True):
-        votes += softmax(q @ keys[: t + 1].T / np.sqrt(d))[:, :old].sum(0)
-    pooled = [votes[max(j - reach, 0) : j + reach + 1].max() for j in range(old)]
-    return best(pooled, budget - window) + list(range(old, n))
+        total += softmax(q @ keys[: t + 1].T / np.sqrt(d))[:, :old].sum(0)
+    return [total[max(j - reach, 0) : j + reach + 1].max() for j in range(old)] + [np.inf] * window
 
 
 def summaries(keys, size):

@@ -79,6 +79,10 @@ def prefill(
     check_model(params, cache)
     config, given = params.config, None
     if inputs_embeds is not None:
+        if cache._prompts is not None:
+            raise ValueError(
+                "this policy repeats the prompt's tokens, so it takes no inputs_embeds"
+            )
         given = inputs.embeddings(tokens, inputs_embeds, config.hidden_size, cache.batch_size)
         tokens = np.zeros(given.shape[:2], np.int32)
     tokens, lengths = padded_rows(tokens, lengths, config.vocab_size, cache.batch_size)
@@ -99,7 +103,7 @@ def prefill(
     if final and cache.evicts_again:
         cache = eviction.evict_and_shrink(cache)
     elif final and cache.awaits_eviction:
-        cache = eviction.evict(cache)
+        cache = eviction.evict(cache, params=params)
     return result(outputs, cache)
 
 
@@ -117,7 +121,7 @@ def _prefill_in_passes(
     given = tokens, lengths, positions, total_lengths
     tokens, lengths, positions, total_lengths = cache.spec.parallel.place(given)
     batch, length = tokens.shape[:2]
-    cache = with_overflow(cache, lengths.clip(0, length))
+    cache = with_overflow(eviction.with_prompts(cache, tokens), lengths.clip(0, length))
     lengths = jnp.where(cache.overflowed, 0, lengths.clip(0, length))
     if total_lengths is None:
         total_lengths = _after(cache, lengths, positions).positions

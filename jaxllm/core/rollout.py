@@ -111,7 +111,8 @@ def rollout(
         settings = {name: value for name, value in settings.items() if name not in FILTERS}
     else:
         settings["temperature"] = as_setting("temperature", temperature)
-    policy = check_policy(sparse, params.config)
+    policy = check_policy(sparse, params)
+    policy, arrays = policy.split() if policy else (None, None)
     tree = check_drafter(draft, policy)
     if max_batch_size is not None:
         max_batch_size = arguments.integer("max_batch_size", max_batch_size)
@@ -133,7 +134,8 @@ def rollout(
         backend=arguments.choice("backend", backend, get_args(Backend)),
         lengths_vary=bool(ends or stops or draft or after),
     )
-    model = Model(params, draft and draft.for_target(params), checked_processor(logits_processor))
+    processor = checked_processor(logits_processor)
+    model = Model(params, draft and draft.for_target(params), processor, arrays)
     rows = min(len(tokens) * plan.n, max_batch_size or 2**31) * tree.size
     # Only the outermost `jit` may give compiler options.
     compiler = {} if devices.tracing() else devices.compiler_options(default_device(), rows)
@@ -183,9 +185,9 @@ def _rollout(
     model, rows, settings = lax.stop_gradient((model, rows, settings))
 
     def run(params: Params, rows: Any, others: Any, settings: SamplerSettings) -> Rollout:
-        drafter, processor = others
+        drafter, *rest = others
         drafter = drafter.astype(dtype) if drafter and dtype is not None else drafter
-        model = Model(cast(params, dtype), drafter, processor)
+        model = Model(cast(params, dtype), drafter, *rest)
         return _turn(plan, model, settings, resume, *rows)
 
     return over_rows(run, model.params, (*rows, jax.random.key_data(keys)), model[1:], settings)

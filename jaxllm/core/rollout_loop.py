@@ -22,7 +22,9 @@ from jaxllm.core.state import Model, Requests, State, cache_specs
 from jaxllm.core.step import Chunks, ModelOutput, StepOutput, execute_model, sample_tokens, step
 from jaxllm.core.wants import CASCADE_SLOTS, Wants
 from jaxllm.kv_cache.cache import RING_SLACK
+from jaxllm.kv_cache.eviction import evict_all
 from jaxllm.kv_cache.groups import PAGE_SIZE
+from jaxllm.kv_cache.reconstruction import reconstruction_scores
 from jaxllm.layers.lm_head import Scores
 from jaxllm.models.params import KVScales
 from jaxllm.sampling.metadata import SamplingMetadata
@@ -49,7 +51,7 @@ class Plan(NamedTuple):
     kv_cache_dtype: DTypeLike | None = None
     kv_scales: KVScales | None = None
     page_size: int = PAGE_SIZE
-    sparse: Policy | None = None
+    sparse: Policy | None = None  # without its arrays
     backend: Backend = "auto"
     lengths_vary: bool = True  # if not, the batch need not be able to shrink
 
@@ -101,7 +103,8 @@ def run_samples(
     plan: Plan, model: Model, prompts: Prompts, max_prompt_len: int, settings: SamplerSettings
 ) -> tuple[Int[Array, "samples positions"], Generated]:
     """Returns each sample's whole text too."""
-    stored = plan.kv_cache_dtype, plan.kv_scales, plan.sparse
+    policy = plan.sparse and plan.sparse.replace(**model.policy_arrays or {})
+    stored = plan.kv_cache_dtype, plan.kv_scales, policy
     specs, count = cache_specs(model.params, model.drafter, *stored), len(prompts.tokens)
     rows = min(count * plan.n, plan.max_batch_size or count * plan.n)
     filling = math.ceil(rows / plan.n)  # prompts whose samples fill the rows
@@ -151,7 +154,11 @@ class _Loop:
     def run(self) -> tuple[Int[Array, "samples positions"], Generated]:
         none = jnp.zeros(size := _padded(self.layout.rows, 8), jnp.int32)
         ended = self.requests(none, none, self.layout.sample_tables(none, none, none), none)
-        state = State(self.layout.allocate(), self.prompts.tokens.repeat(self.plan.n, 0), ended)
+        state = State(
+            self.layout.allocate(self.model.policy_arrays),
+            self.prompts.tokens.repeat(self.plan.n, 0),
+            ended,
+        )
         carry = _Carry(state, self.nothing_generated(state), none, jnp.int32(0))
         waves = math.ceil(len(self.prompts.tokens) / self.layout.prefilled)
         carry = lax.fori_loop(0, waves, self.run_wave, carry)
@@ -218,7 +225,11 @@ class _Loop:
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(read, first, state.caches)[1])
         passes = -(-lengths.sum() // layout.pass_tokens)
         caches, outputs = lax.fori_loop(0, passes, one_pass, (state.caches, blank))
-        return state._replace(caches=layout.evict(caches, ranges, lengths)), outputs
+        moves, scores = layout.moves(ranges, lengths), None
+        if self.plan.sparse and self.plan.sparse.reconstruction:
+            texts = state.tokens, requests.text_row
+            scores = reconstruction_scores(self.model.params, caches[0], *texts, moves)
+        return state._replace(caches=evict_all(caches, moves, scores)), outputs
 
     def start(
         self, carry: _Carry, wave: ModelOutput, ranges: Int[Array, " wave"], last: Int[Array, ""]
@@ -282,10 +293,9 @@ class _Loop:
             max_length=jnp.where(lengths > 0, self.prompts.max_lengths[prompts], 0),
             num_computed=lengths,
             prompt_len=lengths,
+            cut_len=lengths,
             output_start=self.prompts.output_starts[prompts],
-            num_evicted=jnp.stack(
-                [lengths - lengths.clip(max=g.budget) for g in self.layout.groups], axis=1
-            ),
+            num_evicted=jnp.stack([g.evicted(lengths) for g in self.layout.groups], axis=1),
             query_buffer=query_buffers,
             page_tables=tables,
             sampling=SamplingMetadata(

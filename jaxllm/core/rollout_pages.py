@@ -15,10 +15,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxllm.kv_cache import fork
-from jaxllm.kv_cache.eviction import Moves, evict_prompts
 from jaxllm.kv_cache.groups import GroupSpec
-from jaxllm.kv_cache.paged_cache import Caches, allocate
+from jaxllm.kv_cache.paged_cache import Caches, allocate_all
 from jaxllm.kv_cache.spec import CacheSpec
+from jaxllm.kv_cache.survivors import Moves
+from jaxllm.sparse.policy import PolicyArrays
 
 type Rows = Int[Array, " rows"]
 type Table = Int[Array, "rows width"]
@@ -62,21 +63,22 @@ class PageLayout(NamedTuple):
     def groups(self) -> tuple[GroupSpec, ...]:
         return self.specs[0].groups
 
-    def allocate(self) -> Caches:
+    def allocate(self, policy_arrays: PolicyArrays) -> Caches:
         pages = [self._regions(group)[-1].end for group in self.groups]
         buffers = self.cached + self.rows * self._copies_buffers
-        return tuple(allocate(spec, pages, buffers) for spec in self.specs)
+        return allocate_all(self.specs, pages, buffers, policy_arrays=policy_arrays)
 
     def prompt_tables(self, prompts: Rows) -> tuple[Table, ...]:
         """Where prompts are prefilled."""
         return tuple(self._move(group, prompts)[0] for group in self.groups)
 
-    def evict(self, caches: Caches, prompts: Rows, lengths: Rows) -> Caches:
+    def moves(self, prompts: Rows, lengths: Rows) -> tuple[Moves | None, ...]:
+        """Those that evict these prompts."""
         moves = list[Moves | None]()
         for group in self.groups:
             dense, kept = self._move(group, prompts)
             moves.append(Moves(dense, lengths, lengths, prompts, kept) if group.budget else None)
-        return tuple(evict_prompts(cache, moves) for cache in caches)
+        return tuple(moves)
 
     def sample_tables(self, rows: Rows, prompts: Rows, lengths: Rows) -> tuple[Table, ...]:
         """Of samples that go on from prompts of these lengths."""
@@ -85,7 +87,7 @@ class PageLayout(NamedTuple):
             _, cached, own = self._regions(group)
             if not self.forks:
                 return cached.table(prompts)
-            shared = _shared_pages(group, lengths)
+            shared = group.shared_pages(group.kept(lengths))
             return fork.forked_table(
                 cached.table(prompts), shared, own.table(rows), self._width(group)
             )
@@ -102,11 +104,10 @@ class PageLayout(NamedTuple):
 
         def pages(group: GroupSpec) -> fork.Copies:
             _, cached, own = self._regions(group)
-            count = cached.pages if group.evict_every else 1
-            entries = _shared_pages(group, lengths)[:, None] + jnp.arange(count)
-            sources = jnp.take_along_axis(cached.table(prompts), entries, 1, mode="clip")
+            count = cached.pages if group.private else group.pages(group.unshared_slots + 1)
             targets = jnp.where(real[:, None], own.table(rows)[:, :count], fork.NOWHERE)
-            return sources.ravel(), targets.ravel()
+            shared = group.shared_pages(group.kept(lengths))
+            return fork.unfinished(cached.table(prompts), shared, targets)
 
         if not self.forks:
             return caches
@@ -124,25 +125,25 @@ class PageLayout(NamedTuple):
         kept = cached.table(prompts)
         return dense.table(jnp.arange(self.prefilled)) if group.budget else kept, kept
 
-    def _width(self, group: GroupSpec) -> int:
-        """Of a sample's table."""
+    def _pages(self, group: GroupSpec) -> int:
+        """Of the longest sample."""
         prompt, drafts = self.max_prompt_len, self.specs[0].max_drafts
         slots = group.slots(prompt, prompt + self.max_new_tokens + drafts)
-        return group.pages(min(slots, self.max_len + drafts))
+        return group.pages(min(slots, self.max_len + drafts) + group.slack(prompt))
+
+    def _width(self, group: GroupSpec) -> int:
+        """Of a sample's table, which has entries for its longest head."""
+        return self._pages(group) + group.pages(group.lead(self.max_prompt_len))
 
     def _regions(self, group: GroupSpec) -> tuple[_Region, _Region, _Region]:
         prompt, step = self.max_prompt_len, 1 + self.specs[0].max_drafts
         pages = group.pages(prompt)
         dense = _Region(0, self.prefilled * bool(group.budget), pages, pages)
-        width = group.pages(group.slots(prompt, prompt)) if self.forks else self._width(group)
+        pages = group.pages_for(prompt, prompt) if self.forks else self._pages(group)
+        width = pages if self.forks else self._width(group)
         cached = _Region(
-            dense.end, self.cached, group.held(width, max(self.pass_tokens, step)), width
+            dense.end, self.cached, group.held(pages, max(self.pass_tokens, step)), width
         )
-        pages = group.held(group.pages(group.page_size + self.max_new_tokens + step - 2), step)
-        pages = self._width(group) if group.evict_every else pages
+        pages = group.held(group.pages(group.unshared_slots + self.max_new_tokens + step - 1), step)
+        pages = self._pages(group) if group.private else pages
         return dense, cached, _Region(cached.end, self.rows * self.forks, pages, pages)
-
-
-def _shared_pages(group: GroupSpec, lengths: Rows) -> Rows:
-    """Under `evict_every` a sample rewrites its prompt's pages, and so shares none."""
-    return lengths.clip(max=0 if group.evict_every else group.budget) // group.page_size

@@ -124,7 +124,7 @@ def score(
         arguments.flag("return_greedy", return_greedy),
         arguments.integer("top_logprobs", top_logprobs, 0, params.config.vocab_size),
     )
-    if policy := check_policy(sparse, params.config):
+    if policy := check_policy(sparse, params):
         if prompt_lengths is None and not (policy.evict_every or policy.topk):
             raise ValueError("this policy evicts only from a prompt, so score needs prompt_lengths")
         if arguments.flag("remat", remat):
@@ -133,8 +133,9 @@ def score(
             raise ValueError("sparse cannot go with segment_ids, max_num_tokens, n or loss")
         dtype = None if dtype is None else dtypes.float_type(dtype)
         arguments.choice("backend", backend, get_args(Backend))
+        policy, arrays = policy.split()
         static = {"wants": wants, "policy": policy, "dtype": dtype, "backend": backend}
-        found = sparse_score(without_text(params), texts[:3], divisor, **static)
+        found = sparse_score(without_text(params), texts[:3], divisor, arrays, **static)
     else:
         found = _run(
             wants,

@@ -15,7 +15,7 @@ from jaxllm.core.wants import Wants
 from jaxllm.models.params import Params, cast
 from jaxllm.models.sharding import over_rows
 from jaxllm.programs.program import Program
-from jaxllm.sparse.policy import Policy
+from jaxllm.sparse.policy import Policy, PolicyArrays
 from pallas_kernels.backends import Backend
 
 
@@ -24,6 +24,7 @@ def sparse_score(
     params: Params,
     rows: Any,
     temperature: Float32[Array, ""],
+    policy_arrays: PolicyArrays,
     *,
     wants: ExtraResults,
     policy: Policy,
@@ -32,7 +33,7 @@ def sparse_score(
 ) -> tuple[Array, ...]:
     """A rollout that is given each token after the prompt, in place of drawing it."""
 
-    def run(params: Params, rows: Any, temperature: Float32[Array, ""]) -> Any:
+    def run(params: Params, rows: Any, temperature: Float32[Array, ""], arrays: Any) -> Any:
         tokens, lengths, prompt_lengths = rows
         (batch, width), lengths = tokens.shape, lengths.clip(0, tokens.shape[1])
         # Without a prompt, the first token is one, since nothing comes before it to predict it.
@@ -41,7 +42,7 @@ def sparse_score(
         forced = Wants(top_logprobs=wants.top, teacher_forcing=True)
         _, generated = run_samples(
             Plan(max(width - 1, 1), forced, sparse=policy, backend=backend),
-            Model(cast(params, dtype)),
+            Model(cast(params, dtype), policy_arrays=arrays),
             Prompts(tokens, starts, lengths, starts, seeds),
             1 if prompt_lengths is None else width,
             SamplerSettings({"temperature": temperature}, {}),
@@ -59,8 +60,9 @@ def sparse_score(
         scores = jax.tree.map(lambda x: x[where], generated.scores)
         return jax.tree.map(masked, wants.results(scores, tokens[:, 1:]))
 
-    found = over_rows(run, lax.stop_gradient(params), rows, lax.stop_gradient(temperature))
-    return _without_gradient(found, (params, temperature))
+    inputs = params, temperature, policy_arrays
+    params, *others = lax.stop_gradient(inputs)
+    return _without_gradient(over_rows(run, params, rows, *others), inputs)
 
 
 @jax.custom_vjp

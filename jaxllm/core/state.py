@@ -15,7 +15,7 @@ from jaxllm.kv_cache.paged_cache import Caches
 from jaxllm.kv_cache.spec import CacheSpec
 from jaxllm.models.params import Params
 from jaxllm.sampling.metadata import SamplingMetadata
-from jaxllm.sparse.policy import Policy
+from jaxllm.sparse.policy import Policy, PolicyArrays
 from jaxllm.speculative.drafter import Drafter
 
 
@@ -25,6 +25,7 @@ class Model(NamedTuple):
     params: Params
     drafter: Drafter | None = None
     logits_processor: jax.tree_util.Partial | None = None
+    policy_arrays: PolicyArrays = None  # from which the cache gets its own
 
 
 class Requests(NamedTuple):
@@ -35,8 +36,9 @@ class Requests(NamedTuple):
     max_length: Int32[Array, " rows"]
     num_computed: Int32[Array, " rows"]  # positions whose keys and values are cached
     prompt_len: Int32[Array, " rows"]
+    cut_len: Int32[Array, " rows"]  # the tokens that its first eviction cuts: usually its prompt
     output_start: Int32[Array, " rows"]  # for the sampler; within the prompt, for a resumed sample
-    num_evicted: Int32[Array, "rows groups"]  # tokens, as they count once the prompt is complete
+    num_evicted: Int32[Array, "rows groups"]  # tokens, as they count once those have been cut
     query_buffer: Int32[Array, " rows"]  # where the request leaves its last queries, or -1
     page_tables: tuple[Int32[Array, "rows width"], ...]  # one for each cache group
     sampling: SamplingMetadata
@@ -49,6 +51,10 @@ class Requests(NamedTuple):
     def past_prompt(self) -> Bool[Array, " rows"]:
         return self.num_computed >= self.prompt_len
 
+    @property
+    def past_cut(self) -> Bool[Array, " rows"]:
+        return self.num_computed >= self.cut_len
+
     def take(self, rows: Int32[Array | np.ndarray, " some"]) -> Self:
         return jax.tree.map(lambda field: field[rows], self)
 
@@ -58,12 +64,12 @@ class Requests(NamedTuple):
         tables, computed = [], jnp.where(self.live, self.num_computed, 0)
         for index, (group, table) in enumerate(zip(spec.groups, self.page_tables, strict=True)):
             if decode_only and group.evict_every:
-                table = table[:, : group.pages(group.slots(0, table.shape[1] * group.page_size))]
-            evicted = (self.live & self.past_prompt) * self.num_evicted[:, index]
+                table = table[:, : group.table_width(0, table.shape[1] * group.page_size)]
+            evicted = (self.live & self.past_cut) * self.num_evicted[:, index]
             tables.append(GroupTable(table, computed - evicted))
         buffers: Array | None = self.query_buffer
-        if not spec.evict_every:  # a request gives its buffer up once its prompt is complete
-            buffers = None if decode_only else jnp.where(self.past_prompt, -1, self.query_buffer)
+        if not spec.evict_every:  # a request gives its buffer up once it has been cut
+            buffers = None if decode_only else jnp.where(self.past_cut, -1, self.query_buffer)
         static = wants.selection_width, wants.decode_slots, wants.cascade
         return Sequences(tuple(tables), computed, computed, self.live, buffers, *static)
 

@@ -156,7 +156,7 @@ def _prefill(model: Model, state: State, chunks: Chunks, wants: Wants) -> tuple[
 
 def _decode(model: Model, state: State, wants: Wants) -> tuple[State, ModelOutput]:
     """Runs the model on each request's first token that is not cached, and on any drafts."""
-    (params, drafter, _), (caches, tokens, requests) = model, state
+    (params, drafter, *_), (caches, tokens, requests) = model, state
     sequences = requests.sequences(caches[0].spec, True, wants)
     nodes, tree = tokens[requests.text_row, sequences.positions][:, None], NO_TREE
     if drafter is not None:
@@ -186,7 +186,7 @@ def _run(
     only_logits: bool = False,
 ) -> tuple[Any, Caches]:
     """Runs the target, and shows the batch to any drafter."""
-    params, drafter, _ = model
+    params, drafter, *_ = model
     layers = drafter.tapped_layers if drafter else ()
     only_logits &= params.config.num_hidden_layers not in layers
 
@@ -308,11 +308,13 @@ def _stop_sequences(
 def _evict_when_full(state: State) -> State:
     """A draft model's cache is cut at the same tokens as the target's first cache group.
 
-    A prompt is cut whole, by whoever writes the page tables, and so counts as empty here.
+    A prompt is cut whole, by whoever writes the page tables, and so counts as empty here. The
+    pages of a further sample are not even filled yet.
     """
     requests = state.requests
     sequences = requests.sequences(state.caches[0].spec, decode_only=True, wants=Wants())
-    sequences = dataclasses.replace(sequences, active=requests.live & requests.past_prompt)
+    has_decoded = requests.num_computed > requests.prompt_len
+    sequences = dataclasses.replace(sequences, active=requests.live & has_decoded)
     sequences = sequences.advanced(0)
     caches, lost = zip(*(evict_when_full(cache, sequences) for cache in state.caches), strict=True)
     requests = requests._replace(num_evicted=requests.num_evicted + jnp.stack(lost[0], axis=1))

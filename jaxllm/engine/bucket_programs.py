@@ -84,7 +84,7 @@ class BucketPrograms:
         """It needs the pools only to rewind or to evict, and each array costs the host time."""
         if self._model.drafter or self._limits.evict_every:
             return caches
-        return tuple(dataclasses.replace(cache, pools=()) for cache in caches)
+        return tuple(dataclasses.replace(cache, pools=(), policy_arrays=None) for cache in caches)
 
     def start(self, first: Bucket, later: Iterable[Bucket]) -> None:
         """Compiles in the background, in this order. The later ones often share its sampler."""

@@ -102,14 +102,14 @@ def features_of(limits: Limits, requests: Collection[Request]) -> Features:
 def _selection_width(limits: Limits, requests: Iterable[Request]) -> int:
     """Selection takes time for every entry of the page table, so it gets only those in use."""
     group = limits.groups[0]
-    slots = [group.slots(len(r.prompt), r.max_computed + limits.num_drafts) for r in requests]
-    slots += [FEWEST_SLOTS, 2 * (group.budget or 0)]
+    slots = [group.longest_head(r.cut_len, r.max_computed + limits.num_drafts) for r in requests]
+    slots += [FEWEST_SLOTS, 2 * group.budget_of(0)]
     return min(power_of_two(group.pages(max(slots))), limits.table_width)
 
 
 def needs_cascade(limits: Limits, requests: Iterable[Request], shared_slots: int) -> bool:
     return shared_slots >= CASCADE_SLOTS or any(
-        group.slots(len(request.prompt), request.max_computed + limits.num_drafts) > SHORT
+        group.longest_head(request.cut_len, request.max_computed + limits.num_drafts) > SHORT
         for request in requests
         for group in limits.groups
     )

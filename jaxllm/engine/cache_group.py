@@ -3,9 +3,11 @@
 import dataclasses
 
 from jaxllm.engine.limits import Limits
-from jaxllm.engine.page_pool import PagePool
+from jaxllm.engine.page_pool import PagePool, hash_tokens
 from jaxllm.engine.request import Request
 from jaxllm.kv_cache.groups import GroupSpec
+
+type Copies = list[tuple[int, int]]  # sources and targets
 
 
 @dataclasses.dataclass
@@ -27,7 +29,8 @@ class GroupManager:
         self.tables: dict[Request, PageTable] = {}
         self.growing: set[Request] = set()  # those that may need another page
         self._unsent: dict[Request, int] = {}  # the first entry that the device does not know
-        self._copies: list[tuple[int, int]] = []
+        self._copies: Copies = []  # that follow a launch
+        self._copies_before: Copies = []
 
     def cached_prefix(self, request: Request, most_pages: int) -> list[int]:
         """The longest prefix of which it has all pages that the next token sees.
@@ -45,44 +48,63 @@ class GroupManager:
                 longest = len(hits)
         return hits[:longest]
 
-    def can_admit(self, request: Request, hits: list[int]) -> bool:
-        spec, prompt_len = self.spec, len(request.prompt)
-        passed = self._passed(len(hits) * spec.page_size)
-        after_eviction = spec.pages(spec.slots(prompt_len, request.length))
-        peak = max(after_eviction, spec.pages(prompt_len) + self._survivor_pages(request))
-        missing = self.limits.held(spec, peak - len(hits))
-        revived = sum(not self.pool.ref_counts[page] for page in hits[passed:])
+    def cached_cut(self, request: Request) -> list[int] | None:
+        """The pages that another request had just after the same cut, if all are still there."""
+        found = [self.pool.find(key) for key in self._cut_keys(request)]
+        pages = [page for page in found if page is not None]
+        return [0] * self._passed(request.cut_len) + pages if pages == found else None
+
+    def can_admit(self, request: Request, hits: list[int], cached: int) -> bool:
+        """`hits` hold the first `cached` positions."""
+        spec, cut_len = self.spec, request.cut_len
+        peak, shared = spec.pages_for(cut_len, request.length), self._shared(request, cached)
+        if not self._is_past_cut(request, cached):
+            peak = max(peak, spec.pages(cut_len) + self._survivor_pages(request))
+        missing = self.limits.held(spec, peak - shared)
+        revived = sum(
+            not self.pool.ref_counts[page] for page in hits[self._passed(cached) : shared]
+        )
         return not self.tables or self._can_spare(missing + revived)
 
-    def admit(self, request: Request, hits: list[int]) -> None:
-        passed = self._passed(len(hits) * self.spec.page_size)
-        table = self._start(request, PageTable(hits, reused=bool(hits), passed=passed))
-        table.survivors = [self.pool.take() for _ in range(self._survivor_pages(request))]
+    def admit(self, request: Request, hits: list[int], cached: int) -> None:
+        """It takes over an unfinished page that nobody holds, and gets a copy of any other."""
+        past_cut, unfinished = self._is_past_cut(request, cached), self._shared(request, cached)
+        table = PageTable(
+            hits, past_cut and bool(self.spec.budget), bool(hits), self._passed(cached)
+        )
+        self._start(request, table)
+        for entry, page in enumerate(hits[unfinished:], unfinished):
+            if self.pool.ref_counts[page] > 1:
+                self.pool.release(page)
+                table.pages[entry] = self.pool.take()
+                self._copies_before.append((page, table.pages[entry]))
+        if not past_cut:
+            table.survivors = [self.pool.take() for _ in range(self._survivor_pages(request))]
 
-    def can_fork(self, request: Request) -> bool:
-        return self._can_spare(self._survivor_pages(request) if self.spec.evict_every else 1)
+    def can_fork(self, source: Request) -> bool:
+        pages, shared = self._prompt_pages(source)
+        return self._can_spare(max(len(pages) - shared, 1))
 
     def fork(self, source: Request, request: Request) -> None:
-        """Shares the full pages of the prompt of `source`, and copies the last. Under
-        `evict_every` it copies all, since each request rewrites its own."""
-        spec, theirs, prompt_len = self.spec, self.tables[source], len(request.prompt)
-        pages = theirs.survivors or theirs.pages
-        shared = 0 if spec.evict_every else spec.slots(prompt_len, prompt_len) // spec.page_size
-        table = PageTable(pages[:shared], bool(theirs.survivors), True, theirs.passed)
-        self._start(request, table)
-        self.allocate(request, self.missing_pages(request, prompt_len))
+        """Shares those pages of `source` that nobody writes again, and copies the rest."""
+        theirs, (pages, shared) = self.tables[source], self._prompt_pages(source)
+        moved = theirs.moved or bool(theirs.survivors)
+        self._start(request, table := PageTable(pages[:shared], moved, True, theirs.passed))
+        self.allocate(request, self.missing_pages(request, len(request.prompt)))
         self._copies += zip(pages[shared:], table.pages[shared:], strict=False)
 
     def room(self, request: Request) -> int:
         """How many positions the request could have without evicting, with all the free pages."""
-        table = self.tables[request]
-        evicted = self.spec.evicted(len(request.prompt)) if table.moved else 0
-        return (len(table.pages) + self.pool.free) * self.spec.page_size + evicted
+        table, cut_len = self.tables[request], request.cut_len
+        gained = self.spec.evicted(cut_len) - self.spec.slack(cut_len) if table.moved else 0
+        return (len(table.pages) + self.pool.free) * self.spec.page_size + gained
 
     def missing_pages(self, request: Request, positions: int) -> int:
-        table = self.tables[request]
-        slots = self.spec.slots(len(request.prompt), positions) if table.moved else positions
-        return max(self.spec.pages(slots) - len(table.pages), 0)
+        table, spec = self.tables[request], self.spec
+        needed = (
+            spec.pages_for(request.cut_len, positions) if table.moved else spec.pages(positions)
+        )
+        return max(needed - len(table.pages), 0)
 
     def allocate(self, request: Request, count: int) -> None:
         if count:
@@ -108,6 +130,17 @@ class GroupManager:
                 key = request.page_hash(entry, self.spec.page_size)
                 self.pool.publish(table.pages[entry], key)
             table.published = full_pages
+
+    def publish_cut(self, request: Request) -> None:
+        """Two cuts of the same tokens may differ by rounding, so their pages must never mix."""
+        pages, keys = (
+            self.tables[request].pages[self._passed(request.cut_len) :],
+            self._cut_keys(request),
+        )
+        for page, key in zip(pages, keys, strict=True):
+            if self.spec.budget and (old := self.pool.find(key)) is not None:
+                self.pool.forget(old)
+            self.pool.publish(page, key)
 
     def unpublish(self, request: Request) -> None:
         table = self.tables[request]
@@ -136,9 +169,36 @@ class GroupManager:
         unsent, self._unsent = self._unsent, {}
         return [(r, first, self.tables[r].pages[first:]) for r, first in unsent.items()]
 
-    def take_copies(self) -> list[tuple[int, int]]:
-        copies, self._copies = self._copies, []
+    def take_copies(self) -> tuple[Copies, Copies]:
+        """Those that come before the launch, and after it."""
+        copies, self._copies_before, self._copies = (self._copies_before, self._copies), [], []
         return copies
+
+    def _is_past_cut(self, request: Request, position: int) -> bool:
+        return position >= request.cut_len and self.limits.moves_prompt(request.cut_len)
+
+    def _shared(self, request: Request, position: int) -> int:
+        """The leading pages that a request at this position never writes again."""
+        if not self._is_past_cut(request, position):
+            return position // self.spec.page_size
+        return self.spec.shared_pages(self.spec.slots(request.cut_len, position))
+
+    def _prompt_pages(self, request: Request) -> tuple[list[int], int]:
+        """Where its prompt lies after this launch, and how many of those pages can be shared."""
+        table = self.tables[request]
+        return table.survivors or table.pages, self._shared(request, len(request.prompt))
+
+    def _cut_keys(self, request: Request) -> list[bytes]:
+        """Those of the pages that it holds just after its cut. A group that does not evict has its
+        full pages under their usual keys."""
+        spec, cut_len, stem = self.spec, request.cut_len, request.cut_hash(self.spec.page_size)
+        dense = 0 if spec.budget else cut_len // spec.page_size
+        return [
+            request.page_hash(entry, spec.page_size)
+            if entry < dense
+            else hash_tokens(stem, [entry])
+            for entry in range(self._passed(cut_len), spec.pages_for(cut_len, cut_len))
+        ]
 
     def _can_spare(self, pages: int) -> bool:
         """One page stays free for each request that may need more than it has, or a newly admitted
@@ -159,7 +219,7 @@ class GroupManager:
         return self.spec.first_needed(position) // self.spec.page_size
 
     def _survivor_pages(self, request: Request) -> int:
-        return self.limits.survivor_pages(self.spec, len(request.prompt))
+        return self.limits.survivor_pages(self.spec, request.cut_len)
 
     def _start(self, request: Request, table: PageTable) -> PageTable:
         for page in table.pages[table.passed :]:

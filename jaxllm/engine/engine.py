@@ -21,6 +21,7 @@ from jaxllm.models.params import Params, check_params, without_text
 from jaxllm.models.weight_layout import flatten
 from jaxllm.outputs import Completion, Stats, Update, merged
 from jaxllm.sampling.options import Sampling
+from jaxllm.sparse.policy import Policy, check_policy
 from jaxllm.speculative.drafter import Drafter, check_drafter
 from jaxllm.submission import Submission, submissions
 from jaxllm.text.encode import Prompt
@@ -169,7 +170,12 @@ class Engine:
         return self._loop.cancel(self._added.get(request_id, []))
 
     def update_params(
-        self, params: Params, *, draft: Drafter | None = None, keep_cache: bool = False
+        self,
+        params: Params,
+        *,
+        draft: Drafter | None = None,
+        sparse: Policy | None = None,
+        keep_cache: bool = False,
     ) -> None:
         """Swaps in other weights of the same model, without compiling.
 
@@ -178,6 +184,7 @@ class Engine:
 
         Args:
             draft: Takes the place of the engine's drafter, from which only its arrays may differ.
+            sparse: Likewise, takes the place of its policy.
             keep_cache: Running requests go on from the keys and values of the old weights, rather
                 than compute them again. Later requests never see those.
         """
@@ -200,14 +207,22 @@ class Engine:
                 "the new drafter must have the kind, the settings and the shapes of the engine's; "
                 "make a new Engine for it"
             )
+        policy = check_policy(sparse, params)
+        arrays = policy and runner.check_policy(policy)
+
+        def set_all() -> None:
+            runner.set_params(params, drafter)
+            if arrays:
+                runner.set_policy_arrays(arrays)
+
         if not arguments.flag("keep_cache", keep_cache):
-            return self._loop.restart_after(lambda: runner.set_params(params, drafter))
+            return self._loop.restart_after(set_all)
         if len({jax.tree.structure(one.score_mod) for one in (params, self.params)}) > 1:
             raise ValueError("pages cannot serve another score_mod function; leave out keep_cache")
 
         def swap() -> None:
             self._loop.scheduler.kv_cache.reset_prefix_cache()
-            runner.set_params(params, drafter)
+            set_all()
 
         self._loop.exclusively(swap)
 

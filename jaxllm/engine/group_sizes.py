@@ -1,6 +1,7 @@
 """Divides the pool's memory among the cache groups."""
 
 import bisect
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -52,14 +53,15 @@ class GroupSizer(NamedTuple):
         """Each group's pages, for as many requests as the first group's hold."""
         first, *others = self.specs[0].groups
         typical, batch = first.pages(self.typical_len), 0.0
+        cut_pages = functools.partial(_cut_pages, cut_len=self.typical_len)
         if first.budget:
-            typical = min(typical, _cut_pages(first))
-            spare = max(num_pages - first.pages(self.prompt_len) - _cut_pages(first), 0)
+            typical = min(typical, cut_pages(first))
+            spare = max(num_pages - first.pages(self.prompt_len) - cut_pages(first), 0)
             if num_pages > self.memory_pages:
-                batch = min(self.batch_size, spare / _cut_pages(first))
+                batch = min(self.batch_size, spare / cut_pages(first))
         requests = min(self.batch_size, math.ceil(num_pages / typical))
         return [num_pages] + [
-            num_pages - int(batch * (_cut_pages(first) - _cut_pages(group)))
+            num_pages - int(batch * (cut_pages(first) - cut_pages(group)))
             if group.budget
             else self._for(group, requests, num_pages)
             for group in others
@@ -78,6 +80,8 @@ class GroupSizer(NamedTuple):
         return [size / sum(sizes) for size in sizes]
 
 
-def _cut_pages(group: GroupSpec) -> int:
+def _cut_pages(group: GroupSpec, cut_len: int) -> int:
     """What a typical request holds after its eviction."""
-    return group.pages((group.budget or 0) + (group.evict_every or TYPICAL_OUTPUT))
+    return group.pages(
+        group.budget_of(cut_len) + group.slack(cut_len) + (group.evict_every or TYPICAL_OUTPUT)
+    )

@@ -9,16 +9,20 @@ soon as the last launch that touches it has been scheduled.
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxllm.engine.cache_group import GroupManager
+from jaxllm.engine.cache_group import Copies, GroupManager
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.request import Request
 
+type Hits = tuple[int, dict[GroupManager, list[int]]]  # cached positions, and their pages
+
 
 class Eviction(NamedTuple):
-    """Of a complete prompt."""
+    """Of a complete prompt, or of its tokens before `evict_at`."""
 
+    row: int  # the request's, on the device
     length: int
     query_buffer: int
     moves: list[tuple[list[int], list[int]]]  # in each cache group, its pages and the survivors'
@@ -26,13 +30,14 @@ class Eviction(NamedTuple):
 
 @dataclasses.dataclass
 class CacheChanges:
-    """What the device must learn before a launch, and then do after it, in this order."""
+    """What the device must do, in this order. The launch comes before the evictions."""
 
     new_pages: list[list[tuple[Request, int, list[int]]]]  # for each cache group
     buffer_index: dict[Request, int]  # each request's query buffer
+    copies_before: Sequence[Copies]  # of pages, in each cache group
     evictions: list[Eviction]
-    copies: list[list[tuple[int, int]]]  # for each cache group, pages and their copies
-    query_buffer_copies: list[tuple[int, int]]
+    copies: Sequence[Copies]
+    query_buffer_copies: Copies
 
 
 class KVCacheManager:
@@ -43,7 +48,7 @@ class KVCacheManager:
         self._sliding = [group for group in self.groups if group.spec.first_needed(2**31)]
         self._free_buffers = list(range(limits.num_query_buffers))
         self._buffers: dict[Request, int] = {}  # the query buffer of each request that holds one
-        self._buffer_copies: list[tuple[int, int]] = []
+        self._buffer_copies: Copies = []
         self._stale: set[Request] = set()  # those that hold keys of earlier weights
 
     @property
@@ -68,22 +73,21 @@ class KVCacheManager:
 
         Returns None if the rest of its tokens have no room.
         """
-        moves = self.limits.moves_prompt(len(request.prompt))
+        cached, hits = self._cached_cut(request) or self._cached_prefix(request)
+        moves = cached < request.cut_len and self.limits.moves_prompt(request.cut_len)
         if moves and not self._free_buffers:
             return None
-        hits = self._cached_prefix(request)
-        if not all(group.can_admit(request, pages) for group, pages in hits.items()):
+        if not all(group.can_admit(request, pages, cached) for group, pages in hits.items()):
             return None
-        cached = len(hits[self.groups[0]]) * self.limits.page_size
         for group, pages in hits.items():
-            group.admit(request, pages)
+            group.admit(request, pages, cached)
         if moves:
             self._buffers[request] = self._free_buffers.pop()
         return cached
 
     def fork(self, source: Request, request: Request) -> bool:
         """Starts a request on the prompt of `source`, unless there is no room."""
-        if not all(group.can_fork(request) for group in self.groups):
+        if not all(group.can_fork(source) for group in self.groups):
             return False
         for group in self.groups:
             group.fork(source, request)
@@ -120,9 +124,9 @@ class KVCacheManager:
 
     def dense_length(self, request: Request) -> int:
         """How many of the request's tokens see all those before them, and so can be shared."""
-        prompt_len = len(request.prompt)
-        sparse = self.limits.selects or self.limits.moves_prompt(prompt_len)
-        return prompt_len if sparse else request.length
+        if self.limits.moves_prompt(request.cut_len):
+            return request.cut_len
+        return len(request.prompt) if self.limits.selects else request.length
 
     def slide_window(self, request: Request, position: int) -> None:
         """Releases the pages that no query from `position` on can see."""
@@ -159,18 +163,27 @@ class KVCacheManager:
 
     def take_changes(self) -> CacheChanges:
         """Closes a launch. The prompts that it completes move to their survivors' pages."""
+        before, after = zip(*(group.take_copies() for group in self.groups), strict=True)
         changes = CacheChanges(
             new_pages=[group.take_new_pages() for group in self.groups],
             buffer_index=dict(self._buffers),
+            copies_before=before,
             evictions=[],
-            copies=[group.take_copies() for group in self.groups],
+            copies=after,
             query_buffer_copies=self._buffer_copies,
         )
         self._buffer_copies = []
-        complete = [r for r in self._buffers if r.num_computed == len(r.prompt)]
+        complete = [r for r in self._buffers if r.num_computed == r.cut_len]
         for request in [r for r in complete if self.groups[0].tables[r].survivors]:
             moves = [group.move_to_survivors(request) for group in self.groups]
-            changes.evictions.append(Eviction(len(request.prompt), self._buffers[request], moves))
+            assert request.index is not None
+            changes.evictions.append(
+                Eviction(request.index, request.cut_len, self._buffers[request], moves)
+            )
+            for group in (
+                self.groups if self._shares_cut(request) and request not in self._stale else ()
+            ):
+                group.publish_cut(request)
             if not self.limits.evict_every:
                 self._free_buffers.append(self._buffers.pop(request))
         return changes
@@ -180,16 +193,33 @@ class KVCacheManager:
         layers = [len(spec.layers) for spec in self.limits.groups]
         return -(-int(math.sumprod(counts, layers)) // sum(layers))
 
-    def _cached_prefix(self, request: Request) -> dict[GroupManager, list[int]]:
-        """The pages of the longest prefix that every cache group has.
+    def _shares_cut(self, request: Request) -> bool:
+        """A whole prompt's cut cannot serve another request, which needs its last logits."""
+        return self.limits.prefix_cache and request.cut_len < len(request.prompt)
 
-        The last token is left to compute for its logits, and a window for its queries.
+    def _cached_cut(self, request: Request) -> Hits | None:
+        unscored = request.unscored  # a token's logprob comes from the one before
+        if not (
+            self._shares_cut(request)
+            and request.shares_pages
+            and self.limits.moves_prompt(request.cut_len)
+        ):
+            return None
+        if unscored is not None and unscored <= request.cut_len:
+            return None
+        found = {g: pages for g in self.groups if (pages := g.cached_cut(request)) is not None}
+        return (request.cut_len, found) if len(found) == len(self.groups) else None
+
+    def _cached_prefix(self, request: Request) -> Hits:
+        """The longest that every cache group has.
+
+        The last token is left to compute for its logits, and a window for its queries. A policy
+        that accumulates attention needs all queries.
         """
-        limits, hits = self.limits, {}
-        left = (
-            max(limits.groups[0].window_size, 1) if limits.moves_prompt(len(request.prompt)) else 1
-        )
-        shares = limits.prefix_cache and request.shares_pages
+        limits, hits, first = self.limits, {}, self.limits.groups[0]
+        moves = limits.moves_prompt(request.cut_len)
+        left = max(first.window_size, 1) if moves else 1
+        shares = limits.prefix_cache and request.shares_pages and not (moves and first.accumulates)
         count = max(self.dense_length(request) - left, 0) // limits.page_size if shares else 0
         # A token's logprob comes from the one before.
         if (unscored := request.unscored) is not None:
@@ -197,4 +227,4 @@ class KVCacheManager:
         for group in self.groups:
             hits[group] = group.cached_prefix(request, count)
             count = len(hits[group])
-        return {group: pages[:count] for group, pages in hits.items()}
+        return count * limits.page_size, {group: pages[:count] for group, pages in hits.items()}

@@ -98,7 +98,9 @@ class Limits:
 
     @property
     def table_width(self) -> int:
-        return power_of_two(self.groups[0].pages(self.max_seq_len + self.num_drafts))
+        first = self.groups[0]
+        slack = first.slack(0) if first.evict_every else first.margin
+        return power_of_two(first.pages(self.max_seq_len + self.num_drafts + slack))
 
     @property
     def longest_text(self) -> int:
@@ -108,18 +110,18 @@ class Limits:
     def num_query_buffers(self) -> int:
         return num_query_buffers(self.groups[0], self.max_batch_size)
 
-    def moves_prompt(self, prompt_len: int) -> bool:
-        """Whether a complete prompt moves to pages of its own, in every group with a budget."""
-        return any(group.evict_every or group.evicted(prompt_len) for group in self.groups)
+    def moves_prompt(self, cut_len: int) -> bool:
+        """Whether these first tokens move to pages of their own, in every group with a budget."""
+        return any(group.evict_every or group.evicted(cut_len) for group in self.groups)
 
-    def survivor_pages(self, group: GroupSpec, prompt_len: int) -> int:
+    def survivor_pages(self, group: GroupSpec, cut_len: int) -> int:
         """What a prompt needs beside its own pages, until it has been evicted."""
-        moves = group.budget and self.moves_prompt(prompt_len)
-        return group.pages(group.slots(prompt_len, prompt_len)) if moves else 0
+        moves = group.budget and self.moves_prompt(cut_len)
+        return group.pages_for(cut_len, cut_len) if moves else 0
 
-    def pages_needed(self, group: GroupSpec, prompt_len: int, positions: int) -> int:
+    def pages_needed(self, group: GroupSpec, cut_len: int, positions: int) -> int:
         """The smallest pool in which a request can decode up to this many positions."""
-        return self.held(group, group.pages(group.slots(prompt_len, positions + self.num_drafts)))
+        return self.held(group, group.pages_for(cut_len, positions + self.num_drafts))
 
     def held(self, group: GroupSpec, pages: int) -> int:
         """How many of a request's pages it holds at a time, with slack for the drafts that a

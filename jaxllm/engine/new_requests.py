@@ -51,21 +51,37 @@ def _seed(work: Submission) -> int:
     return int.from_bytes(hash_tokens(work.sampling.seed.to_bytes(8), work.tokens)[:8])
 
 
+def _cut_len(work: Submission, limits: Limits) -> int:
+    if (cut_len := work.sampling.evict_at) is None:
+        return len(work.tokens)
+    if not limits.groups[0].budget:
+        raise ValueError("evict_at needs sparse=, a policy with a prompt_budget")
+    if limits.evict_every:
+        raise ValueError(
+            "evict_at cannot go with evict_every, which cuts all that a request holds, in place"
+        )
+    if cut_len > len(work.tokens):
+        raise ValueError(f"evict_at is {cut_len}, but {work.name} has {len(work.tokens)} tokens")
+    return cut_len
+
+
 def _fit(work: Submission, limits: Limits) -> int:
     """How many tokens to generate. Raises if the request could never finish."""
     count, wanted = len(work.tokens), work.sampling.max_new_tokens or 0
+    cut_len = _cut_len(work, limits)
     longest, limit = limits.max_seq_len, f"the context (max_seq_len) is {limits.max_seq_len}"
     for group, pages in zip(limits.groups, limits.pool_sizes, strict=True):
-        survivors = limits.survivor_pages(group, count)
-        peak = group.pages(count) + survivors
+        survivors = limits.survivor_pages(group, cut_len)
+        peak = group.pages(cut_len) + survivors
         if survivors and count < limits.max_seq_len and peak > pages:
             raise TooLong(
-                f"{work.name} has {count} tokens, which take {peak} pages with those that "
+                f"{work.name} has {cut_len} tokens to cut, which take {peak} pages with those that "
                 f"survive eviction, but the pool has {pages} (see num_pages and "
                 "kv_cache_fraction)"
             )
-        if limits.pages_needed(group, count, longest - 1) > pages:
-            longest = pages * group.page_size + 1 + group.evicted(count) - limits.num_drafts
+        if limits.pages_needed(group, cut_len, longest - 1) > pages:
+            gained = group.evicted(cut_len) - group.slack(cut_len)
+            longest = pages * group.page_size + 1 + gained - limits.num_drafts
             drafts = " beside the drafts" if limits.num_drafts else ""
             limit = (
                 f"the pool of {pages} pages holds {max(longest - 1, 0)}{drafts} "

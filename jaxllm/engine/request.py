@@ -57,6 +57,11 @@ class Request:
         return len(self.prompt) + len(self.output)
 
     @property
+    def cut_len(self) -> int:
+        """The tokens that a policy's first eviction cuts."""
+        return self.sampling.evict_at or len(self.prompt)
+
+    @property
     def max_computed(self) -> int:
         """The last token is never cached."""
         return len(self.prompt) + self.max_new_tokens - 1
@@ -90,6 +95,12 @@ class Request:
             previous = keys[-1] if keys else self.cache_salt
             keys.append(hash_tokens(previous, self.tokens(start, start + page_size)))
         return keys[entry]
+
+    def cut_hash(self, page_size: int) -> bytes:
+        """It stands for the tokens that are cut."""
+        full = self.cut_len // page_size
+        previous = self.page_hash(full - 1, page_size) if full else self.cache_salt
+        return hash_tokens(previous, [*self.prompt[full * page_size : self.cut_len], -1])
 
     def extend(
         self, tokens: Sequence[int], logprobs: Sequence[float], top: Sequence[dict[int, float]] = ()

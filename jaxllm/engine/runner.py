@@ -1,7 +1,9 @@
 """Launches scheduled batches on the device. It alone holds the pools and the state there."""
 
+import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -22,11 +24,12 @@ from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.request import Request
 from jaxllm.engine.row_outputs import InFlight
 from jaxllm.engine.scheduler import LaunchOutput, SchedulerOutput
-from jaxllm.kv_cache.paged_cache import Caches, allocate
+from jaxllm.kv_cache.paged_cache import Caches, allocate_all
 from jaxllm.kv_cache.spec import CacheSpec
 from jaxllm.models.params import Params, without_text
 from jaxllm.models.sharding import specs, tensor_parallel
 from jaxllm.programs.program import Program, start_all
+from jaxllm.sparse.policy import Policy, PolicyArrays
 from jaxllm.speculative.drafter import Drafter
 from pallas_kernels.backends import default_device
 
@@ -44,7 +47,8 @@ class Runner:
         self._sharding = None if params.mesh else make_single_device_sharding(device)
         self.params = self._put(params)
         processor: Any = options.logits_processor
-        model = Model(self.params, *self._put((options.drafter(params), processor)))
+        arrays = options.sparse.split()[1] if options.sparse else None
+        model = Model(self.params, *self._put((options.drafter(params), processor, arrays)))
         self._model = without_text(model)
         self._launched: tuple[SchedulerOutput, list[InFlight]] | None = None
         self._met: set[tuple[Bucket, Features, int]] = set()  # each with a size of the batch
@@ -75,6 +79,22 @@ class Runner:
             self._model._replace(params=self.params, drafter=self._put(drafter))
         )
         self.programs.set_model(self._model)
+
+    def check_policy(self, policy: Policy) -> PolicyArrays:
+        """Returns its arrays, if only those differ from the engine's policy."""
+        static, arrays = policy.split()
+        types = (jax.eval_shape(lambda x: x, own) for own in (arrays, self._model.policy_arrays))
+        if static != self._specs[0].policy or operator.ne(*map(jax.tree.flatten, types)):
+            raise ValueError(
+                "the new policy must have the functions, the settings and the shapes of the "
+                "engine's; make a new Engine for it"
+            )
+        return arrays
+
+    def set_policy_arrays(self, arrays: PolicyArrays) -> None:
+        self._model = self._model._replace(policy_arrays=self._put(arrays))
+        own = self._put(jax.device_get(arrays))  # a copy, since a step donates the caches
+        self._caches = dataclasses.replace(self._caches[0], policy_arrays=own), *self._caches[1:]
 
     def reset(self) -> None:
         """Forgets the launch in flight. If an exception has lost some arrays, the others go too."""
@@ -128,12 +148,14 @@ class Runner:
             return list(requests)
         can_run = functools.cache(self.programs.are_ready_for)
         can_evict = functools.cache(
-            functools.partial(page_moves.can_evict, self._caches, self.limits, self._put)
+            functools.partial(
+                page_moves.can_evict, self._caches, self.limits, self._texts, self._put
+            )
         )
         return [
             request
             for request in requests
-            if can_run(buckets.features_of(self.limits, [request])) & can_evict(len(request.prompt))
+            if can_run(buckets.features_of(self.limits, [request])) & can_evict(request.cut_len)
         ]
 
     def _every_bucket(self, constraints: bool) -> list[Bucket]:
@@ -144,6 +166,9 @@ class Runner:
     def _launch(self, batch: SchedulerOutput, before: list[InFlight]) -> list[InFlight]:
         self.wake_up()
         self._update_state(list(device_state.changes(batch, self.limits)))
+        self._caches = page_moves.copy_pages(
+            self._caches, batch.cache.copies_before, [], self.limits
+        )
         if not self._cascade:
             self._cascade = buckets.needs_cascade(
                 self.limits, batch.new_requests, batch.shared_slots
@@ -155,7 +180,9 @@ class Runner:
             decodes = {}
         if batch.chunks:
             calls.append(self._start(batch, decodes | batch.chunks, before, prefills=True))
-        self._caches = page_moves.move_pages(self._caches, batch.cache, self.limits, self._put)
+        self._caches = page_moves.move_pages(
+            self._caches, batch.cache, self.limits, self._texts, self._put
+        )
         return calls
 
     def _start(
@@ -229,6 +256,10 @@ class Runner:
             self._state = device_state.updated(self._state, changes, self.limits)
 
     @property
+    def _texts(self) -> page_moves.ModelAndTokens:
+        return page_moves.ModelAndTokens(self._model.params, self._state.tokens)
+
+    @property
     def _only_shapes(self) -> bool:
         """Then it can compile, but not run."""
         return isinstance(self.params.weights["embedding"], jax.ShapeDtypeStruct)
@@ -238,12 +269,17 @@ class Runner:
         return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
 
     def _allocate(self) -> None:
-        empty = _allocator(self._sharding).compilation(specs=self._specs, limits=self.limits)
+        arrays = self._model.policy_arrays
+        empty = _allocator(self._sharding).compilation(
+            arrays, specs=self._specs, limits=self.limits
+        )
         if self._only_shapes:
             self._caches, self._state = empty.result().out_info
             return
-        caches, state = empty.result()()
-        layout = tuple(cache.replace(pools=cache.partition_specs()) for cache in caches)
+        caches, state = empty.result()(arrays)
+        layout = tuple(
+            cache.replace(pools=cache.partition_specs(), policy_arrays=P()) for cache in caches
+        )
         self._caches, self._state = self._parallel.place((caches, state), (layout, P()))
 
     def _put[T](self, tree: T) -> T:
@@ -264,14 +300,16 @@ class Runner:
 
 @functools.cache
 def _allocator(sharding: Sharding | None) -> Program:
-    return Program(empty_arrays, out_shardings=sharding)
+    return Program(empty_arrays, sharding, out_shardings=sharding)
 
 
-def empty_arrays(*, specs: tuple[CacheSpec, ...], limits: Limits) -> tuple[Caches, State]:
+def empty_arrays(
+    policy_arrays: PolicyArrays, *, specs: tuple[CacheSpec, ...], limits: Limits
+) -> tuple[Caches, State]:
     """One call makes all the arrays, since a call for each would hold up a short `generate`."""
     sizes = limits.pool_sizes, limits.num_query_buffers
-    caches = (allocate(spec, *sizes, zeroed=False) for spec in specs)
-    return tuple(caches), device_state.empty_state(limits)
+    caches = allocate_all(specs, *sizes, policy_arrays=policy_arrays, zeroed=False)
+    return caches, device_state.empty_state(limits)
 
 
 def _device_of(params: Params) -> jax.Device:

@@ -226,19 +226,20 @@ class Scheduler:
     def _chunk(self, request: Request, budget: int) -> int:
         """Schedules as many of the request's known tokens as the budget and the pages allow.
 
-        A resumed request is computed as it was the first time: under a sparse policy it stops at
-        its prompt's end to be evicted, and a policy that selects or evicts again replays its output
+        A resumed request is computed as it was the first time: under a sparse policy it stops
+        where it is cut, and a policy that selects or evicts again replays its output
         by decoding.
         """
         start, prompt_len = request.num_computed, len(request.prompt)
         self.kv_cache.slide_window(request, start)
         if not self._allocate(request, start + 1):
             return 0
-        goal = self.kv_cache.dense_length(request) if start < prompt_len else request.length
+        dense = self.kv_cache.dense_length(request)
+        prefill_end = prompt_len if self.limits.replays_by_decoding else request.length
+        goal = dense if start < dense else prefill_end
         stop = request.num_computed = min(goal, start + budget, self.kv_cache.room(request))
         self.kv_cache.allocate(request, stop)
         self.kv_cache.publish(request)
-        prefill_end = prompt_len if self.limits.replays_by_decoding else request.length
         request.decoding = stop == prefill_end
         return stop - start
 

@@ -106,11 +106,9 @@ def choose_limits(
     prompt_len = min(power_of_two(longest_prompt or seq_len, 512), seq_len)
     if first.evict_every:  # only prompts are held whole, and few of them at a time
         prompts = min(batch_size, MAX_EVICTIONS) * first.pages(prompt_len)
-        wanted = min(
-            wanted, batch_size * first.pages(first.slots(0, seq_len + num_drafts)) + prompts
-        )
+        wanted = min(wanted, batch_size * first.pages_for(0, seq_len + num_drafts) + prompts)
     if any(group.evict_every or group.evicted(seq_len) for group in specs[0].groups):
-        wanted += first.pages(first.slots(seq_len, seq_len))
+        wanted += first.pages_for(seq_len, seq_len) + first.pages(first.slack(seq_len)) * batch_size
     typical = TYPICAL_WINDOWS * (params.config.sliding_window or seq_len)
     typical = power_of_two(sum(work) // len(work)) if work else min(typical, seq_len)
     running = min(batch_size, padded(len(work), BATCH_SIZES)) if work else batch_size

@@ -105,7 +105,7 @@ class JaxLLM(TemplateLM):
         sparse = (
             policies.parse_policy(sparse.replace(";", ",")) if isinstance(sparse, str) else sparse
         )
-        self._policy = check_policy(sparse, pretrained.config)
+        self._policy = check_policy(sparse, pretrained)
         # A scored request ends with one generated token, which is not used.
         self.engine = Engine(pretrained, max_seq_len=self.max_length + 2, sparse=sparse, **options)
 

@@ -6,18 +6,16 @@ from typing import Any, Self
 import flax.struct
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Float32, Int
 
 import pallas_kernels
-from jaxllm.kv_cache import write
-from jaxllm.kv_cache.batch import Batch
-from jaxllm.kv_cache.groups import GroupSpec, Latent
+from jaxllm.kv_cache import heads, token_scores, write
+from jaxllm.kv_cache.batch import Batch, GroupTable
 from jaxllm.kv_cache.layer_cache import LayerCache
-from jaxllm.kv_cache.spec import query_type
+from jaxllm.kv_cache.spec import CacheSpec, query_type
 from jaxllm.layers.fused_qkv import FusedQKV
 from jaxllm.sparse.inputs import Candidates
-from jaxllm.sparse.policy import Policy
+from jaxllm.sparse.policy import Policy, PolicyArrays
 from pallas_kernels.attention import split_mixed_batch
 from pallas_kernels.backends import Backend, backend_without_triton
 
@@ -35,20 +33,25 @@ class PagedAttention:
     batch: Batch
     backend: Backend = flax.struct.field(pytree_node=False)
     selection_backend: Backend = flax.struct.field(pytree_node=False)
-    policy: Policy | None = flax.struct.field(pytree_node=False)
+    spec: CacheSpec = flax.struct.field(pytree_node=False)
+    policy_arrays: PolicyArrays
+    topk: int | None = flax.struct.field(pytree_node=False, default=None)
+    layer_index: Int[Array, ""] | None = None  # for a policy that reads hidden states
     cascade: Any = None  # the plan by which its layers read shared pages once
 
-    def planned(
-        self, group: GroupSpec, layer: LayerCache, q_heads: int, q_dtype: DTypeLike
-    ) -> Self:
-        """With a plan for all the group's layers, if their decodes can share pages."""
-        batch, lens = self.batch, self.batch.table.kv_lens
-        decodes = batch.decode_only or batch.decodes is not None
-        if not (decodes and batch.sequences.cascade and group.cascades):
+    @property
+    def policy(self) -> Policy | None:
+        return self.spec.policy_with(self.policy_arrays)
+
+    def planned(self, layer: LayerCache, q_heads: int) -> Self:
+        """With a plan for all layers that have this one's tables, if their decodes share pages."""
+        batch, lens, spec = self.batch, self.batch.table.kv_lens, self.spec
+        if not (batch.sequences.cascade and (batch.decode_only or batch.decodes is not None)):
             return self
-        q = jnp.zeros((len(lens), batch.nodes, q_heads, group.head_dim), q_dtype)
+        shape = len(lens), batch.nodes, q_heads, layer.stored_k.shape[3]
+        q = jnp.zeros(shape, query_type(spec.model_dtype, spec.dtype))
         lens = lens if batch.decodes is None else jnp.where(batch.decodes, lens, 0)
-        pool = layer.k[:, 0] if isinstance(group, Latent) else layer.k
+        pool = layer.k[:, 0] if spec.config.latent else layer.k
         plan = pallas_kernels.plan_cascade(
             q, pool, batch.decode_table(layer.page_size), lens, backend=self.backend
         )
@@ -57,18 +60,61 @@ class PagedAttention:
     def __call__(
         self, qkv: FusedQKV, layer: LayerCache
     ) -> tuple[Float[Array, "tokens q_heads d"], LayerCache]:
+        scores, count = self._first_scores(qkv, layer), layer.stored_k.shape[1]
+        if layer.head_lens is None:
+            q, out, layer = self._attend(qkv, scores, layer)
+        else:
+            own = dataclasses.replace(self, batch=heads.split_batch(self.batch, layer))
+            own = own.planned(layer := layer.with_heads(1), qkv.fused.shape[2] - 2)
+            scores = None if scores is None else heads.split(scores, count)
+            q, out, layer = own._attend(heads.split_qkv(qkv), scores, layer)
+            q, out, layer = heads.join(q, count), heads.join(out, count), layer.with_heads(count)
+        with jax.named_scope("cache_write"):
+            layer = write.keep_queries(layer, q, self.batch)
+        return out, token_scores.with_prompts_observed(layer, self.batch)
+
+    def _first_scores(
+        self, qkv: FusedQKV, layer: LayerCache
+    ) -> Float32[Array, "tokens kv_heads"] | None:
+        """None if no cut will come that could read them."""
+        if layer.scores is None or (self.batch.decode_only and not self.spec.evict_every):
+            return None
+        policy, (tokens, count) = self.policy, qkv.fused.shape[:2]
+        if not (policy and policy.score_hidden):
+            return jnp.zeros((tokens, count), jnp.float32)
+        assert qkv.hidden is not None and self.layer_index is not None
+        every = policy.score_hidden(qkv.hidden, self.layer_index).astype(jnp.float32)
+        return every[:, self.spec.parallel.shard_index() * count + jnp.arange(count)]
+
+    def _attend(
+        self, qkv: FusedQKV, scores: Float32[Array, "tokens kv_heads"] | None, layer: LayerCache
+    ) -> tuple[Float[Array, "tokens q_heads d"], Float[Array, "tokens q_heads d"], LayerCache]:
+        """Returns the queries too."""
         batch, page_table = self.batch, self.batch.table.page_table
         with jax.named_scope("cache_write"):
-            q, layer = write.append(layer, qkv, batch.slot_mapping(layer.page_size), self.backend)
-            layer = write.keep_queries(layer, q, batch)
+            slot_mapping = batch.slot_mapping(layer.page_size)
+            q, layer = write.append(layer, qkv, slot_mapping, self.backend)
+            layer = layer if scores is None else token_scores.written(layer, scores, slot_mapping)
         k_scale, v_scale = (1, 1) if layer.scales is None else layer.scales
         scaled = (q * k_scale).astype(query_type(q.dtype, layer.dtype))
         options: Options = {n: getattr(qkv, n) for n in ("logits_soft_cap", "sinks", "score_mod")}
         dense = {"window_left": qkv.window_left, "backend": self.backend, **options}
+        reduce = scores is not None and self.spec.policy and self.spec.policy.accumulate
 
         def prefill(q_starts: Int[Array, " batch+1"], kv_lens: Int[Array, " batch"]) -> Array:
-            where = page_table, kv_lens, q_starts
-            return pallas_kernels.paged_prefill(scaled, layer.k, layer.v, *where, **dense)
+            nonlocal layer
+            inputs = scaled, layer.k, layer.v, page_table, kv_lens, q_starts
+            if not reduce:
+                return pallas_kernels.paged_prefill(*inputs, **dense)
+            assert batch.sequences.query_buffer is not None
+            out, lse = pallas_kernels.paged_prefill(*inputs, return_lse=True, **dense)
+            # A policy's scores know nothing of soft caps and sinks.
+            lse = lse if all(option is None for option in options.values()) else None
+            table = GroupTable(page_table, jnp.where(batch.sequences.query_buffer < 0, 0, kv_lens))
+            layer = token_scores.accumulated(
+                layer, scaled, table, q_starts, lse, reduce, self.backend
+            )
+            return out
 
         def decode(q: Float[Array, "batch nodes heads d"], kv_lens: Int[Array, " batch"]) -> Array:
             if layer.summaries is not None:
@@ -81,7 +127,7 @@ class PagedAttention:
             )
 
         out = attend_by_kind(batch, scaled, prefill, decode)
-        return (out * v_scale).astype(q.dtype), layer
+        return q, (out * v_scale).astype(q.dtype), layer
 
     def _select(
         self,
@@ -92,13 +138,13 @@ class PagedAttention:
     ) -> Float[Array, "batch nodes heads d"]:
         """Each token of a chain selects for itself, as if those after it were not there."""
         policy, nodes, rows = self.policy, q.shape[1], q.reshape(-1, *q.shape[2:])
-        assert policy and policy.topk and layer.summaries is not None
+        assert policy and self.topk and layer.summaries is not None
         table = self.batch.table.page_table[:, : self.batch.sequences.selection_width]
         table, backend = table.repeat(nodes, axis=0), backend_without_triton(self.selection_backend)
         kv_lens = (kv_lens[:, None] + jnp.arange(1 - nodes, 1)).ravel().clip(0)
         counts = jnp.maximum(kv_lens - 1, 0) // policy.page_size
         scores = policy.rank_summaries(rows, Candidates(layer.summaries, table, counts, backend))
-        k = min(policy.topk - 1, scores.shape[2])
+        k = min(self.topk - 1, scores.shape[2])
         return pallas_kernels.sparse_decode(
             rows,
             layer.k,

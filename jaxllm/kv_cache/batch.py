@@ -129,12 +129,11 @@ class Batch:
             decode_only=False,
         )
 
-    def of_group(self, index: int) -> Self:
+    def of_group(self, index: int, cascades: bool = False) -> Self:
         """The batch as the layers of one cache group see it."""
-        tables = self.sequences.tables[index : index + 1]
-        return dataclasses.replace(
-            self, sequences=dataclasses.replace(self.sequences, tables=tables)
-        )
+        tables, cascade = self.sequences.tables[index : index + 1], self.sequences.cascade
+        sequences = dataclasses.replace(self.sequences, tables=tables, cascade=cascade and cascades)
+        return dataclasses.replace(self, sequences=sequences)
 
     @property
     def table(self) -> GroupTable:

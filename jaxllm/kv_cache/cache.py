@@ -61,6 +61,7 @@ class KVCache(PagedCache):
     _other_groups: tuple[GroupTable, ...]
     _evicted: bool = flax.struct.field(pytree_node=False, default=False)
     branch: Branch | None = None
+    _prompts: Int[Array, "batch length"] | None = None  # until a policy has reconstructed them
 
     @classmethod
     def create(
@@ -117,9 +118,12 @@ class KVCache(PagedCache):
             GroupTable(own_table(spec, group, batch_size, width), zeros())
             for group, width in zip(spec.groups, widths, strict=True)
         )
+        empty = allocate(spec, pages, batch_size, sparse.split()[1] if sparse else None)
+        prompts = jnp.zeros((batch_size, max_prompt_len or max_len), jnp.int32)
         return cls(
-            allocate(spec, pages, num_query_buffers=batch_size).pools,
+            empty.pools,
             spec,
+            policy_arrays=empty.policy_arrays,
             **first._asdict(),
             positions=zeros(),
             overflowed=zeros(bool),
@@ -127,6 +131,7 @@ class KVCache(PagedCache):
             max_prompt_len=max_prompt_len,
             _skipped=zeros(),
             _other_groups=tuple(others),
+            _prompts=spec.parallel.place(prompts) if sparse and sparse.reconstruction else None,
         )
 
     def fork(
@@ -185,8 +190,19 @@ class KVCache(PagedCache):
     def sequences(self) -> Sequences:
         """A row that has overflowed takes no part in a step."""
         num_tokens, rows = self.positions - self._skipped, jnp.arange(self.batch_size)
-        fields = self.tables, self.positions, num_tokens, ~self.overflowed, rows
+        tables = (
+            self.tables
+            if self.awaits_eviction
+            else tuple(map(self._widened, self.spec.groups, self.tables))
+        )
+        fields = tables, self.positions, num_tokens, ~self.overflowed, rows
         return Sequences(*fields, cascade=self.branch is not None)
+
+    def _widened(self, group: GroupSpec, table: GroupTable) -> GroupTable:
+        """With entries for the longest head."""
+        lead, width = group.lead(self.max_prompt_len or self.max_len), table.page_table.shape[1]
+        more = min(group.pages(lead), max(group.pages(self.max_len) - width, 0))
+        return table._replace(page_table=jnp.pad(table.page_table, ((0, 0), (0, more))))
 
 
 def advanced(cache: KVCache, counts: Int[Array, " batch"]) -> KVCache:
@@ -208,6 +224,11 @@ def decode_slots(cache: KVCache, group: GroupSpec) -> int:
     return group.slots(cache.max_prompt_len or 0, cache.max_len)
 
 
+def pages_for(cache: KVCache, group: GroupSpec, slots: int) -> int:
+    """Those in which a row holds this many tokens after its cut."""
+    return group.pages(slots + group.slack(cache.max_prompt_len or 0))
+
+
 def max_slots(cache: KVCache) -> list[int]:
     """How many tokens a row can hold now, in each cache group."""
 
@@ -215,7 +236,7 @@ def max_slots(cache: KVCache) -> list[int]:
         if group.budget and cache.awaits_eviction:
             return cache.max_prompt_len or cache.max_len
         if group.evict_every:  # a later turn adds pages while it is prefilled
-            return table.page_table.shape[1] * group.page_size
+            return table.page_table.shape[1] * group.page_size - group.slack(0)
         return decode_slots(cache, group)
 
     return list(map(of_group, cache.spec.groups, cache.tables))
@@ -254,12 +275,12 @@ def with_copied_pages(
 
 def _with_shared_pages(cache: KVCache, index: int, rows: Int[Array, " rows"], room: int) -> KVCache:
     """In one group, row i shares the full pages of `rows[i]`. The pools gain, for each, pages for
-    `room` more slots, of which the first starts as a copy of the row's unfinished page."""
+    `room` more slots, which start as copies of the row's unfinished pages."""
     group, tables = cache.spec.groups[index], list(cache.tables)
     table, kv_lens = (x[rows] for x in tables[index])
-    old, full = len(cache.pools[group.layers[0]].stored_k), kv_lens // group.page_size
+    old, full = len(cache.pools[group.layers[0]].stored_k), group.shared_pages(kv_lens)
     own = fork.page_ranges(
-        jnp.arange(len(rows)), group.pages(group.page_size - 1 + room), first=old
+        jnp.arange(len(rows)), group.pages(group.unshared_slots + room), first=old
     )
 
     def grow(_: GroupSpec, layers: Layers, __: Any) -> Layers:
@@ -267,8 +288,8 @@ def _with_shared_pages(cache: KVCache, index: int, rows: Int[Array, " rows"], ro
         return tuple(layer.map_pages(lambda pool: jnp.pad(pool, padding)) for layer in layers)
 
     copies = list[Any]([None] * len(tables))
-    copies[index] = table.at[jnp.arange(len(rows)), full].get(mode="clip"), own[:, 0]
-    width = group.pages(decode_slots(cache, group))
+    copies[index] = fork.unfinished(table, full, own[:, : group.pages(group.unshared_slots + 1)])
+    width = pages_for(cache, group, decode_slots(cache, group))
     tables[index] = GroupTable(fork.forked_table(table, full, own, width), kv_lens)
     return fork.copy((cache.map_shards(grow, copies),), copies)[0].with_tables(tables)
 
@@ -283,16 +304,17 @@ def _fork(cache: KVCache, rows: Int[Array, " rows"], room: int | None) -> KVCach
         cache,
         positions=cache.positions[rows],
         _skipped=cache._skipped[rows],
+        _prompts=None if cache._prompts is None else cache._prompts[rows],
         overflowed=cache.overflowed[rows] | (rows != asked),
         max_len=cache.max_len + (room or 0),
         branch=Branch(cache.kv_lens[rows], room) if room and not cache.evicts_again else None,
     )
     widths = list[int | None]()
     for index, (group, table) in enumerate(zip(cache.spec.groups, cache.tables, strict=True)):
-        if room and not group.bounded:
+        if room and not (group.bounded or group.private):
             new = _with_shared_pages(new, index, rows, room)
             widths.append(None)
         else:
-            needed = group.pages(decode_slots(new, group)) if room else 0
+            needed = pages_for(new, group, decode_slots(new, group)) if room else 0
             widths.append(max(needed, table.page_table.shape[1]))
     return with_copied_pages(new, rows, widths)

@@ -40,6 +40,14 @@ def forked_table(
     return jnp.where(entries < shared, table.take(entries, axis=1, mode="clip"), private)
 
 
+def unfinished(
+    table: Int[Array, "rows width"], shared: Int[Array, " rows"], targets: Int[Array, "rows count"]
+) -> Copies:
+    """From the pages after each row's `shared` ones."""
+    entries = shared[:, None] + jnp.arange(targets.shape[1])
+    return jnp.take_along_axis(table, entries, 1, mode="clip").ravel(), targets.ravel()
+
+
 def copy[C: PagedCache](
     caches: tuple[C, ...], pages: Sequence[Copies | None], query_buffers: Copies | None = None
 ) -> tuple[C, ...]:

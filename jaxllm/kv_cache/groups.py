@@ -8,19 +8,22 @@ scheduler imports no JAX.
 
 import dataclasses
 import math
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 PAGE_SIZE = 64
 
+type Count = Any  # a Python integer, or an array of them on the device
+
 
 class ArraySpec(NamedTuple):
     shape: tuple[int, ...]
-    dtype: Any  # NumPy's, or None for int32
+    dtype: Any  # NumPy's, or the name of a type of four bytes
     head_axis: int | None = 1  # along which a mesh shards it
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * (4 if self.dtype is None else self.dtype.itemsize)
+        return math.prod(self.shape) * (4 if isinstance(self.dtype, str) else self.dtype.itemsize)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,11 +36,13 @@ class GroupSpec:
     head_dim: int = 1
     dtype: Any = None
     backend: Any = "xla"  # of its attention and its writes
-    budget: int | None = None  # the tokens that survive an eviction
+    budget: int | Fraction | None = None  # the tokens that survive a cut, or their share
     evict_every: int | None = None
     window_size: int = 0  # the last tokens, whose queries an eviction needs
+    accumulates: bool = False  # whether a token's score depends on all the queries after it
     summary_size: int = 0  # the slots in a summary, under a policy that selects
     summary_dtype: Any = None
+    topks: tuple[int, ...] = ()  # the summaries that a step reads, in each layer
     selection_backend: Any = "xla"
     feature_size: int = 0  # of a vector that each slot has beside its keys, for a drafter
 
@@ -53,13 +58,57 @@ class GroupSpec:
             arrays["features"] = ArraySpec(shape, self.dtype, head_axis=None)
         return arrays
 
-    def evicted(self, prompt_len: int) -> int:
-        """How many tokens a complete prompt loses."""
+    def budget_of(self, cut_len: Count) -> Count:
+        """The most tokens that survive when this many are cut."""
+        return cut_len
+
+    def kept(self, cut_len: Count) -> Count:
+        return _lesser(self.budget_of(cut_len), cut_len)
+
+    def evicted(self, cut_len: Count) -> Count:
+        return cut_len - self.kept(cut_len)
+
+    def slots(self, cut_len: int, positions: int) -> int:
+        """The most tokens that a sequence holds, from its cut up to this many positions."""
+        return positions
+
+    def slack(self, cut_len: Count) -> Count:
+        """The slots that it needs beyond those, if its heads differ in length."""
         return 0
 
-    def slots(self, prompt_len: int, positions: int) -> int:
-        """The most that a sequence uses, from the end of its prompt up to this many positions."""
-        return positions
+    def lead(self, cut_len: int) -> int:
+        """How many more tokens one of its heads may hold."""
+        return 0
+
+    def pages_for(self, cut_len: int, positions: int) -> int:
+        return self.pages(self.slots(cut_len, positions) + self.slack(cut_len))
+
+    def longest_head(self, cut_len: int, positions: int) -> int:
+        return min(self.slots(cut_len, positions) + self.lead(cut_len), positions)
+
+    def table_width(self, cut_len: int, positions: int) -> int:
+        """Each head's table is as wide as the sequence's."""
+        longest = self.pages(self.longest_head(cut_len, positions))
+        return max(self.pages_for(cut_len, positions), longest)
+
+    def shared_pages(self, slots: Count) -> Count:
+        """The leading pages that a sequence of this length never writes again."""
+        return 0 * slots if self.private else _greater(slots - self.margin, 0) // self.page_size
+
+    @property
+    def unshared_slots(self) -> int:
+        """The most that a sequence has after those pages, unless it is `private`."""
+        return self.page_size - 1 + 2 * self.margin
+
+    @property
+    def margin(self) -> int:
+        """How far from its length a sequence's next token may lie."""
+        return 0
+
+    @property
+    def private(self) -> bool:
+        """Whether a sequence may write any of its pages again, so that a fork copies them all."""
+        return self.evict_every is not None
 
     def first_needed(self, position: int) -> int:
         """The first slot that a query at this position or a later one can see."""
@@ -79,7 +128,7 @@ class GroupSpec:
         """Whether sequences that share pages can read them together when they decode."""
         return False
 
-    def pages(self, slots: int) -> int:
+    def pages(self, slots: Count) -> Count:
         return -(-slots // self.page_size)
 
 
@@ -93,36 +142,83 @@ class Full(GroupSpec):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Evicting(Full):
-    """A complete prompt is cut to `budget` tokens, and so is a sequence that has `evict_every`
-    more."""
+    """A complete prompt is cut to `budget`, and so is a sequence that has `evict_every` more."""
 
-    budget: int
+    budget: int | Fraction
     q_heads: int = 1
     query_dtype: Any = None
     max_drafts: int = 0  # that a step may append and then take back
+    keeps_scores: bool = False
 
     def arrays(self, pages: int, buffers: int) -> dict[str, ArraySpec]:
-        arrays = super().arrays(pages, buffers)
-        # Rejected drafts must not overwrite the queries of the window.
-        size = max(self.window_size, 1) + (self.max_drafts if self.evict_every else 0)
+        arrays, by_slot = super().arrays(pages, buffers), (pages, self.kv_heads, self.page_size, 1)
+        size = max(self.window_size, 1)
+        if self.keeps_scores:
+            arrays["scores"] = ArraySpec(by_slot, "float32")
+        if self.evict_every:
+            arrays["kept_positions"] = ArraySpec(by_slot, "int32")
+            if self.accumulates:
+                arrays["num_observed"] = ArraySpec((buffers,), "int32", head_axis=None)
+                size = max(size, self.evict_every)
+            size += self.max_drafts  # rejected drafts must not overwrite the queries before them
         shape = (buffers, size, self.q_heads, self.head_dim)
-        arrays["query_buffers"] = ArraySpec(shape, self.query_dtype, head_axis=2)
-        if self.evict_every:
-            arrays["kept_positions"] = ArraySpec((buffers, self.kv_heads, self.budget), None)
-        return arrays
+        return arrays | {"query_buffers": ArraySpec(shape, self.query_dtype, head_axis=2)}
 
-    def evicted(self, prompt_len: int) -> int:
-        return max(prompt_len - self.budget, 0)
+    def budget_of(self, cut_len: Count) -> Count:
+        if isinstance(self.budget, int):
+            return self.budget
+        return _greater(_part(self.budget, cut_len), self.window_size + 1)
 
-    def slots(self, prompt_len: int, positions: int) -> int:
-        slots = positions - self.evicted(prompt_len)
+    def slots(self, cut_len: int, positions: int) -> int:
+        slots = positions - self.evicted(cut_len)
         if self.evict_every:
-            return min(slots, self.budget + self.evict_every + self.max_drafts)
+            return min(slots, self.budget_of(cut_len) + self.evict_every + self.max_drafts)
         return slots
 
     @property
     def bounded(self) -> bool:
         return self.evict_every is not None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Adaptive(Evicting):
+    """The KV heads share the budget, so each has a length of its own. A sequence's length is their
+    mean, and `heads.py` divides its pages among them.
+
+    A head's tokens lie on that head's device. So on a mesh, each device has room for the case that
+    its heads take all they can.
+    """
+
+    head_floor: Fraction = Fraction(0)  # the share of the budget that each head is sure of
+    num_shards: int = 1
+    all_kv_heads: int = 1  # of all devices
+
+    def arrays(self, pages: int, buffers: int) -> dict[str, ArraySpec]:
+        lens = ArraySpec((pages, self.kv_heads, 1, 2), "int32")
+        return super().arrays(pages, buffers) | {"head_lens": lens}
+
+    def floor(self, budget: Count) -> Count:
+        return _greater(_part(self.head_floor, budget), self.window_size)
+
+    def slack(self, cut_len: Count) -> Count:
+        return self.margin + self._taken_from(self.num_shards - 1, cut_len)
+
+    def lead(self, cut_len: int) -> int:
+        return self._taken_from(self.all_kv_heads - 1, cut_len)
+
+    @property
+    def margin(self) -> int:
+        return self.page_size - 1
+
+    @property
+    def private(self) -> bool:
+        return super().private or self.num_shards > 1
+
+    def _taken_from(self, others: int, cut_len: Count) -> Count:
+        """The most that a head gains when so many others are left with their floor."""
+        budget = self.budget_of(cut_len)
+        spare = others * (budget - self.floor(budget))
+        return spare if self.evict_every else _lesser(spare, self.evicted(cut_len))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -156,3 +252,17 @@ class Latent(GroupSpec):
     @property
     def cascades(self) -> bool:
         return True
+
+
+def _part(share: Fraction, count: Count) -> Count:
+    """Rounded down, with no product that could overflow."""
+    whole, rest = divmod(count, share.denominator)
+    return whole * share.numerator + rest * share.numerator // share.denominator
+
+
+def _greater(a: Count, b: Count) -> Count:
+    return a + (b - a) * (b > a)
+
+
+def _lesser(a: Count, b: Count) -> Count:
+    return a + (b - a) * (b < a)

@@ -23,8 +23,11 @@ class LayerCache:
       written with the last of them, and means nothing until then.
     - A query buffer holds the last queries of a sequence that is still to be evicted. It is a ring,
       in which each lies at its token's index in the text, modulo the buffer's size.
-    - Under `evict_every`, each query buffer comes with the indices in the text of the tokens that
-      the last eviction kept.
+    - Under `evict_every`, `kept_positions` are the indices in the text of what the last cut kept.
+    - `scores` are the policy's own. Each query buffer's `num_observed` counts the tokens whose
+      attention has joined them.
+    - `head_lens` has, in a cut sequence's first page, how many tokens each head kept, and how many
+      more than the budget that is.
     """
 
     stored_k: Shaped[Array, "pages kv_heads page_size d"]
@@ -34,7 +37,10 @@ class LayerCache:
     stored_summaries: Shaped[Array, "pages kv_heads rows 2*d"] | None = None
     summary_dtype: np.dtype | None = flax.struct.field(pytree_node=False, default=None)
     query_buffers: Float[Array, "buffers size q_heads d"] | None = None
-    kept_positions: Int[Array, "buffers kv_heads budget"] | None = None
+    kept_positions: Int[Array, "pages kv_heads page_size 1"] | None = None
+    scores: Float32[Array, "pages kv_heads page_size 1"] | None = None
+    num_observed: Int[Array, " buffers"] | None = None
+    head_lens: Int[Array, "pages kv_heads 1 2"] | None = None
     features: Float[Array, "pages 1 page_size hidden"] | None = None  # that a drafter reads later
 
     @property
@@ -56,11 +62,16 @@ class LayerCache:
 
     def map_pages(self, function: Callable[[Array], Array]) -> Self:
         """Applies `function` to every array whose first axis is the page."""
-        return self._map(function, "stored_k", "stored_v", "stored_summaries", "features")
+        of_policy = "stored_summaries", "kept_positions", "scores", "head_lens"
+        return self._map(function, "stored_k", "stored_v", "features", *of_policy)
 
     def map_buffers(self, function: Callable[[Array], Array]) -> Self:
         """Applies `function` to every array whose first axis is the query buffer."""
-        return self._map(function, "query_buffers", "kept_positions")
+        return self._map(function, "query_buffers", "num_observed")
+
+    def with_heads(self, count: int) -> Self:
+        """A view of the same memory. With one head, each head's part of a page is a page."""
+        return self.map_pages(lambda x: x.reshape(-1, count, *x.shape[2:]))
 
     def _map(self, function: Callable[[Array], Array], *names: str) -> Self:
         changes = jax.tree.map(function, {name: getattr(self, name) for name in names})

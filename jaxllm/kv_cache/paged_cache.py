@@ -19,6 +19,7 @@ from jaxllm.kv_cache.groups import ArraySpec, GroupSpec
 from jaxllm.kv_cache.layer_cache import LayerCache
 from jaxllm.kv_cache.spec import CacheSpec
 from jaxllm.parallel.tensor_parallel import TensorParallel
+from jaxllm.sparse.policy import Policy, PolicyArrays
 
 type Layers = tuple[LayerCache, ...]
 type Caches = tuple[PagedCache, ...]  # of models that share their page tables
@@ -30,6 +31,11 @@ class PagedCache:
 
     pools: Layers
     spec: CacheSpec = flax.struct.field(pytree_node=False, repr=False)
+    policy_arrays: PolicyArrays = flax.struct.field(default=None, kw_only=True, repr=False)
+
+    @property
+    def policy(self) -> Policy | None:
+        return self.spec.policy_with(self.policy_arrays)
 
     def map_groups(
         self,
@@ -59,7 +65,11 @@ class PagedCache:
 
 
 def allocate(
-    spec: CacheSpec, pages: Sequence[int], num_query_buffers: int = 0, zeroed: bool = True
+    spec: CacheSpec,
+    pages: Sequence[int],
+    num_query_buffers: int = 0,
+    policy_arrays: PolicyArrays = None,
+    zeroed: bool = True,
 ) -> PagedCache:
     """`pages` has the size of each group's pools.
 
@@ -68,7 +78,7 @@ def allocate(
     """
 
     def new(name: str, array: ArraySpec) -> Array:
-        dtype = jnp.dtype(array.dtype or "int32")
+        dtype = jnp.dtype(array.dtype)
         held = jnp.uint8 if dtype.itemsize == 1 and devices.on_cpu() else dtype
         sharding = spec.parallel.sharding(spec.parallel.spec(array.head_axis))
         if zeroed or sharding or name not in ("stored_k", "stored_v"):
@@ -87,7 +97,22 @@ def allocate(
 
     sized = zip(spec.groups, pages, strict=True)
     layers = {n: layer(n, group, count) for group, count in sized for n in group.layers}
-    return PagedCache(tuple(layers[n] for n in sorted(layers)), spec)
+    own = spec.parallel.place(jax.tree.map(jnp.array, policy_arrays))  # a cache may be donated
+    return PagedCache(tuple(layers[n] for n in sorted(layers)), spec, policy_arrays=own)
+
+
+def allocate_all(
+    specs: Sequence[CacheSpec],
+    pages: Sequence[int],
+    num_query_buffers: int,
+    policy_arrays: PolicyArrays,
+    zeroed: bool = True,
+) -> Caches:
+    """The target's, which alone has the policy's arrays, and any drafter's."""
+    return tuple(
+        allocate(spec, pages, num_query_buffers, None if index else policy_arrays, zeroed)
+        for index, spec in enumerate(specs)
+    )
 
 
 def over_heads(

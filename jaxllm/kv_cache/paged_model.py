@@ -1,25 +1,28 @@
 """Runs the model on a paged cache. The core's functions and the step all come through here."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
 from jaxllm.kv_cache import latent_attention
 from jaxllm.kv_cache.attention import PagedAttention
 from jaxllm.kv_cache.batch import Batch
+from jaxllm.kv_cache.groups import Adaptive
 from jaxllm.kv_cache.layer_cache import LayerCache
 from jaxllm.kv_cache.paged_cache import Layers, PagedCache
-from jaxllm.kv_cache.spec import query_type
 from jaxllm.layers.execution import ExecutionConfig
 from jaxllm.layers.fused_qkv import FusedQKV
 from jaxllm.layers.latent import LatentHeads
 from jaxllm.layers.lm_head import LMHead
 from jaxllm.models.params import Params
 from jaxllm.models.sharding import as_shard, run_model, specs
+from jaxllm.sparse.policy import PolicyArrays
 
 
 def run[C: PagedCache](
@@ -39,18 +42,22 @@ def run[C: PagedCache](
     spec.check_score_mod(params)
     execution = ExecutionConfig(spec.backend, spec.parallel, only_logits=only_logits)
 
-    def on_shard(params: Params, pools: Layers, batch: Batch, given: Any) -> tuple[Any, Layers]:
+    def on_shard(
+        params: Params, pools: Layers, batch: Batch, arrays: PolicyArrays, given: Any
+    ) -> tuple[Any, Layers]:
         attention, shard = dict[int, PagedAttention](), as_shard(params)
-        queries = shard.config.num_attention_heads, query_type(spec.model_dtype, spec.dtype)
         for index, group in enumerate(spec.groups):
             backends = group.backend, group.selection_backend
             if params.score_mod:  # only the ops can tell whether their kernels take it
                 backends = spec.asked, spec.asked
-            own = PagedAttention(batch.of_group(index), *backends, spec.policy)
             # A plan for each of many budgets would not pay.
-            if group.layers and index == 0 and not params.score_mod:
-                own = own.planned(group, pools[group.layers[0]], *queries)
-            attention |= dict.fromkeys(group.layers, own)
+            cascades = group.cascades and index == 0 and not params.score_mod
+            own = PagedAttention(batch.of_group(index, cascades), *backends, spec, arrays)
+            if group.layers and not isinstance(group, Adaptive):  # whose layers' tables differ
+                own = own.planned(pools[group.layers[0]], shard.config.num_attention_heads)
+            for n, topk in itertools.zip_longest(group.layers, group.topks):
+                number = jnp.int32(n) if spec.policy and spec.policy.score_hidden else None
+                attention[n] = dataclasses.replace(own, topk=topk, layer_index=number)
         states = [(attention[index], layer) for index, layer in enumerate(pools)]
         rows = None if batch.decode_only else batch.last_rows
         where = batch.positions, batch.prompt_lens[batch.owners]
@@ -59,9 +66,9 @@ def run[C: PagedCache](
         return read(head, given), pools
 
     weights, layout = (specs(params), cache.partition_specs()) if params.mesh else (P(), P())
-    arguments = params, cache.pools, batch, given
+    arguments = params, cache.pools, batch, cache.policy_arrays, given
     found, pools = spec.parallel.run(
-        on_shard, arguments, (weights, layout, P(), P()), (P(), layout)
+        on_shard, arguments, (weights, layout, P(), P(), P()), (P(), layout)
     )
     return found, dataclasses.replace(cache, pools=pools)
 

@@ -1,6 +1,7 @@
 """The one description of a model's cache: its groups, how they are stored, and what reads them."""
 
 import dataclasses
+from fractions import Fraction
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -10,11 +11,12 @@ from numpy.typing import ArrayLike
 
 from jaxllm import arguments, dtypes
 from jaxllm.config.model import Config
-from jaxllm.kv_cache.groups import Evicting, Full, GroupSpec, Latent, Window
+from jaxllm.kv_cache.groups import Adaptive, Evicting, Full, GroupSpec, Latent, Window
 from jaxllm.models.params import KVScales, Params
 from jaxllm.models.sharding import tensor_parallel
 from jaxllm.parallel.tensor_parallel import TensorParallel
-from jaxllm.sparse.policy import Policy, check_policy, check_score_functions
+from jaxllm.sparse.custom import for_draft_model
+from jaxllm.sparse.policy import Policy, PolicyArrays, check_policy, check_score_functions, share
 from pallas_kernels.attention import latent_unsupported, paged_unsupported
 from pallas_kernels.backends import Backend, Unsupported, choose_backend
 from pallas_kernels.sparse import selection_unsupported_reason
@@ -25,6 +27,7 @@ class CacheSpec:
     """
     Attributes:
         groups: One for each budget of the full layers, the largest first, and then the windowed.
+        policy: Without its arrays, which the cache holds.
         scales: For fp8, each layer's of keys and of values.
         backend: Of the matmuls, the experts and the sampler. Each group has its own for attention.
         asked: The backend that the caller named, from which those were chosen.
@@ -53,15 +56,16 @@ class CacheSpec:
         """Its page size and its backends are yet to be chosen, by `resolve`."""
         config, windowed = params.config, params.config.windowed_layers
         stored = params.dtype if dtype is None else dtypes.cache_type("the cache's dtype", dtype)
-        scales, policy = checked_scales(params, scales, stored), check_policy(policy, config)
+        scales, policy = checked_scales(params, scales, stored), check_policy(policy, params)
+        static = policy.split()[0] if policy else None
         spec = cls(
-            config, params.dtype, stored, scales, policy, tensor_parallel(params), max_drafts
+            config, params.dtype, stored, scales, static, tensor_parallel(params), max_drafts
         )
+        if policy:
+            check_score_functions(policy, config, params.dtype, spec._all_kv_heads)
         spec.check_score_mod(params)
         full = [n for n in range(config.num_hidden_layers) if n not in windowed]
         budgets = (policy and policy.budgets(len(full))) or (0,) * len(full)
-        if policy:
-            check_score_functions(policy, config, params.dtype, max(budgets))
         groups = [
             spec._full(tuple(n for n, own in zip(full, budgets, strict=True) if own == b), b)
             for b in sorted(set(budgets), reverse=True)
@@ -75,10 +79,11 @@ class CacheSpec:
         target's windowed layers, if there is one, and its other layers that of the first group."""
         config, first = params.config, self.groups[0]
         windowed = config.windowed_layers if self.config.windowed_layers else ()
-        if check_policy(self.policy, config) and config.windowed_layers != windowed:
+        policy = self.policy and for_draft_model(self.policy)
+        if check_policy(policy, params) and config.windowed_layers != windowed:
             raise ValueError("under a sparse policy it may have a sliding window only if that has")
         spec = self.create(params, dtype, max_drafts=self.max_drafts)
-        spec = dataclasses.replace(spec, policy=self.policy)
+        spec = dataclasses.replace(spec, policy=policy)
         spec.check_score_mod(params)
         full = tuple(n for n in range(config.num_hidden_layers) if n not in windowed)
         groups = (
@@ -132,6 +137,9 @@ class CacheSpec:
         backend = choose(Unsupported(None, None))
         return dataclasses.replace(self, groups=groups, backend=backend, asked=asked)
 
+    def policy_with(self, arrays: PolicyArrays) -> Policy | None:
+        return self.policy.replace(**arrays) if self.policy and arrays else self.policy
+
     def check_score_mod(self, params: Params) -> None:
         if params.score_mod and self.policy and self.policy.prompt_budget:
             raise ValueError(
@@ -163,16 +171,23 @@ class CacheSpec:
         sizes = (x.nbytes // (1 if x.head_axis is None else shards) for x in arrays)
         return len(group.layers) * sum(sizes)
 
-    def _full(self, layers: tuple[int, ...], budget: int | None) -> GroupSpec:
+    def _full(self, layers: tuple[int, ...], budget: int | Fraction | None) -> GroupSpec:
         fields, policy = self._storage(layers), self.policy
         if self.config.latent:
             return Latent(**fields)
         if policy and policy.topk:
             fields["page_size"] = fields["summary_size"] = policy.page_size
             fields["summary_dtype"] = jnp.dtype(policy.kt_cache_dtype or self.model_dtype)
+            fields["topks"] = tuple(map(self._topks.__getitem__, layers))
         if not (policy and budget):
             return Full(**fields)
-        return Evicting(
+        if policy.adaptive_heads:
+            fields |= {
+                "head_floor": share(policy.head_floor),
+                "num_shards": self.parallel.num_shards,
+                "all_kv_heads": self._all_kv_heads,
+            }
+        return (Adaptive if policy.adaptive_heads else Evicting)(
             **fields,
             budget=budget,
             evict_every=policy.evict_every,
@@ -180,7 +195,23 @@ class CacheSpec:
             q_heads=self.config.num_attention_heads,
             query_dtype=self.model_dtype,
             max_drafts=self.max_drafts,
+            keeps_scores=policy.keeps_scores,
+            accumulates=bool(policy.accumulate),
         )
+
+    @property
+    def _all_kv_heads(self) -> int:
+        """Inside `shard_map`, the config is that of one device."""
+        return self.config.num_key_value_heads * (
+            1 if self.parallel.mesh else self.parallel.num_shards
+        )
+
+    @property
+    def _topks(self) -> dict[int, int]:
+        assert self.policy
+        layers = range(self.config.num_hidden_layers)
+        full = [n for n in layers if n not in self.config.windowed_layers]
+        return dict(zip(full, self.policy.topks(len(full)), strict=True))
 
     def _storage(self, layers: tuple[int, ...]) -> dict[str, Any]:
         heads, d, _ = self.config.cached_shape

@@ -27,6 +27,7 @@ class FusedQKV(NamedTuple):
     logits_soft_cap: float | None = None
     sinks: Float[Array, " q_heads"] | None = None
     score_mod: ScoreMod | None = None
+    hidden: Float[Array, "*tokens hidden"] | None = None  # the layer's input, for a sparse policy
 
     def with_queries_times(self, factor: float) -> "FusedQKV":
         if factor == 1:

@@ -70,7 +70,7 @@ class Layer(Block):
                 shape = (config.num_attention_heads,)
                 sinks = attention.param("sinks", nn.initializers.zeros, shape)
             options = window_left, config.attn_logit_softcapping, sinks, score_mod
-            qkv = FusedQKV(heads, rotate, norms, *options)
+            qkv = FusedQKV(heads, rotate, norms, *options, hidden=x)
             out, state = attend(qkv.with_queries_times(config.query_factor), state)
             return out
 

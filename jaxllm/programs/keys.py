@@ -9,6 +9,7 @@ import os
 import platform
 import types
 from collections.abc import Iterator, Mapping
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,8 @@ ROOTS = Path(__file__).parents[1], Path(pallas_kernels.__file__).parent
 PACKAGES: tuple[str, ...] = ("jax", "jaxlib", "flax", "jax-triton", "triton")
 PACKAGES += tuple(f"jax-cuda{n}-{part}" for n in (12, 13) for part in ("plugin", "pjrt"))
 VARIABLES = ("XLA_FLAGS", "JAX_MOSAIC_GPU_", "NVIDIA_TF32_OVERRIDE")
-PLAIN = (type(None), bool, int, float, str, bytes, np.dtype, np.generic, enum.Enum, PartitionSpec)
+PLAIN: tuple[type, ...] = (type(None), bool, int, float, Fraction, str, bytes, enum.Enum)
+PLAIN += (np.dtype, np.generic, PartitionSpec)
 
 
 class Foreign(Exception):

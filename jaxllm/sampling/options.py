@@ -109,6 +109,7 @@ class Sampling:
     grammar: str | None = _option(checks.text, "The text follows this Lark or GBNF grammar.", str)
     suppress_tokens: Sequence[int] | None = _token_ids("A token that is never drawn.")
     begin_suppress_tokens: Sequence[int] | None = _token_ids("A token that is not drawn first.")
+    evict_at: int | None = _integer("A sparse policy cuts this many first tokens, and no others.")
     cache_salt: str | None = _option(
         checks.text, "Only requests with equal salts share cached pages.", str, flag=False
     )

@@ -35,6 +35,7 @@ class CachedPrompt:
     head: Int[Array, ""]
     _positions: Int[Array, " n"] | None = None
     _parallel: TensorParallel = flax.struct.field(pytree_node=False, default=ONE_DEVICE)
+    _scores: Float32[Array, " n"] | None = None
 
     @property
     def slots(self) -> Int[Array, " n"]:
@@ -45,6 +46,15 @@ class CachedPrompt:
     def positions(self) -> Int[Array, " n"]:
         """Each row's index in the whole text. Until a token has been evicted, that is its slot."""
         return self.slots if self._positions is None else self._positions
+
+    @property
+    def scores(self) -> Float32[Array, " n"]:
+        """Each row's, as the last cut left it or the token got it, and with any attention since."""
+        if self._scores is None:
+            raise ValueError(
+                "prompt.scores needs a policy with score_hidden, accumulate or a reconstruction"
+            )
+        return self._scores
 
     def mean_over_heads(self, scores: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         """Averages over the layer's KV heads, so that all of them can keep the same tokens."""

@@ -1,32 +1,47 @@
 """What the cache and the engine need of a sparse policy."""
 
 import abc
+import copy
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, ClassVar
+import numbers
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
 import pallas_kernels
 from jaxllm import arguments, dtypes
 from jaxllm.config.model import Config
+from jaxllm.models.params import Params
 from jaxllm.sparse.inputs import HEADS, CachedPrompt, Candidates
+from jaxllm.sparse.reconstruction import Reconstruction
 from pallas_kernels.promotion import standard_promotion
 
-type Budget = int | Sequence[int]  # for all layers, or for each
+type Budget = int | float | Sequence[int]  # for all layers, a share of the prompt, or for each
+type PolicyArrays = dict[str, Any] | None  # the fields that hold arrays
+
+TRACED = "traced"  # stands for such a field in the static policy
+FINEST_SHARE = 2**15  # a share is a fraction with at most this denominator, so int32 is exact
 
 
 class Policy(abc.ABC):
-    """Two stages, of which a policy may use either. It is a static value under `jit`.
+    """Two stages, of which a policy may use either. All but its arrays is static under `jit`.
 
     Attributes:
         prompt_budget: How many tokens of a prompt survive eviction; None evicts nothing.
         evict_every: A layer that holds this many tokens beyond its budget is cut to it again.
         window_size: The last tokens, which always survive and lend their queries.
-        topk: How many summaries' slots a decode step reads; None reads all.
+        adaptive_heads: A layer's KV heads share its budgets, and the best scores take them.
+        head_floor: The share of the budget that each of those heads is sure of.
+        score_hidden: Gives each token its first score in each KV head, from its hidden state.
+        accumulate: How the attention that a token gets from every query joins that score.
+        reconstruction: The scores come from this, before the cut.
+        topk: How many summaries' slots a decode step reads, or in each layer; None reads all.
         page_size: Slots in a summary.
         kt_cache_dtype: The summaries' type; None for the model's.
     """
@@ -34,7 +49,12 @@ class Policy(abc.ABC):
     prompt_budget: Budget | None
     evict_every: int | None
     window_size: int
-    topk: int | None
+    adaptive_heads: bool
+    head_floor: ClassVar[float] = 0.2
+    score_hidden: Callable[[Array, Array], Array] | None = None
+    accumulate: Literal["sum", "max"] | None = None
+    reconstruction: Reconstruction | None = None
+    topk: int | Sequence[int] | None
     page_size: int
     kt_cache_dtype: DTypeLike | None
     _least_window: ClassVar[int] = 1
@@ -49,24 +69,41 @@ class Policy(abc.ABC):
         """The summaries with the greatest scores are read."""
         return pallas_kernels.score_summaries(q, *candidates[:3], backend=candidates.backend)
 
-    def budgets(self, num_layers: int) -> tuple[int, ...]:
+    def budgets(self, num_layers: int) -> tuple[int | Fraction, ...]:
         """Each full layer's. There are none if the policy does not evict."""
-        if self.prompt_budget is None:
-            return ()
-        if isinstance(self.prompt_budget, int):
-            return (self.prompt_budget,) * num_layers
-        if len(self.prompt_budget) != num_layers:
-            raise ValueError(
-                f"prompt_budget lists {len(self.prompt_budget)} budgets, but the model has "
-                f"{num_layers} layers without a window; give one for each, or a single number"
-            )
-        return tuple(self.prompt_budget)
+        if isinstance(self.prompt_budget, float):
+            return (share(self.prompt_budget),) * num_layers
+        return _for_each_layer("prompt_budget", self.prompt_budget, num_layers)
+
+    def topks(self, num_layers: int) -> tuple[int, ...]:
+        return _for_each_layer("topk", self.topk, num_layers)
+
+    @property
+    def keeps_scores(self) -> bool:
+        """Whether the cache holds a score beside each token."""
+        return bool(self.score_hidden or self.accumulate)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy, without the checks."""
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
+
+    def split(self) -> tuple[Self, PolicyArrays]:
+        """The static policy, and what `replace` must put back into it."""
+        arrays = {name: value for name, value in vars(self).items() if _holds_arrays(value)}
+        return self.replace(**dict.fromkeys(arrays, TRACED)), arrays or None
 
     def check_trees(self) -> None:
         if self.evict_every:
             raise ValueError(
                 "a policy with evict_every verifies chains only, since it keeps the latest tokens' "
                 "queries in order; draft a chain (in verify, with parents=None)"
+            )
+        if self.adaptive_heads:
+            raise ValueError(
+                "a policy with adaptive_heads verifies chains only, since each head has its own "
+                "slots; draft a chain (in verify, with parents=None)"
             )
         if self.topk:
             raise ValueError(
@@ -77,16 +114,12 @@ class Policy(abc.ABC):
     def __post_init__(self) -> None:
         self._integers("window_size", least=self._least_window)
         self._integers("page_size")
-        self._integers(*(n for n in ("evict_every", "topk") if getattr(self, n) is not None))
-        if isinstance(listed := self.prompt_budget, list | tuple):
-            if not listed:
-                raise ValueError("prompt_budget is an empty list; give a budget for each layer")
-            budgets = tuple(arguments.integer("prompt_budget", budget) for budget in listed)
-            object.__setattr__(self, "prompt_budget", budgets)
-        elif self.prompt_budget is not None:
-            self._integers("prompt_budget")
-        elif self.evict_every:
-            raise ValueError("evict_every needs a prompt_budget, to which each eviction cuts")
+        arguments.flag("adaptive_heads", self.adaptive_heads)
+        arguments.choice("accumulate", self.accumulate, (None, "sum", "max"))
+        if self.evict_every is not None:
+            self._integers("evict_every")
+        self._check_budgets()
+        self._check_eviction()
         if self._least_budget is not None and self._least_budget <= self.window_size:
             raise ValueError(
                 f"prompt_budget ({self._least_budget}) includes the window, so it must be more "
@@ -96,10 +129,50 @@ class Policy(abc.ABC):
             dtype = dtypes.cache_type("kt_cache_dtype", self.kt_cache_dtype)
             object.__setattr__(self, "kt_cache_dtype", dtype.name)
 
+    def _check_budgets(self) -> None:
+        for name in ("prompt_budget", "topk"):
+            if (value := getattr(self, name)) is None:
+                continue
+            if isinstance(value, list | tuple):
+                if not value:
+                    raise ValueError(f"{name} is an empty list; give a number for each layer")
+                value = tuple(arguments.integer(name, each) for each in value)
+            elif name == "prompt_budget" and _is_float(value):
+                if not 1 / FINEST_SHARE <= value < 1:
+                    raise ValueError(
+                        f"prompt_budget must be an integer, or a share of the prompt between 0 "
+                        f"and 1, not {value}"
+                    )
+                value = float(value)
+            else:
+                value = arguments.integer(name, value)
+            object.__setattr__(self, name, value)
+
+    def _check_eviction(self) -> None:
+        names = "evict_every", "adaptive_heads", "score_hidden", "accumulate", "reconstruction"
+        for name in names if self.prompt_budget is None else ():
+            if getattr(self, name):
+                raise ValueError(f"{name} needs a prompt_budget, to which each eviction cuts")
+        if self.evict_every and isinstance(self.prompt_budget, float):
+            raise ValueError(
+                "evict_every needs a prompt_budget in tokens, since a share would keep shrinking"
+            )
+        if not isinstance(self.reconstruction, Reconstruction | None):
+            found = arguments.brief(self.reconstruction)
+            raise arguments.WrongType(f"reconstruction must be a Reconstruction, not {found}")
+        if self.reconstruction and (self.evict_every or self.keeps_scores):
+            raise ValueError(
+                "a reconstruction scores a whole prompt once, so it goes with none of evict_every, "
+                "score_hidden and accumulate"
+            )
+
     @property
     def _least_budget(self) -> int | None:
+        """In tokens, if that is known."""
         budget = self.prompt_budget
-        return min(budget) if isinstance(budget, Sequence) else budget
+        if isinstance(budget, Sequence):
+            return min(budget)
+        return budget if isinstance(budget, int) else None
 
     def _integers(self, *names: str, least: int = 1) -> None:
         for name in names:
@@ -110,14 +183,20 @@ class Policy(abc.ABC):
 class EvictionOnly(Policy):
     prompt_budget: Budget = 2048
     evict_every: int | None = None
+    adaptive_heads: bool = False
     window_size = 1
     topk = None
     page_size = 1
     kt_cache_dtype = None
 
 
-def check_policy(policy: Any, config: Config | None = None) -> Policy | None:
-    """Returns the policy, or None if it changes nothing."""
+def share(value: float) -> Fraction:
+    """As it was written: 0.29 of 100 tokens is 29."""
+    return Fraction(value).limit_denominator(FINEST_SHARE)
+
+
+def check_policy(policy: Any, params: Params | None = None) -> Policy | None:
+    """Returns the policy, ready for this model, or None if it changes nothing."""
     if policy is None:
         return None
     if not isinstance(policy, Policy):
@@ -125,17 +204,52 @@ def check_policy(policy: Any, config: Config | None = None) -> Policy | None:
             "sparse must be a policy such as jaxllm.RocketKV() or jaxllm.SparsePolicy(function), "
             f"not {arguments.brief(policy)}"
         )
-    if config and config.latent:
+    if params is not None:
+        _check_model(policy, params.config)
+    if params is not None and policy.reconstruction:
+        encoded = policy.reconstruction.encoded(params.tokenizer, params.config.vocab_size)
+        policy = policy.replace(reconstruction=encoded)
+    return policy if policy.prompt_budget or policy.topk else None
+
+
+def _check_model(policy: Policy, config: Config) -> None:
+    if config.latent:
         raise ValueError(
             f"{type(policy).__name__} scores each KV head's keys, and latent attention caches "
             "none; such a model takes no sparse policy"
         )
-    if config and len(config.windowed_layers) == config.num_hidden_layers:
+    if len(config.windowed_layers) == config.num_hidden_layers:
         raise ValueError(
             f"a model with a sliding window ({config.sliding_window}) in every layer takes no "
             "sparse policy: it already forgets its old tokens"
         )
-    return policy if policy.prompt_budget or policy.topk else None
+    if policy.reconstruction and config.windowed_layers:
+        raise ValueError(
+            "a reconstruction reads the whole context in every layer, and this model has layers "
+            "with a sliding window"
+        )
+    if policy.adaptive_heads and config.attention_sinks:
+        raise ValueError("adaptive_heads cannot go with a model that has attention sinks")
+
+
+def _for_each_layer(name: str, value: Any, num_layers: int) -> tuple[int, ...]:
+    if not isinstance(value, tuple):
+        return (value,) * num_layers if value else ()
+    if len(value) != num_layers:
+        raise ValueError(
+            f"{name} lists {len(value)} budgets, but the model has {num_layers} layers without a "
+            "window; give one for each, or a single number"
+        )
+    return value
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral)
+
+
+def _holds_arrays(value: Any) -> bool:
+    arrays = (isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(value))
+    return isinstance(value, jax.tree_util.Partial) or any(arrays)
 
 
 def checked_scores(name: str, scores: Any, count: int) -> Float32[Array, " n"]:
@@ -146,20 +260,31 @@ def checked_scores(name: str, scores: Any, count: int) -> Float32[Array, " n"]:
 
 
 @standard_promotion()
-def check_score_functions(policy: Policy, config: Config, dtype: DTypeLike, budget: int) -> None:
+def check_score_functions(policy: Policy, config: Config, dtype: DTypeLike, all_heads: int) -> None:
     """Traces the scores, so that a faulty function fails now and not at the first long prompt."""
     heads, d = config.num_key_value_heads, config.head_dim
     group = config.num_attention_heads // heads
 
+    full = config.num_hidden_layers - len(config.windowed_layers)
+    tokens = [budget for budget in policy.budgets(full) if isinstance(budget, int)]
+
     def rank(head: Array) -> Array:
-        count = 2 * budget
+        count = 2 * max(tokens, default=max(policy.window_size, 64))
         shapes = (count, d), (count, d), (policy.window_size, group, d)
         keys, values, queries = (jnp.zeros(shape, dtype) for shape in shapes)
-        scores = policy.rank_tokens(CachedPrompt(keys, values, queries, head, head, head))
-        return checked_scores("rank_tokens", scores, count)
+        held = jnp.zeros(count, "float32") if policy.keeps_scores or policy.reconstruction else None
+        prompt = CachedPrompt(keys, values, queries, head, head, head, _scores=held)
+        return checked_scores("rank_tokens", policy.rank_tokens(prompt), count)
 
     def run() -> None:
-        if budget:
+        if policy.score_hidden:
+            found = policy.score_hidden(jnp.zeros((3, config.hidden_size), dtype), jnp.int32(0))
+            if (shape := getattr(found, "shape", None)) != (3, all_heads):
+                raise ValueError(
+                    f"score_hidden must return [tokens, kv_heads] scores, here {(3, all_heads)}, "
+                    f"not {shape or arguments.brief(found)}"
+                )
+        if policy.prompt_budget:
             jax.vmap(rank, axis_name=HEADS)(jnp.arange(heads))
         if policy.topk:
             table, counts = jnp.zeros((1, 1), jnp.int32), jnp.zeros(1, jnp.int32)

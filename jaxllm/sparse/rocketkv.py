@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 from jax.typing import DTypeLike
@@ -21,8 +22,10 @@ class RocketKV(Policy):
     Attributes:
         window_size: The prompt's last tokens, whose attention decides what survives.
         kernel_size: A token scores as high as the best of this many around it.
-        prompt_budget: Tokens that survive, the window included. None turns eviction off.
+        prompt_budget: Tokens that survive, the window included, or their share of the prompt.
+            None turns eviction off.
         evict_every: Evicts again whenever a layer holds this many tokens beyond its budget.
+        adaptive_heads: A layer's KV heads share its budgets, and the best scores take them.
         topr: Channels that the choice of summaries looks at.
         topk: Summaries whose tokens a step reads, the newest included. None reads all.
         page_size: Tokens in a summary. It must divide the cache's page size.
@@ -33,8 +36,9 @@ class RocketKV(Policy):
     kernel_size: int = 63
     prompt_budget: Budget | None = 2048
     evict_every: int | None = None
+    adaptive_heads: bool = False
     topr: int = 128
-    topk: int | None = 64
+    topk: int | Sequence[int] | None = 64
     page_size: int = 4
     kt_cache_dtype: DTypeLike | None = None
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from fractions import Fraction
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -13,7 +14,7 @@ from jaxtyping import Array, Bool, Float32, Int
 
 from jaxllm import arguments
 from jaxllm.sparse.inputs import CachedPrompt
-from jaxllm.sparse.policy import EvictionOnly, Policy
+from jaxllm.sparse.policy import EvictionOnly, Policy, share
 
 Pooling = Literal["max", "mean"]
 
@@ -52,16 +53,18 @@ class PyramidKV(SnapKV):
         beta: How many times smaller than that the last layer's is.
     """
 
-    prompt_budget: int = 2048
+    prompt_budget: int | float = 2048
     kernel_size: int = 5
     pooling: Pooling = "mean"
     beta: float = 20
 
     def __post_init__(self) -> None:
-        self._integers("prompt_budget")
+        if not isinstance(self.prompt_budget, float):
+            self._integers("prompt_budget")
         if arguments.number("beta", self.beta) < 1:
             raise ValueError(f"beta must be at least 1, not {self.beta}")
-        if self._least_budget <= arguments.integer("window_size", self.window_size):
+        window = arguments.integer("window_size", self.window_size)
+        if self._least_budget is not None and self._least_budget <= window:
             raise ValueError(
                 f"the last layer's budget, prompt_budget / beta, is {self._least_budget}, and must "
                 f"be more than window_size ({self.window_size}); lower beta or window_size"
@@ -69,12 +72,16 @@ class PyramidKV(SnapKV):
         super().__post_init__()
 
     @property
-    def _least_budget(self) -> int:
-        return round(self.prompt_budget / self.beta)
+    def _least_budget(self) -> int | None:
+        in_tokens = isinstance(self.prompt_budget, int)
+        return round(self.prompt_budget / self.beta) if in_tokens else None
 
-    def budgets(self, num_layers: int) -> tuple[int, ...]:
+    def budgets(self, num_layers: int) -> tuple[int | Fraction, ...]:
         last = self.prompt_budget / self.beta if num_layers > 1 else self.prompt_budget
-        return tuple(map(round, np.linspace(2 * self.prompt_budget - last, last, num_layers)))
+        each = np.linspace(2 * self.prompt_budget - last, last, num_layers).tolist()
+        if isinstance(self.prompt_budget, int):
+            return tuple(map(round, each))
+        return tuple(share(min(max(x, 1e-4), 1)) for x in each)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -69,7 +69,7 @@ def _token(value: Any) -> int:
 
 
 def check_ids(vocab_size: int, ids: Sequence[int], what: str) -> None:
-    for token in (min(ids), max(ids)):
+    for token in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= token < vocab_size:
             raise ValueError(
                 f"{what} {arguments.brief(token)} is outside the vocabulary (0 to {vocab_size - 1})"

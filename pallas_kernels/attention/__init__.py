@@ -10,6 +10,7 @@ from pallas_kernels.attention.ops import (
     plan_cascade,
     ragged_attention,
 )
+from pallas_kernels.attention.received import received_attention
 from pallas_kernels.attention.score_mod import ScoreMod, TracedScoreMod
 from pallas_kernels.attention.support import latent_unsupported, paged_unsupported
 
@@ -26,5 +27,6 @@ __all__ = [
     "paged_unsupported",
     "plan_cascade",
     "ragged_attention",
+    "received_attention",
     "split_mixed_batch",
 ]

@@ -4,6 +4,7 @@ Like the real one it knows a request only from what the scheduler sends, and rep
 """
 
 import dataclasses
+import itertools
 
 from jaxllm.engine.scheduler import LaunchOutput, RowOutput
 
@@ -28,6 +29,7 @@ def alone(request):
 class Row:
     text: list
     prompt_len: int
+    cut_len: int
     max_length: int
     end_tokens: frozenset
     computed: int
@@ -61,11 +63,12 @@ class FakeRunner:
             self.rows[request.index] = Row(
                 request.prompt + request.output,
                 len(request.prompt),
+                request.cut_len,
                 len(request.prompt) + request.max_new_tokens,
                 request.end_tokens,
                 cached,
                 batch.cache.buffer_index.get(request, -1),
-                [group.evicted(len(request.prompt)) for group in limits.groups],
+                [group.evicted(request.cut_len) for group in limits.groups],
             )
         for group, new_pages in enumerate(batch.cache.new_pages):
             for request, first, pages in new_pages:
@@ -73,21 +76,21 @@ class FakeRunner:
                 table = self.rows[request.index].pages
                 table.update(((group, entry), page) for entry, page in enumerate(pages, first))
 
+        self.copy(batch.cache.copies_before)
         outputs = [self.decode(self.rows[r.index], batch.num_steps) for r in batch.decodes]
         outputs += self.read_prompts([(self.rows[r.index], n) for r, n in batch.chunks.items()])
         for eviction in batch.cache.evictions:
             self.evict(*eviction)
-        copied = {
-            (group, target, row): self.memory.get((group, source, row))
-            for group, copies in enumerate(batch.cache.copies)
-            for source, target in copies
-            for row in range(limits.page_size)
-        }
-        self.memory |= copied
+        self.copy(batch.cache.copies)
         for source, target in batch.cache.query_buffer_copies:
             self.queries[target] = dict(self.queries[source])
         requests = [*batch.decodes, *batch.chunks]
         return [row._replace(request=r) for r, row in zip(requests, outputs, strict=True)]
+
+    def copy(self, pages):
+        for group, copies in enumerate(pages):
+            for (source, target), row in itertools.product(copies, range(self.limits.page_size)):
+                self.memory[group, target, row] = self.memory.get((group, source, row))
 
     def decode(self, row, num_steps):
         """Rejected drafts stay behind in the pages."""
@@ -172,23 +175,28 @@ class FakeRunner:
         return self.limits.groups[0].window_size + self.limits.num_drafts
 
     def evicted(self, row, group):
-        return row.evicted[group] if row.computed >= row.prompt_len else 0
+        return row.evicted[group] if row.computed >= row.cut_len else 0
 
     def address(self, row, group, position):
         entry, offset = divmod(position - self.evicted(row, group), self.limits.page_size)
         return group, row.pages[group, entry], offset
 
     def held(self, row, text, position):
-        """Unless a token saw all before it, its key also depends on where the prompt ended."""
-        sparse = self.limits.selects or self.limits.moves_prompt(row.prompt_len)
-        return text[: position + 1], row.prompt_len if sparse and position >= row.prompt_len else 0
+        """A key also depends on where any cut fell before it, and where selection began."""
+        cut = self.limits.moves_prompt(row.cut_len) and position >= row.cut_len
+        selected = self.limits.selects and position >= row.prompt_len
+        return text[: position + 1], cut * row.cut_len, selected * row.prompt_len
 
     def write(self, row, text, start):
         for position in range(start, len(text)):
             held = "NaN" if POISON in text else self.held(row, text, position)
             for group in range(len(row.evicted)):
                 self.memory[self.address(row, group, position)] = held
-            if row.window >= 0 and (position < row.prompt_len or self.limits.evict_every):
+                if self.evicted(row, group):  # another head's token may lie further on
+                    self.address(
+                        row, group, position + self.limits.groups[group].slack(row.cut_len)
+                    )
+            if row.window >= 0 and (position < row.cut_len or self.limits.evict_every):
                 self.queries.setdefault(row.window, {})[position % self.ring] = position
 
     def read(self, row, text, start):
@@ -200,7 +208,7 @@ class FakeRunner:
                 assert found in ("NaN", self.held(row, text, position))
                 row.clean &= found != "NaN"
 
-    def evict(self, length, buffer, moves):
+    def evict(self, _, length, buffer, moves):
         """Keeps a prompt's latest tokens."""
         size = self.limits.page_size
         self.check_queries(buffer, length)

@@ -1,6 +1,7 @@
 """The loop, the scheduler and the KV cache manager, on a fake runner."""
 
 import dataclasses
+from fractions import Fraction
 
 import hypothesis
 import hypothesis.strategies as st
@@ -12,7 +13,8 @@ from jaxllm.engine.limits import LONGEST_WAIT, Limits, StepTime
 from jaxllm.engine.loop import EngineLoop
 from jaxllm.engine.page_pool import PagePool
 from jaxllm.engine.request import Request
-from jaxllm.kv_cache.groups import Evicting, Full, Window
+from jaxllm.kv_cache.groups import Adaptive, Evicting, Full, Window
+from jaxllm.sampling.options import Sampling
 from tests.engine.fake_runner import END, POISON, FakeRunner, alone
 
 DEFAULTS = {"max_batch_size": 4, "max_seq_len": 64, "max_num_tokens": 16}
@@ -68,18 +70,20 @@ class Machine(stateful.RuleBasedStateMachine):
         steps_per_launch=st.sampled_from([1, 2, 5]),
         window_left=st.sampled_from([None, None, None, 0, 1, 2, 5]),
         prefix_cache=st.sampled_from([True, True, False]),
-        budgets=st.sampled_from([(), (None,), (None,), (3,), (4,), (4, 2)]),
+        budgets=st.sampled_from([(), (None,), (None,), (3,), (4,), (4, 2), (Fraction(1, 2),)]),
+        kind=st.sampled_from([Evicting, Adaptive]),
         selects=st.booleans(),
         evict_every=st.sampled_from([None, 1, 3]),
         tree_sizes=st.sampled_from([(1,), (1,), (1, 2, 3), (1, 4)]),
     )
-    def start(self, num_pages, window_left, budgets, selects, evict_every, **limits):
+    def start(self, num_pages, window_left, budgets, kind, selects, evict_every, **limits):
+        evict_every = None if Fraction(1, 2) in budgets else evict_every
         drafts = limits["tree_sizes"][-1] - 1
         limits["step_tokens"] = limits["max_num_tokens"]
-        num_pages += drafts // limits["page_size"] + 2 * any(budgets)
+        num_pages += drafts // limits["page_size"] + (2 + (kind is Adaptive)) * any(budgets)
         policy = {"evict_every": evict_every, "window_size": 2, "max_drafts": drafts}
         groups = [
-            Evicting(layers=(0,), summary_size=selects, budget=budget, **policy)
+            kind(layers=(0,), summary_size=selects, budget=budget, **policy)
             if budget
             else Full(layers=(0,), summary_size=selects)
             for budget in budgets
@@ -95,20 +99,29 @@ class Machine(stateful.RuleBasedStateMachine):
         ends=st.booleans(),
         samples=st.sampled_from([1, 1, 3]),
         poisoned=st.sampled_from([False] * 5 + [True]),
+        context=st.sampled_from([[], [], [0] * 5, [0, 1] * 3]),
     )
-    def add(self, prompt, count, ends, samples, poisoned):
-        limits = self.simulation.limits
+    def add(self, prompt, count, ends, samples, poisoned, context):
+        limits, prompt = self.simulation.limits, (context + prompt)[:14]
+        cuts_context = context and limits.groups[0].budget and not limits.evict_every
+
+        def cut_len():
+            return min(len(context), len(prompt)) if cuts_context else len(prompt)
 
         def fits(group, pages):
-            length, survivors = len(prompt), limits.survivor_pages(group, len(prompt))
+            length, survivors = cut_len(), limits.survivor_pages(group, cut_len())
             peak = survivors and group.pages(length) + survivors
-            return max(peak, limits.pages_needed(group, length, length + count - 1)) <= pages
+            return max(peak, limits.pages_needed(group, length, len(prompt) + count - 1)) <= pages
 
         while not all(map(fits, limits.groups, limits.pool_sizes)):
             prompt, count = prompt[:-1] or prompt, max(count - 1, 1)
         prompt = [*prompt[:-1], POISON] if poisoned else prompt
         for _ in range(samples):
-            self.simulation.add(prompt, count, end_tokens=frozenset([END] * ends))
+            fields = {
+                "sampling": Sampling(evict_at=cut_len()),
+                "end_tokens": frozenset([END] * ends),
+            }
+            self.simulation.add(prompt, count, **fields)
 
     @stateful.rule(count=st.integers(1, 4), max_steps=st.sampled_from([1, 32]))
     def step(self, count, max_steps):

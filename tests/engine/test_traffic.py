@@ -23,6 +23,9 @@ LONGEST = 64  # tokens of a prompt and its output, beyond any stem
 STEM = 384  # tokens with which all prompts begin, where pages are read together
 SNAP = jaxllm.SnapKV(window_size=4, kernel_size=3, prompt_budget=12)
 ROCKET = jaxllm.RocketKV(window_size=4, kernel_size=3, prompt_budget=12, topk=3, evict_every=9)
+ADAPTIVE = jaxllm.SnapKV(window_size=3, kernel_size=1, prompt_budget=0.4, adaptive_heads=True)
+H2O = jaxllm.H2O(window_size=3, prompt_budget=12, evict_every=5, adaptive_heads=True)
+KVZIP = jaxllm.KVzip(prompt_budget=0.5, reconstruction=jaxllm.Reconstruction(chunk_size=16))
 
 
 def reference(name):
@@ -76,6 +79,12 @@ FORMS = {
         models.tiny(),
         {"sparse": ROCKET},
     ),
+    "adaptive": lambda: (
+        reference("qwen2_mixed"),
+        {"sparse": ADAPTIVE, "page_size": 4, "num_pages": 24},
+    ),
+    "h2o": lambda: (models.tiny(), {"sparse": H2O, "draft": jaxllm.NGram(2)}),
+    "kvzip": lambda: (models.tiny(), {"sparse": KVZIP, "warm": True}),
     "score_mod": lambda: drafted(models.with_fading(models.tiny()), models.tiny(), tree=(2, 1)),
     "latent score_mod": lambda: (models.with_fading(reference("deepseek_v3")), {}),
     "eagle3": lambda: learned(reference("qwen2_mixed"), "eagle3"),
@@ -109,7 +118,7 @@ FORMS = {
 }
 
 
-def random_request(rng, texts, vocab, warm):
+def random_request(rng, texts, vocab, warm, cuts):
     """A warm engine holds back the first that ask for further scores, until it has compiled."""
     prompt = rng.choice(texts)[: len(texts[0]) - 36 + rng.randint(0, 36)]
     prompt += [rng.randrange(vocab) for _ in range(rng.randint(not prompt, 6))]
@@ -127,6 +136,7 @@ def random_request(rng, texts, vocab, warm):
         top_logprobs=2 if warm and len(prompt) % 7 == 0 else None,
         prompt_logprobs=warm and len(prompt) % 9 == 0,
         cache_salt=[None, None, "one", "another"][len(prompt) % 4],
+        evict_at=19 if cuts and len(prompt) >= 19 and len(prompt) % 3 else None,
     )
     return prompt, sampling
 
@@ -137,7 +147,7 @@ def preempt_the_newest(scheduler):
         scheduler.preempt(newest)
 
 
-def traffic(engine, num_samples, seed, stem, warm):
+def traffic(engine, num_samples, seed, stem, warm, cuts):
     """Returns each sample's settings, index and completion."""
     rng, vocab = random.Random(seed), min(engine.params.config.vocab_size, 128)
     first = [rng.randrange(vocab) for _ in range(stem)]
@@ -145,7 +155,7 @@ def traffic(engine, num_samples, seed, stem, warm):
     asked, streamed, done, running = {}, collections.defaultdict(list), [], 0
     while len(done) + running < num_samples or engine.busy:
         while len(done) + running < num_samples and rng.random() < 2 / (running + 3):
-            prompt, sampling = random_request(rng, texts, vocab, warm)
+            prompt, sampling = random_request(rng, texts, vocab, warm, cuts)
             asked[engine.add(prompt, sampling=sampling)] = sampling
             running += sampling.n
         if asked and rng.random() < 0.05:
@@ -206,7 +216,8 @@ def check(form, num_samples, seed=0, tolerance=1e-4):
     engine = jaxllm.Engine(params, **SIZES | options)
     if warm:
         engine.warmup()
-    samples = traffic(engine, num_samples, seed, stem, warm)
+    cuts = "sparse" in options and not options["sparse"].evict_every
+    samples = traffic(engine, num_samples, seed, stem, warm, cuts)
     assert engine._loop.runner._cascade or not stem
     stats, reasons = engine.stats, {done.finish_reason for *_, done in samples}
     assert stats.preemptions and stats.prefix_hit_tokens and len(reasons) == 3
@@ -227,7 +238,8 @@ def check(form, num_samples, seed=0, tolerance=1e-4):
     [
         "plain",
         *map(slow, ["some windows", "latent", "chain", "windowed tree", "warm"]),
-        slow("selection and evict_every"),
+        *map(slow, ["selection and evict_every", "adaptive"]),
+        *map(exhaustive, ["h2o", "kvzip"]),
         *map(exhaustive, ["window", "ngram", "tree", "eviction", "stem"]),
         *map(exhaustive, ["score_mod", "latent score_mod", "eagle3", "dspark"]),
     ],

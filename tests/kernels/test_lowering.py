@@ -258,3 +258,15 @@ def test_triton_fits_older_cards_and_each_extra_assembles_it(triton_kernels, tmp
         for name in ("tree", "prefill"):
             (tmp_path / "in.ptx").write_text(variants[name][1])
             subprocess.run([ptxas, f"-arch=sm_{capability}", "in.ptx"], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize(
+    ("d", "stored", "page_size", "reduce"),
+    [slow(128, "bfloat16", 64, "sum"), slow(256, "float8_e4m3fn", 16, "max")],
+)
+def test_received_attention(d, stored, page_size, reduce):
+    shape = jax.ShapeDtypeStruct
+    where = (shape(size, jnp.int32) for size in ((4, 64), (4,), (5,)))
+    op = functools.partial(pallas_kernels.received_attention, reduce=reduce, backend="mosaic")
+    inputs = shape((300, 32, d), "bfloat16"), shape((512, 8, page_size, d), stored), *where
+    assert_lowers(jax.jit(op).trace(*inputs, lse=shape((300, 32), "float32")))

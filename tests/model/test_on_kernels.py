@@ -19,9 +19,10 @@ from jaxllm.engine import launch
 from jaxllm.engine.buckets import Bucket
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.runner import empty_arrays
-from jaxllm.kv_cache.eviction import Moves, evict_layer
+from jaxllm.kv_cache.eviction import evict_layer
 from jaxllm.kv_cache.paged_cache import allocate
 from jaxllm.kv_cache.spec import CacheSpec
+from jaxllm.kv_cache.survivors import Moves
 from jaxllm.layers import linear
 from jaxllm.models.params import cast
 from pallas_kernels import backends
@@ -41,14 +42,22 @@ GEMMA["layers"] = [jaxllm.LayerSpec(windowed=True, norms="both"), jaxllm.LayerSp
 
 
 def abstract_step(
-    config, pages, rows, tokens, dtype=None, params=None, page_size=64, backend="mosaic"
+    config,
+    pages,
+    rows,
+    tokens,
+    dtype=None,
+    params=None,
+    page_size=64,
+    backend="mosaic",
+    sparse=None,
 ):
     """The arguments of an engine's launch, without their memory."""
     params = params or models.abstract(config)
-    spec = CacheSpec.create(params, dtype).resolve(page_size, backend, traced=True)
+    spec = CacheSpec.create(params, dtype, policy=sparse).resolve(page_size, backend, traced=True)
     sizes = {"max_batch_size": rows, "max_seq_len": 2048, "max_num_tokens": 8192}
     limits = Limits(groups=spec.groups, pool_sizes=(pages,) * len(spec.groups), **sizes)
-    arrays = jax.eval_shape(lambda: empty_arrays(specs=(spec,), limits=limits))
+    arrays = jax.eval_shape(lambda: empty_arrays(None, specs=(spec,), limits=limits))
     return Model(params), *arrays, launch.inputs_of(Bucket(rows, tokens), limits, {}, 1)
 
 
@@ -274,6 +283,46 @@ def test_evict_every_on_the_gpu(draft):
     np.testing.assert_allclose(done[1].logprobs, expected[1, 4:154], atol=0.05)
 
 
+def by_head_and_position(prompt):
+    """No rounding can change these scores. The second head keeps most."""
+    return (prompt.positions * 37 % 101) * (1 + 2 * prompt.head) + 0 * prompt.scores
+
+
+@pytest.mark.parametrize(
+    "backend", [models.exhaustive("interpret"), pytest.param("mosaic", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("scored_by", ["accumulate", "reconstruction"])
+def test_adaptive_heads_on_the_kernels(backend, scored_by):
+    if backend == "interpret" and (
+        jax.__version_info__ < (0, 12, 1) or jax.default_backend() != "cpu"
+    ):
+        pytest.skip("kernels are interpreted on the CPU, with JAX 0.12.1 or later")
+    params = models.tiny(0, "float16", hidden_size=128, head_dim=64, num_hidden_layers=1)
+    how = {"accumulate": "sum", "reconstruction": jaxllm.Reconstruction()}[scored_by]
+    policy = jaxllm.SparsePolicy(
+        by_head_and_position,
+        prompt_budget=20,
+        window_size=2,
+        adaptive_heads=True,
+        **{scored_by: how},
+    )
+    context, *questions = models.prompts(50, 3, 5)
+    asked = {
+        "max_new_tokens": 3 if backend == "interpret" else 150,
+        "evict_at": 50,
+        "logprobs": True,
+    }
+    options = {"sparse": policy, "page_size": 16, "num_pages": 32, "max_num_tokens": 64, "top_k": 1}
+    found, expected = (
+        jaxllm.generate(params, [context + q for q in questions], backend=own, **asked, **options)
+        for own in (backend, "xla")
+    )
+    for a, b in zip(found, expected, strict=True):
+        alike = np.cumprod(np.equal(a.token_ids, b.token_ids)).sum()
+        assert alike >= 3
+        np.testing.assert_allclose(a.logprobs[:alike], b.logprobs[:alike], atol=0.05)
+
+
 @pytest.mark.gpu
 def test_branches_of_one_cache_under_vmap():
     """A kernel writes the pools in place, which must reach neither a sibling nor the original."""
@@ -484,7 +533,7 @@ def test_eviction_copies_no_pool(params, device):
     pools = jax.eval_shape(lambda: allocate(spec, [2**14], 1)).pools[0]
     moves = Moves(np.arange(8)[None], *np.array([[500], [500], [0]]), np.arange(1)[None])
     lowered = evict_layer.jitted.lower(
-        pools, 0, moves, spec=spec, group=spec.groups[0], new_pools=False
+        pools, 0, moves, None, spec=spec, group=spec.groups[0], ranked=False, new_pools=False
     )
     memory = lowered.compile().memory_analysis()
     assert memory.temp_size_in_bytes < pools.stored_k.size // 4

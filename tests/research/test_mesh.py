@@ -31,6 +31,24 @@ TOKENS, LENGTHS = np.array(models.prompts(20, 20, 20, 20)), np.array([20, 7, 13,
 PROMPTS = [row[:n].tolist() for row, n in zip(TOKENS, LENGTHS, strict=True)]
 ROCKET = jaxllm.RocketKV(prompt_budget=9, window_size=4, kernel_size=3, topk=2)
 RANDOM = jaxllm.RandomEviction(prompt_budget=9, window_size=2, evict_every=3)
+KVZIP = jaxllm.KVzip(prompt_budget=0.4)
+LEARNED = jaxllm.SparsePolicy(
+    lambda prompt: prompt.scores,
+    score_hidden=jax.tree_util.Partial(
+        lambda w, x, layer: x @ w, np.eye(32, 4, dtype="f") * [1, 2, 3, 9]
+    ),
+    accumulate="sum",
+    prompt_budget=9,
+    window_size=1,
+    evict_every=3,
+    adaptive_heads=True,
+)
+GREEDY = jaxllm.SparsePolicy(
+    lambda prompt: prompt.slots * 0 + prompt.head,
+    prompt_budget=5,
+    window_size=0,
+    adaptive_heads=True,
+)
 SAMPLED = {"temperature": 0.8, "seed": 0, "n": 2, "page_size": 8}
 FP8 = {"kv_cache_dtype": "fp8", "kv_scales": (0.1, 0.2)}
 KEY = jax.random.key(1)
@@ -67,8 +85,10 @@ def assert_trees_close(found, expected, atol=1e-4):
     [
         ("Explicit", {"model": 4}, SAMPLED | {"sparse": ROCKET, "draft": jaxllm.NGram(2)}),
         models.exhaustive("Auto", {"data": 2, "model": 2}, FP8 | {"sparse": RANDOM}),
+        ("Explicit", {"model": 2}, SAMPLED | {"sparse": KVZIP}),
+        models.exhaustive("Explicit", {"model": 4}, SAMPLED | {"sparse": LEARNED}),
     ],
-    ids=["sampled, with RocketKV and drafts", "fp8, with random eviction"],
+    ids=["sampled, with RocketKV and drafts", "fp8, with random eviction", "KVzip", "learned"],
 )
 def test_generate(wide, kind, axes, options, compilations):
     one, several = both(wide, mesh_of(kind, **axes))
@@ -91,6 +111,21 @@ def test_a_draft_model_whole_or_split(wide, kind, split_draft):
         results = engine.generate(PROMPTS, max_new_tokens=10, repetition_penalty=1.0, logprobs=True)
     models.assert_greedy(one, results)
     assert 0 < engine.stats.accepted_tokens < engine.stats.drafted_tokens
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("policy", [KVZIP, LEARNED, GREEDY], ids=["KVzip", "learned", "one head"])
+def test_heads_share_a_budget_across_devices(wide, policy):
+    def run(params):
+        options = {"sparse": policy, "page_size": 4}
+        out = jaxllm.rollout(params, TOKENS, LENGTHS, KEY, n=2, max_new_tokens=9, **options)
+        cache = jaxllm.KVCache.create(params, 4, 24, max_prompt_len=20, **options)
+        cache = jaxllm.prefill(params, cache, TOKENS, LENGTHS)[1].fork(1, max_new_tokens=5)
+        for column in TOKENS.T[:5]:
+            logits, cache = jaxllm.decode_step(params, cache, column)
+        return out.logprobs, logits
+
+    assert_trees_close(*map(run, both(wide, mesh_of(data=2, model=2))))
 
 
 @pytest.mark.parametrize("kind", ["Explicit", exhaustive("Auto")])

@@ -175,7 +175,7 @@ def _perplexity(
 
 def _warn_if_nothing_is_evicted(policy: str, stored: CacheSpec, longest_prompt: int) -> None:
     """Such a policy would score as well as dense attention, and seem to lose nothing."""
-    budgets = [group.budget for group in stored.groups if group.budget]
+    budgets = [group.budget_of(longest_prompt) for group in stored.groups if group.budget]
     if budgets and min(budgets) >= longest_prompt:
         warnings.warn(
             f"{policy} evicts nothing from these prompts, since the longest has {longest_prompt} "

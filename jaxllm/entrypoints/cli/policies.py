@@ -9,7 +9,9 @@ from typing import Any
 from jaxllm import arguments
 from jaxllm.prompt_files.fields import unique
 from jaxllm.sparse.baselines import TOVA, KeyNorm, RandomEviction, StreamingLLM
+from jaxllm.sparse.observed import H2O, KVzip
 from jaxllm.sparse.policy import Policy, check_policy
+from jaxllm.sparse.reconstruction import Reconstruction
 from jaxllm.sparse.rocketkv import RocketKV
 from jaxllm.sparse.snapkv import RKV, PyramidKV, SnapKV
 
@@ -23,9 +25,13 @@ POLICIES: dict[str, Any] = {
     "tova": TOVA,
     "pyramidkv": PyramidKV,
     "rkv": RKV,
+    "h2o": H2O,
+    "kvzip": KVzip,
 }
-# Settings that version 0.1 lacked. At these values they stay out of a batch job's digests.
-NEWER_DEFAULTS = (("evict_every", None), ("pooling", "max"))
+# Settings that an earlier version lacked. At these values they stay out of a batch job's digests.
+NEWER_DEFAULTS = {"pooling": "max", "adaptive_heads": False} | dict.fromkeys(
+    ("evict_every", "score_hidden", "accumulate", "reconstruction")
+)
 HELP = f"{', '.join(POLICIES)}, as in rocketkv:prompt_budget=256,topk=16; or FILE.py:NAME."
 
 
@@ -50,12 +56,14 @@ def describe(policy: Policy) -> dict[str, Any]:
     plain = {
         name: value if isinstance(value, int | float | str | None) else _described(value)
         for name, value in fields.items()
-        if not any(name == newer and value == default for newer, default in NEWER_DEFAULTS)
+        if name not in NEWER_DEFAULTS or value != NEWER_DEFAULTS[name]
     }
     return {type(policy).__name__: plain}
 
 
 def _described(value: Any) -> Any:
+    if isinstance(value, Reconstruction):
+        return vars(value)
     is_budgets = isinstance(value, tuple) and all(isinstance(item, int) for item in value)
     return value if is_budgets else type(value).__name__
 
@@ -72,7 +80,7 @@ def _value(text: str) -> Any:
     for number in (int, float):
         with contextlib.suppress(ValueError):
             return number(text)
-    return None if text == "none" else text
+    return {"none": None, "true": True, "false": False}.get(text, text)
 
 
 def _from_file(path: Path, variable: str) -> Policy | None:
