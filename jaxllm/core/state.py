@@ -70,7 +70,7 @@ class Requests(NamedTuple):
         buffers: Array | None = self.query_buffer
         if not spec.evict_every:  # a request gives its buffer up once it has been cut
             buffers = None if decode_only else jnp.where(self.past_cut, -1, self.query_buffer)
-        static = wants.selection_width, wants.decode_slots, wants.cascade
+        static = wants.decode_width, wants.decode_slots, wants.cascade
         return Sequences(tuple(tables), computed, computed, self.live, buffers, *static)
 
 

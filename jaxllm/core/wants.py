@@ -9,7 +9,7 @@ class Wants(NamedTuple):
     """What a step is compiled to do. Whatever is not asked for costs nothing.
 
     Attributes:
-        selection_width: The entries of the page table that a sparse policy selects among.
+        decode_width: The entries of the page tables that a sparse policy's layers need to decode.
         decode_slots: No sequence that decodes has more, however wide the page table is.
         cascade: Neighbours may share pages, which they then read together.
         samples: Some request is known not to be greedy.
@@ -19,7 +19,7 @@ class Wants(NamedTuple):
 
     top_logprobs: int = 0
     prompt_logprobs: bool = False
-    selection_width: int | None = None
+    decode_width: int | None = None
     decode_slots: int | None = None
     cascade: bool = False
     hidden_layers: tuple[int, ...] = ()

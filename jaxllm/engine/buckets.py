@@ -24,7 +24,7 @@ class Features(NamedTuple):
 
     top_logprobs: int = 0
     prompt_logprobs: bool = False
-    selection_width: int = 0
+    decode_width: int = 0
     constrained: bool = False
     # Whether the step is ready for long sequences and shared pages. That costs a few percent.
     cascade: bool = True
@@ -32,7 +32,7 @@ class Features(NamedTuple):
     @property
     def wants(self) -> Wants:
         scores, slots = (self.top_logprobs, self.prompt_logprobs), None if self.cascade else SHORT
-        return Wants(*scores, self.selection_width or None, slots, self.cascade)
+        return Wants(*scores, self.decode_width or None, slots, self.cascade)
 
     def beside(self, other: "Features") -> "Features":
         """Those of a step that serves both."""
@@ -94,17 +94,20 @@ def features_of(limits: Limits, requests: Collection[Request]) -> Features:
     return Features(
         top_logprobs=most and power_of_two(most, least=8),
         prompt_logprobs=any(request.unscored is not None for request in requests),
-        selection_width=_selection_width(limits, requests) if limits.selects else 0,
+        decode_width=_decode_width(limits, requests)
+        if limits.selects or limits.groups[0].margin
+        else 0,
         constrained=any(request.constraint for request in requests),
     )
 
 
-def _selection_width(limits: Limits, requests: Iterable[Request]) -> int:
-    """Selection takes time for every entry of the page table, so it gets only those in use."""
-    group = limits.groups[0]
-    slots = [group.longest_head(r.cut_len, r.max_computed + limits.num_drafts) for r in requests]
-    slots += [FEWEST_SLOTS, 2 * group.budget_of(0)]
-    return min(power_of_two(group.pages(max(slots))), limits.table_width)
+def _decode_width(limits: Limits, requests: Iterable[Request]) -> int:
+    """Selection and adaptive heads take time for every entry of the page table, so they get only
+    those in use."""
+    usual = max(FEWEST_SLOTS, 2 * limits.groups[0].budget_of(0))
+    lengths = [(r.cut_len, r.max_computed + limits.num_drafts) for r in requests] + [(0, usual)]
+    widths = (limits.groups[0].table_width(*own) for own in lengths)
+    return min(power_of_two(max(widths)), limits.table_width)
 
 
 def needs_cascade(limits: Limits, requests: Iterable[Request], shared_slots: int) -> bool:

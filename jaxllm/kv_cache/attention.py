@@ -1,7 +1,9 @@
 """The `attend` that the model is handed when it runs on a paged cache."""
 
 import dataclasses
-from typing import Any, Self
+import operator
+from collections.abc import Sequence
+from typing import Any
 
 import flax.struct
 import jax
@@ -37,25 +39,40 @@ class PagedAttention:
     policy_arrays: PolicyArrays
     topk: int | None = flax.struct.field(pytree_node=False, default=None)
     layer_index: Int[Array, ""] | None = None  # for a policy that reads hidden states
-    cascade: Any = None  # the plan by which its layers read shared pages once
+    cascade: Any = None  # one of `plans`
 
     @property
     def policy(self) -> Policy | None:
         return self.spec.policy_with(self.policy_arrays)
 
-    def planned(self, layer: LayerCache, q_heads: int) -> Self:
-        """With a plan for all layers that have this one's tables, if their decodes share pages."""
-        batch, lens, spec = self.batch, self.batch.table.kv_lens, self.spec
+    def plans(self, layers: Sequence[LayerCache], q_heads: int) -> list[Any]:
+        """For each of a group's layers, the plan by which its decodes read shared pages once.
+
+        Layers whose heads have their own lengths each need another. One call makes them all, since
+        that takes dozens of small kernels.
+        """
+        batch, first = self.batch, layers[0]
         if not (batch.sequences.cascade and (batch.decode_only or batch.decodes is not None)):
-            return self
+            return [None] * len(layers)
+        if first.head_lens is None:
+            return [self._plan(batch, first, q_heads)] * len(layers)
+
+        def of_layer(lens: Int[Array, "batch heads 2"]) -> Any:
+            own = heads.split_batch(batch, lens, first.page_size)
+            return self._plan(own, first.with_heads(1), q_heads // lens.shape[1])
+
+        lens = jnp.stack([heads.lens_of(layer, batch.table.page_table) for layer in layers])
+        plans = jax.vmap(of_layer)(lens)
+        return [jax.tree.map(operator.itemgetter(n), plans) for n in range(len(layers))]
+
+    def _plan(self, batch: Batch, layer: LayerCache, q_heads: int) -> Any:
+        lens, spec = batch.table.kv_lens, self.spec
         shape = len(lens), batch.nodes, q_heads, layer.stored_k.shape[3]
         q = jnp.zeros(shape, query_type(spec.model_dtype, spec.dtype))
         lens = lens if batch.decodes is None else jnp.where(batch.decodes, lens, 0)
         pool = layer.k[:, 0] if spec.config.latent else layer.k
-        plan = pallas_kernels.plan_cascade(
-            q, pool, batch.decode_table(layer.page_size), lens, backend=self.backend
-        )
-        return dataclasses.replace(self, cascade=plan)
+        table = batch.decode_table(layer.page_size)
+        return pallas_kernels.plan_cascade(q, pool, table, lens, backend=self.backend)
 
     def __call__(
         self, qkv: FusedQKV, layer: LayerCache
@@ -64,10 +81,12 @@ class PagedAttention:
         if layer.head_lens is None:
             q, out, layer = self._attend(qkv, scores, layer)
         else:
-            own = dataclasses.replace(self, batch=heads.split_batch(self.batch, layer))
-            own = own.planned(layer := layer.with_heads(1), qkv.fused.shape[2] - 2)
+            lens = heads.lens_of(layer, self.batch.table.page_table)
+            own = dataclasses.replace(
+                self, batch=heads.split_batch(self.batch, lens, layer.page_size)
+            )
             scores = None if scores is None else heads.split(scores, count)
-            q, out, layer = own._attend(heads.split_qkv(qkv), scores, layer)
+            q, out, layer = own._attend(heads.split_qkv(qkv), scores, layer.with_heads(1))
             q, out, layer = heads.join(q, count), heads.join(out, count), layer.with_heads(count)
         with jax.named_scope("cache_write"):
             layer = write.keep_queries(layer, q, self.batch)
@@ -139,7 +158,7 @@ class PagedAttention:
         """Each token of a chain selects for itself, as if those after it were not there."""
         policy, nodes, rows = self.policy, q.shape[1], q.reshape(-1, *q.shape[2:])
         assert policy and self.topk and layer.summaries is not None
-        table = self.batch.table.page_table[:, : self.batch.sequences.selection_width]
+        table = self.batch.table.page_table[:, : self.batch.sequences.decode_width]
         table, backend = table.repeat(nodes, axis=0), backend_without_triton(self.selection_backend)
         kv_lens = (kv_lens[:, None] + jnp.arange(1 - nodes, 1)).ravel().clip(0)
         counts = jnp.maximum(kv_lens - 1, 0) // policy.page_size

@@ -32,7 +32,7 @@ class Sequences:
         num_tokens: How many it has seen. That is its position, unless a caller gave others.
         active: The others read nothing and write nowhere.
         query_buffer: In which it leaves its last queries for an eviction, or -1. None if none does.
-        selection_width: The entries of the page tables that a selection must look at.
+        decode_width: The entries of the page tables that a policy's layers need to decode.
         decode_slots: The most that a sequence which decodes has, if that is known.
         cascade: Whether neighbours may share pages.
     """
@@ -42,7 +42,7 @@ class Sequences:
     num_tokens: Int[Array, " batch"]
     active: Bool[Array, " batch"]
     query_buffer: Int[Array, " batch"] | None
-    selection_width: int | None = flax.struct.field(pytree_node=False, default=None)
+    decode_width: int | None = flax.struct.field(pytree_node=False, default=None)
     decode_slots: int | None = flax.struct.field(pytree_node=False, default=None)
     cascade: bool = flax.struct.field(pytree_node=False, default=False)
 
@@ -129,11 +129,12 @@ class Batch:
             decode_only=False,
         )
 
-    def of_group(self, index: int, cascades: bool = False) -> Self:
+    def of_group(self, index: int) -> Self:
         """The batch as the layers of one cache group see it."""
-        tables, cascade = self.sequences.tables[index : index + 1], self.sequences.cascade
-        sequences = dataclasses.replace(self.sequences, tables=tables, cascade=cascade and cascades)
-        return dataclasses.replace(self, sequences=sequences)
+        tables = self.sequences.tables[index : index + 1]
+        return dataclasses.replace(
+            self, sequences=dataclasses.replace(self.sequences, tables=tables)
+        )
 
     @property
     def table(self) -> GroupTable:

@@ -33,23 +33,32 @@ def head_tables(
     return (page_table.take(small // heads, mode="clip") * heads + small % heads).astype(jnp.int32)
 
 
+def lens_of(
+    layer: LayerCache, page_table: Int[Array, "*batch width"]
+) -> Int[Array, "*batch heads 2"]:
+    """They mean nothing until the sequence has been cut."""
+    assert layer.head_lens is not None
+    return layer.head_lens[page_table[..., 0], :, 0]
+
+
 def of_sequence(
-    layer: LayerCache, table: GroupTable, num_tokens: Int[Array, ""]
+    lens: Int[Array, "heads 2"], table: GroupTable, num_tokens: Int[Array, ""], page_size: int
 ) -> tuple[GroupTable, Int[Array, " heads"]]:
     """A row for each head of one sequence, and how many tokens its last cut kept."""
-    assert layer.head_lens is not None
     pages, length = table
-    was_cut = (length > 0) & (length < num_tokens)
-    kept, excess = jnp.where(was_cut, layer.head_lens[pages[0], :, 0], 0).T
-    return GroupTable(head_tables(pages, kept, layer.page_size, len(pages)), length + excess), kept
+    kept, excess = jnp.where((length > 0) & (length < num_tokens), lens, 0).T
+    return GroupTable(head_tables(pages, kept, page_size, len(pages)), length + excess), kept
 
 
-def split_batch(batch: Batch, layer: LayerCache) -> Batch:
+def split_batch(batch: Batch, lens: Int[Array, "batch heads 2"], page_size: int) -> Batch:
     """All sequences as the first head sees them, then all as the second does, and so on.
 
     Among prompts, an empty sequence takes the rows that are padding between two heads.
     """
-    heads, sequences, gap = layer.stored_k.shape[1], batch.sequences, int(not batch.decode_only)
+    heads, sequences, gap = lens.shape[1], batch.sequences, int(not batch.decode_only)
+    if width := sequences.decode_width:
+        slots = min(width * page_size, sequences.decode_slots or width * page_size)
+        sequences = dataclasses.replace(sequences, decode_slots=slots)
 
     def joined(x: Shaped[Array, "batch heads ..."]) -> Array:
         x = jnp.pad(x, [(0, gap)] + [(0, 0)] * (x.ndim - 1))
@@ -58,7 +67,8 @@ def split_batch(batch: Batch, layer: LayerCache) -> Batch:
     def repeated(x: Shaped[Array, " batch"]) -> Array:
         return jnp.tile(jnp.pad(x, (0, gap)), heads)
 
-    table, _ = jax.vmap(of_sequence, (None, 0, 0))(layer, batch.table, sequences.num_tokens)
+    table = GroupTable(batch.table.page_table[:, : None if gap else width], batch.table.kv_lens)
+    table, _ = jax.vmap(of_sequence, (0, 0, 0, None))(lens, table, sequences.num_tokens, page_size)
     sequences = jax.tree.map(repeated, dataclasses.replace(sequences, tables=()))
     starts = batch.q_starts[: None if gap else -1] + jnp.arange(heads)[:, None] * len(batch.tokens)
     return dataclasses.replace(

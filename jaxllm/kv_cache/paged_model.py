@@ -13,7 +13,6 @@ from jaxtyping import Array
 from jaxllm.kv_cache import latent_attention
 from jaxllm.kv_cache.attention import PagedAttention
 from jaxllm.kv_cache.batch import Batch
-from jaxllm.kv_cache.groups import Adaptive
 from jaxllm.kv_cache.layer_cache import LayerCache
 from jaxllm.kv_cache.paged_cache import Layers, PagedCache
 from jaxllm.layers.execution import ExecutionConfig
@@ -50,14 +49,14 @@ def run[C: PagedCache](
             backends = group.backend, group.selection_backend
             if params.score_mod:  # only the ops can tell whether their kernels take it
                 backends = spec.asked, spec.asked
+            own = PagedAttention(batch.of_group(index), *backends, spec, arrays)
+            layers, plans = [pools[n] for n in group.layers], list[Any]()
             # A plan for each of many budgets would not pay.
-            cascades = group.cascades and index == 0 and not params.score_mod
-            own = PagedAttention(batch.of_group(index, cascades), *backends, spec, arrays)
-            if group.layers and not isinstance(group, Adaptive):  # whose layers' tables differ
-                own = own.planned(pools[group.layers[0]], shard.config.num_attention_heads)
-            for n, topk in itertools.zip_longest(group.layers, group.topks):
+            if layers and group.cascades and index == 0 and not params.score_mod:
+                plans = own.plans(layers, shard.config.num_attention_heads)
+            for n, topk, plan in itertools.zip_longest(group.layers, group.topks, plans):
                 number = jnp.int32(n) if spec.policy and spec.policy.score_hidden else None
-                attention[n] = dataclasses.replace(own, topk=topk, layer_index=number)
+                attention[n] = dataclasses.replace(own, topk=topk, layer_index=number, cascade=plan)
         states = [(attention[index], layer) for index, layer in enumerate(pools)]
         rows = None if batch.decode_only else batch.last_rows
         where = batch.positions, batch.prompt_lens[batch.owners]

@@ -164,7 +164,8 @@ def _dealt_out(
 
 
 def _tables(layer: LayerCache, sequence: Moves) -> tuple[GroupTable, Int[Array, " heads"]]:
-    return heads.of_sequence(layer, GroupTable(*sequence[:2]), sequence.num_tokens)
+    lens, table = heads.lens_of(layer, sequence.page_table), GroupTable(*sequence[:2])
+    return heads.of_sequence(lens, table, sequence.num_tokens, layer.page_size)
 
 
 def _held(

@@ -119,10 +119,7 @@ def _observed(
         none,
     )
     if layer.head_lens is not None:
-        batch, q, layer = (
-            heads.split_batch(batch, layer),
-            heads.split(q, kv_heads),
-            layer.with_heads(1),
-        )
+        batch = heads.split_batch(batch, heads.lens_of(layer, rows.page_table), layer.page_size)
+        q, layer = heads.split(q, kv_heads), layer.with_heads(1)
     layer = accumulated(layer, q, batch.table, batch.q_starts, None, reduce, backend)
     return dataclasses.replace(layer.with_heads(kv_heads), num_observed=counts)

@@ -71,7 +71,9 @@ def forms(*quick, **marks):
 def positions(cache, whole, layer):
     """Where each head's keys of row 0 lie in the dense cache."""
     pool, table = cache.pools[layer], jax.tree.map(lambda x: x[0], cache.sequences().tables[0])
-    (tables, lens), _ = heads.of_sequence(pool, table, cache.positions[0])
+    (tables, lens), _ = heads.of_sequence(
+        heads.lens_of(pool, table[0]), table, cache.positions[0], pool.page_size
+    )
     keys = np.asarray(pool.with_heads(1).k)[np.asarray(tables), 0].reshape(
         len(lens), -1, pool.k.shape[3]
     )
