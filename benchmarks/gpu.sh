@@ -5,7 +5,7 @@
 #   bash benchmarks/gpu.sh LOGS CUT [STEP...]
 #
 # LOGS is a folder to write to, and CUT one from cut.py. Both are relative to the checkout.
-# The flashinfer and vllm steps need packages of their own, and so run only when they are named.
+# The steps beside FlashInfer, vLLM and torch need those, and so run only when they are named.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 usage="usage: bash benchmarks/gpu.sh LOGS CUT [STEP...]"
@@ -24,6 +24,8 @@ step_tests() {
 }
 step_large_tests() { XLA_PYTHON_CLIENT_ALLOCATOR=platform gpu_tests 300 -k two_billion; }
 step_attention() { measure 300 benchmarks/attention.py; }
+step_attention_gradient() { measure 400 benchmarks/attention_gradient.py; }
+step_training() { measure 1200 benchmarks/training.py; }
 step_library() { measure 200 benchmarks/library.py; }
 step_accuracy() { measure 200 benchmarks/accuracy.py "$cut"; }
 step_flashinfer() {
@@ -37,19 +39,21 @@ step_long_prompt() { bench --prompt-len 8192; }
 step_starting() { measure 600 benchmarks/starting.py; }
 step_rollout() { measure 900 benchmarks/rollout.py --real "$cut"; }
 step_engine() { measure 600 benchmarks/engine.py; }
-step_speculation() { measure 300 benchmarks/speculation_gpu.py; }
+step_speculation() { measure 300 benchmarks/speculation_gpu.py dflash; }
 step_sparse_kernels() { measure 400 benchmarks/sparse_kernels.py; }
 step_sparse() { measure 1200 benchmarks/sparse.py; }
 step_evict_every() { measure 500 benchmarks/evict_every.py; }
+step_adaptive() { measure 600 benchmarks/adaptive.py; }
 step_step_costs() { measure 300 benchmarks/step_costs.py; }
 step_latent() { measure 400 -m jaxllm bench deepseek-v2-lite -q --batch-size 64; }
 step_serve() { measure 500 benchmarks/serve.py "$cut"; }
 
 known="tests large_tests attention library accuracy generate sampled quantized"
 known+=" long_prompt starting rollout engine speculation sparse_kernels sparse evict_every"
-known+=" step_costs latent serve"
+known+=" adaptive step_costs latent serve"
+by_name="flashinfer vllm attention_gradient training"
 for step in "$@"; do
-  [[ " $known flashinfer vllm " == *" $step "* ]] || { echo "No step '$step'. The steps: $known flashinfer vllm" >&2; exit 2; }
+  [[ " $known $by_name " == *" $step "* ]] || { echo "No step '$step'. The steps: $known $by_name" >&2; exit 2; }
 done
 [[ -f $cut/config.json ]] || { echo "$cut is not a folder from benchmarks/cut.py" >&2; exit 2; }
 python -c 'import jax; exit(getattr(jax.devices()[0], "compute_capability", None) != "9.0")' ||

@@ -42,11 +42,11 @@ def second_token(engine: jaxllm.Engine) -> float:
 
 
 def decode_step(
-    engine: jaxllm.Engine, batch: int, length: int, **asked: Any
+    engine: jaxllm.Engine, batch: int, length: int, new_tokens: int = 96, **asked: Any
 ) -> tuple[float, float]:
     """The median seconds of a step that serves all sequences, and the pages that each holds."""
     for prompt in prompts(engine, batch, length):
-        engine.add(prompt, max_new_tokens=96, **asked)
+        engine.add(prompt, max_new_tokens=new_tokens, **asked)
     marks = []
     while engine.busy:
         if len(engine.step(max_steps=None)) == batch:

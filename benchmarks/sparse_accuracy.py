@@ -2,8 +2,9 @@
 
 python benchmarks/sparse_accuracy.py MODEL
 
-It prints a Markdown table and draws a plot. Each cell compiles an engine, so the answers are saved
-as they come, and the same command goes on from where it was stopped.
+The context is cut before the question. It prints a Markdown table and draws a plot. Each cell
+compiles an engine, so the answers are saved as they come, and the same command goes on from where
+it was stopped.
 """
 
 import argparse
@@ -21,7 +22,17 @@ from jaxllm.entrypoints.cli.policies import parse_policy
 from jaxllm.evaluation import quality, report, tasks
 from jaxllm.files import replacing
 
-POLICIES = ("rocketkv", "snapkv", "pyramidkv", "rkv", "tova", "keynorm", "streamingllm", "random")
+POLICIES: tuple[str, ...] = (
+    "kvzip",
+    "ada-snapkv",
+    "h2o",
+    "rocketkv",
+    "snapkv",
+    "pyramidkv",
+    "rkv",
+    "tova",
+)
+POLICIES += ("keynorm", "streamingllm", "random")
 WINDOW = 32  # of the policies that pool their scores
 
 type Cells = dict[str, list[quality.Answer]]  # by the policy, as the command line spells it
@@ -34,9 +45,10 @@ def spelled(name: str, budget: int) -> str:
     settings = {
         "rocketkv": f",kernel_size={kernel},topk={budget // 16}",  # a step reads a quarter
         "snapkv": f",kernel_size={kernel}",
+        "ada-snapkv": f",kernel_size={kernel},adaptive_heads=true",
         "pyramidkv": f",beta={beta},kernel_size=3",
     }
-    return f"{name}:prompt_budget={budget}{settings.get(name, '')}"
+    return f"{name.removeprefix('ada-')}:prompt_budget={budget}{settings.get(name, '')}"
 
 
 def pooled(answers: list[quality.Answer]) -> quality.Summary:
@@ -63,7 +75,8 @@ def plot(cells: Cells, title: str, path: Path) -> None:
 
     curves: dict[str, list[quality.Summary]] = {}
     for policy, answers in cells.items():
-        curves.setdefault(policy.partition(":")[0], []).append(pooled(answers))
+        name = "ada-" * ("adaptive_heads" in policy) + policy.partition(":")[0]
+        curves.setdefault(name, []).append(pooled(answers))
     figure = Figure((8, 4.5), layout="constrained")
     axes = figure.subplots()
     axes.set_xscale("log", base=2)
@@ -104,6 +117,7 @@ def main() -> None:
     parser.add_argument("--budgets", type=int, nargs="+", default=[256, 512, 1024])
     parser.add_argument("--policies", nargs="+", choices=POLICIES, default=POLICIES)
     parser.add_argument("--depths", type=int, default=16, help="questions for each of four tasks")
+    parser.add_argument("--show-question", action="store_true", help="evict after the question")
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--answers", type=Path, default=Path("logs/sparse-accuracy.json"))
     parser.add_argument("--plot", type=Path, default=Path("logs/sparse-accuracy.png"))
@@ -119,7 +133,10 @@ def main() -> None:
     ]
     policies = {name: parse_policy(name) for name in names}
 
-    setup = {name: getattr(args, name) for name in ("model", "dtype", "length", "depths")}
+    setup = {
+        name: getattr(args, name)
+        for name in ("model", "dtype", "length", "depths", "show_question")
+    }
     saved = {"setup": setup, "cells": {}}
     if args.answers.exists() and (saved := json.loads(args.answers.read_text()))["setup"] != setup:
         parser.error(f"{args.answers} is from {saved['setup']}; delete it, or name other --answers")
@@ -135,7 +152,13 @@ def main() -> None:
         ]
         options = {"max_batch_size": args.batch_size}
         runs = {
-            name: quality.Examination(params, questions, {}, options | {"sparse": policies[name]})
+            name: quality.Examination(
+                params,
+                questions,
+                {},
+                options | {"sparse": policies[name]},
+                hide_question=not args.show_question,
+            )
             for name in missing
         }
         for name, run in runs.items():

@@ -75,6 +75,7 @@ def question(name: str, path: Path, fields: dict[str, Any]) -> Question:
         metric=metric,
         max_new_tokens=settings["max_new_tokens"],
         chat=dataset not in WITHOUT_CHAT,
+        context="".join(template.partition("{context}")[:2]).format(**parts),
     )
 
 

@@ -9,7 +9,8 @@ from jax.profiler import ProfileData
 KINDS = {
     "drafting": "drafting",
     "sampling": "sampling",
-    "selection": "score_summaries|(?<!routing)/top_k|eviction",  # not the top-k among experts
+    # Not the top-k among experts.
+    "selection": "score_summaries|(?<!routing)/top_k|eviction|received_attention",
     "cache writes": "cache_write|rewind|input_scatter_fusion",
     "attention": "paged_|sparse_decode|mla_decode|ragged_attention",
     "matmuls": "matmul|routing|experts|dot_general|gemm|gemv|nvjet",

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import operator
 import statistics
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -83,12 +84,18 @@ class Examination:
         questions: Sequence[Question],
         sampling: Mapping[str, Any],
         options: Mapping[str, Any],
+        hide_question: bool = False,
     ) -> None:
+        """With `hide_question`, a policy evicts from each context before it sees what is asked."""
         self._params = params
         self._options = {"prefix_cache": False, "max_batch_size": 1, **options}
         chosen = EngineOptions(**self._options)
         longest = chosen.max_seq_len or params.config.context_length
         work = [_submission(params, question, sampling, longest) for question in questions]
+        for question, item in zip(questions, work, strict=True) if hide_question else ():
+            cut_len = _context_len(question, item)
+            if chosen.sparse and chosen.sparse.prompt_budget:
+                item.sampling = dataclasses.replace(item.sampling, evict_at=cut_len)
         limits = choose_limits(params, chosen, [item.lengths[0] for item in work])
         for item in work:
             requests_of(item, limits)
@@ -98,7 +105,7 @@ class Examination:
             self._longest[question.task] = max(
                 self._longest.get(question.task, 0), len(item.tokens)
             )
-        self.longest_prompt = max(self._longest.values())
+        self.longest_prompt = max(item.sampling.evict_at or len(item.tokens) for item in work)
         self._options |= fixed_sizes(chosen, limits)
         self.cache_spec = chosen.cache_specs(params)[0].resolve(limits.page_size, chosen.backend)
         self._page_bytes = limits.page_size * self.cache_spec.bytes_per_slot
@@ -174,6 +181,19 @@ def _submission(
         prompt = [{"role": "user", "content": prompt}]
     defaults = {"temperature": 0, "max_new_tokens": question.max_new_tokens or NEW_TOKENS}
     return Submission(params, prompt, None, {**defaults, **sampling}, longest, question.name)
+
+
+def _context_len(question: Question, whole: Submission) -> int:
+    """The tokens with which the prompt begins whatever is asked."""
+    if not question.context:
+        raise ValueError(
+            f"{question.name}: to hide the question, give input_context and input_query in place "
+            "of the prompt"
+        )
+    alone = dataclasses.replace(question, prompt=question.context)
+    tokens = _submission(whole.params, alone, {}, 2**31).tokens
+    alike = itertools.takewhile(bool, map(operator.eq, tokens, whole.tokens))
+    return max(sum(alike), 1)
 
 
 def summarise(answers: Sequence[Answer]) -> list[Summary]:

@@ -48,4 +48,4 @@ def _question(name: str, path: Path, fields: dict[str, Any]) -> Question:
         depth = arguments.number("depth", depth, zero=True, most=1)
     task = str(fields.get("task", path.stem)).strip()
     other_formats.explain_training_chat(prompt := rows.prompt_of(fields))
-    return Question(name, task, prompt, answers, depth=depth)
+    return Question(name, task, prompt, answers, depth=depth, context=halves[0])

@@ -32,6 +32,7 @@ class Question:
         depth: Where its first fact stands, from 0 at the start of the text to 1 at its end.
         max_new_tokens: The length of reply that its benchmark allows.
         chat: Whether the prompt becomes a user's message, if the model has a chat template.
+        context: The part of the prompt before what is asked, if that is known.
     """
 
     name: str
@@ -43,6 +44,7 @@ class Question:
     metric: Metric = CONTAINS_ALL
     max_new_tokens: int | None = None
     chat: bool = False
+    context: str | list[int] | None = None
 
     def score(self, text: str) -> float:
         return self.metric.score(text, self.answers)

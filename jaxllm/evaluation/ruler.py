@@ -19,13 +19,13 @@ def _found(reply: str, answers: Sequence[str]) -> list[float]:
 
 MATCH_ALL = Metric("string_match_all", lambda *pair: statistics.fmean(_found(*pair)))
 MATCH_PART = Metric("string_match_part", lambda *pair: max(_found(*pair)))
-# By how a task's name begins: its metric, and the tokens that a reply may have.
+# By how a task's name begins: its metric, the tokens of a reply, and how its question begins.
 TASKS = {
-    "niah": (MATCH_ALL, 128),
-    "vt": (MATCH_ALL, 30),
-    "cwe": (MATCH_ALL, 120),
-    "fwe": (MATCH_ALL, 50),
-    "qa": (MATCH_PART, 32),
+    "niah": (MATCH_ALL, 128, "What "),
+    "vt": (MATCH_ALL, 30, "Question:"),
+    "cwe": (MATCH_ALL, 120, "Question:"),
+    "fwe": (MATCH_ALL, 50, "Question:"),
+    "qa": (MATCH_PART, 32, "Answer the question based on"),
 }
 
 
@@ -52,4 +52,8 @@ def question(name: str, path: Path, fields: dict[str, Any]) -> Question:
         )
     prompt = text_of(fields, "input") + text_of(fields, "answer_prefix", "")
     answers = answers_of(fields, "outputs")
-    return Question(name, task, prompt, answers, metric=kind[0], max_new_tokens=kind[1])
+    metric, new_tokens, opening = kind
+    context = text_of(fields, "input").rpartition(opening)[0] or None
+    return Question(
+        name, task, prompt, answers, metric=metric, max_new_tokens=new_tokens, context=context
+    )

@@ -85,13 +85,11 @@ def _question(tokenizer: Tokenizer, task: str, length: int, depth: float, seed: 
         " ".join(map(rng.choice, (SUBJECTS, VERBS, OBJECTS))) + "." for _ in range(length // 4)
     ]
 
-    def tokens(count: int) -> list[int]:
+    def tokens(count: int, question: str = puzzle.question) -> list[int]:
         sentences = filler[:count]
         for where, fact in reversed(placed):
             sentences.insert(round(where * count), fact)
-        text = (
-            f"Read the text and remember its facts.\n\n{' '.join(sentences)}\n\n{puzzle.question}"
-        )
+        text = f"Read the text and remember its facts.\n\n{' '.join(sentences)}\n\n{question}"
         if tokenizer.chat_template is None:
             return tokenizer.encode(f"{text}\n{puzzle.lead}")
         chat = tokenizer.render_chat([{"role": "user", "content": text}])
@@ -101,4 +99,6 @@ def _question(tokenizer: Tokenizer, task: str, length: int, depth: float, seed: 
     if count < 0:
         raise ValueError(f"a length of {length} is too short: {task} takes {len(tokens(0))} tokens")
     name = f"the {task} question of {length} tokens"
-    return Question(name, task, tokens(count), puzzle.answers, length, depth)
+    return Question(
+        name, task, tokens(count), puzzle.answers, length, depth, context=tokens(count, "")
+    )

@@ -11,6 +11,7 @@ from benchmarks import sparse_accuracy
 from jaxllm.entrypoints.cli import evaluate
 from jaxllm.entrypoints.cli.policies import parse_policy
 from jaxllm.evaluation import quality, tasks
+from jaxllm.evaluation.question_files import read_questions
 from jaxllm.evaluation.questions import Question, is_full
 from tests import models
 
@@ -81,6 +82,35 @@ def test_a_file_of_questions(cli, folder, params, tmp_path):
     assert [s["kv_bytes"] for s in report["summaries"]] == [3 * page, page]
     assert report["complete"] and (tmp_path / "o.png").read_bytes().startswith(b"\x89PNG")
     assert "pass --overwrite" in cli("eval", folder, *files, *flags).err
+
+
+def test_where_a_hidden_question_begins(params, tmp_path):
+    rows = [
+        {"input_context": "The code is 7. ", "input_query": "Which code?", "outputs": "7"},
+        {"task": "niah_1", "input": "What a day. 7.\nWhat is it?", "outputs": ["7"]},
+        {"dataset": "hotpotqa", "context": "Some {text}.", "input": "Why?", "answers": ["7"]},
+        {"prompt": "All in one", "outputs": "7"},
+    ]
+    (tmp_path / "mine.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    *questions, whole = read_questions(tmp_path / "mine.jsonl")
+    questions += tasks.questions(params.tokenizer, "needle", 200, 1, seed=0)
+    options = {"sparse": parse_policy(SNAP), "max_seq_len": 1024}
+    run = quality.Examination(params, questions, {}, options, hide_question=True)
+    hidden = [
+        params.tokenizer.decode(item.tokens[item.sampling.evict_at :]) for _, item in run._work
+    ]
+    assert hidden[:2] == ["Which code?", "What is it?"]
+    assert hidden[2].startswith("\n\nAnswer the question") and hidden[3].startswith("What is the")
+    with pytest.raises(ValueError, match="line 4: to hide the question, give input_context"):
+        quality.Examination(params, [whole], {}, {}, hide_question=True)
+
+
+@pytest.mark.exhaustive
+def test_the_command_hides_the_question(cli, folder, tmp_path):
+    flags = ["--task", "needle", "--length", 240, "--depths", 2, "--max-new-tokens", 6, "-q"]
+    policies = ["--policy", "dense", "--policy", "kvzip:prompt_budget=0.25"]
+    result = cli("eval", folder, *policies, *flags, "--hide-question", "-o", tmp_path / "o.json")
+    assert result.status == 0 and json.loads((tmp_path / "o.json").read_text())["hide_question"]
 
 
 @pytest.mark.slow

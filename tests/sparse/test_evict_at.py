@@ -1,6 +1,7 @@
 """A context that is cut once, and the questions that share its pages."""
 
 import dataclasses
+import json
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import jaxllm
 from tests import models
 from tests.models import exhaustive, slow
+from tests.server.conftest import serving_here
 from tests.sparse import oracle
 
 ADAPTIVE = jaxllm.SnapKV(prompt_budget=0.4, window_size=3, kernel_size=1, adaptive_heads=True)
@@ -61,6 +63,31 @@ def test_windowed_layers_go_on_from_the_cut_too():
     assert [one.cached_tokens for one in shared + alone] == [0, 37, 0, 0]
     for a, b in zip(shared, alone, strict=True):
         np.testing.assert_allclose(a.logprobs, b.logprobs, atol=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_a_batch_job_and_the_server_take_it(params, folder, cli, tmp_path):
+    flag, asked = "--sparse=kvzip:prompt_budget=0.5", {"evict_at": 75, "temperature": 0}
+    expected = jaxllm.generate(
+        params, PROMPTS[:2], sparse=jaxllm.KVzip(prompt_budget=0.5), max_new_tokens=9, **asked
+    )
+    rows = (
+        json.dumps({"token_ids": prompt, "max_new_tokens": 9, **asked}) for prompt in PROMPTS[:2]
+    )
+    (tmp_path / "in.jsonl").write_text("\n".join(rows))
+    assert (
+        cli("batch", folder, tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl", flag).status == 0
+    )
+    lines = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    assert [line["text"] for line in lines] == [one.text for one in expected]
+    with serving_here(folder, tmp_path / "log", flag) as server:
+        for prompt, one in zip(PROMPTS, expected, strict=False):
+            reply = server.http.post(
+                "/v1/completions", json={"prompt": prompt, "max_tokens": 9, **asked}
+            ).json()
+            assert reply["choices"][0]["text"] == one.text
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 75
+        assert server.http.post("/v1/completions", json={"prompt": [1], **asked}).status_code == 400
 
 
 @pytest.mark.parametrize(

@@ -34,12 +34,13 @@ POLICIES = (
 TASKS = (*tasks.TASKS, perplexity.TASK)
 LENGTH, DEPTHS = 2048, 10
 POSITIVE = click.IntRange(min=1)
+SAMPLING = flags.without(flags.SAMPLING, "evict_at")
 ENGINE = flags.without(flags.ENGINE, "sparse", "max_batch_size", "draft", "num_drafts")
 
 type Writer = Callable[[Path], object]
 
 
-@flags.add([flags.ENCODING], flags.LOADING, flags.SAMPLING, ENGINE)
+@flags.add([flags.ENCODING], flags.LOADING, SAMPLING, ENGINE)
 @click.command("eval", epilog=flags.MODEL_HELP)
 @click.argument("model")
 @click.option("--policy", multiple=True, help=f"{policies.HELP} May be repeated.")
@@ -62,6 +63,7 @@ type Writer = Callable[[Path], object]
     type=Path,
     help="Your own questions, RULER's or LongBench's. For perplexity, a text file.",
 )
+@click.option("--hide-question", is_flag=True, help="Evict before the question is read.")
 @click.option("--output", "-o", "out", type=Path, help="A JSON file to write.")
 @click.option("--plot", type=Path, help="A .png, .svg or .pdf file to write.")
 @click.option("--overwrite", is_flag=True, help="Replace those files.")
@@ -72,6 +74,7 @@ def evaluate(
     length: tuple[int, ...],
     depths: int | None,
     source: Path | None,
+    hide_question: bool,
     out: Path | None,
     plot: Path | None,
     overwrite: bool,
@@ -81,6 +84,8 @@ def evaluate(
 ) -> None:
     """Compare sparse policies on long-context questions, or by the perplexity of a text."""
     names = [arguments.choice("--task", name.lower(), TASKS) for name in task or tasks.TASKS]
+    if perplexity.TASK in names and hide_question:
+        raise ValueError("--task perplexity asks no question, so leave out --hide-question")
     if perplexity.TASK in names:
         _check_perplexity_flags(names, source, plot, given)
     elif source and (task or length or depths):
@@ -113,7 +118,9 @@ def evaluate(
             seed = sampling.get("seed", 0)
             questions += tasks.questions(params.tokenizer, name, size, depths or DEPTHS, seed)
     runs = {
-        text: quality.Examination(params, questions, sampling, engine | {"sparse": sparse})
+        text: quality.Examination(
+            params, questions, sampling, engine | {"sparse": sparse}, hide_question
+        )
         for text, sparse in chosen.items()
     }
     for text, run in runs.items():
@@ -128,9 +135,12 @@ def evaluate(
                     advance(1, text)
     finally:  # what was answered before Ctrl-C or an error is still reported
         if summaries := quality.summarise(answers):
-            complete = len(answers) == len(runs) * len(questions)
+            about = {
+                "complete": len(answers) == len(runs) * len(questions),
+                "hide_question": hide_question,
+            }
             files = {
-                out: _json(model, params, complete, summaries=summaries, answers=answers),
+                out: _json(model, params, about, summaries=summaries, answers=answers),
                 plot: lambda path: report.plot(answers, path),
             }
             _publish(files, report.table(summaries))
@@ -169,7 +179,13 @@ def _perplexity(
                     advance(1, name)
     finally:  # what was scored before Ctrl-C or an error is still reported
         if summaries := perplexity.summarise(scored):
-            write = _json(model, params, len(scored) == total, summaries=summaries, windows=scored)
+            write = _json(
+                model,
+                params,
+                {"complete": len(scored) == total},
+                summaries=summaries,
+                windows=scored,
+            )
             _publish({out: write}, report.perplexity_table(summaries))
 
 
@@ -184,13 +200,13 @@ def _warn_if_nothing_is_evicted(policy: str, stored: CacheSpec, longest_prompt: 
         )
 
 
-def _json(model: str, params: Params, complete: bool, **records: Sequence[Any]) -> Writer:
+def _json(model: str, params: Params, about: dict[str, bool], **records: Sequence[Any]) -> Writer:
     found = {
         "model": model,
         "dtype": params.dtype.name,
         "quantize": quantization_of(params),
         "device": default_device().device_kind,
-        "complete": complete,
+        **about,
         **{name: list(map(dataclasses.asdict, items)) for name, items in records.items()},
     }
     return lambda path: path.write_text(json.dumps(found, indent=1) + "\n")
@@ -215,7 +231,7 @@ def _check_perplexity_flags(
         raise ValueError("--task perplexity needs a text file to score: pass --input FILE")
     if plot:
         raise ValueError("--plot draws accuracy by depth, so not with --task perplexity")
-    options = (*flags.SAMPLING, *ENGINE)
+    options = (*SAMPLING, *ENGINE)
     if unused := [o.opts[0] for o in options if given[str(o.name)] not in (None, ())]:
         raise ValueError(
             f"--task perplexity uses no sampler or engine, so leave out {', '.join(unused)}"
