@@ -18,7 +18,11 @@ from tests import models
 HELLO = [{"role": "user", "content": "Hello"}]
 SPECIAL = ["<s>", "</s>", "<|im_end|>", "<|start|>", "<|channel|>", "<|constrain|>"]
 SPECIAL += ["<|message|>", "<|end|>", "<|call|>", "<|return|>"]
+SPECIAL += ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>"]
+SPECIAL += ["<|tool_call_start|>", "<|tool_call_end|>", "<|observation|>"]
+SPECIAL += ["[THINK]", "[/THINK]", "[TOOL_CALLS]", "[ARGS]"]
 ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+ADDED += ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
 WORDS = ["cat", " cat", " dog", "Hm", "Yes"]
 
 

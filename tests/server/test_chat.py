@@ -1,5 +1,6 @@
 """From a chat request to a prompt and a grammar, and from scripted tokens to choices."""
 
+import itertools
 import json
 
 import jsonschema
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 from jaxllm.entrypoints.server.errors import ApiError
+from jaxllm.entrypoints.server.replies import tool_format_of
 from jaxllm.grammars.constraint import compiled
 from tests import models
 from tests.server.scripted import HELLO, chat, chunks, ids, model_with, prompt_of, reply
@@ -18,6 +20,10 @@ CALLS = """{% for m in messages %}[{{ m.role }}]{{ m.content }}{% for c in m.too
 {{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}{% endfor %}"""
 HERMES = "{# tools <tool_call> #}" + CALLS
 CODER = "{# tools <tool_call><function= #}" + CALLS
+GLM = "{# tools <tool_call><arg_key> #}" + CALLS
+GEMMA = "{# tools <|tool_call> #}" + CALLS
+LFM = "{# tools <|tool_call_start|> #}" + CALLS
+MISTRAL = "{# tools [TOOL_CALLS][ARGS] #}" + CALLS
 LLAMA = """{# tools "parameters" #}{% for m in messages %}{% if 'tool_calls' in m %}\
 {% if m.tool_calls | length != 1 %}{{ raise_exception('one call') }}{% endif %}\
 [call]{{ m.tool_calls[0].function.name }}{% else %}[{{ m.role }}]{{ m.content }}{% endif %}\
@@ -141,6 +147,68 @@ def test_each_of_two_calls_stands_before_its_result(first, second, written):
     assert prompt_of(model_with(LLAMA), [asking, *results]) == f"[assistant]So.{written}"
 
 
+def test_lfm2_reads_the_calls_that_are_written_for_its_template():
+    model = model_with("{# tools <|tool_call_start|> #}{{ messages[-1].content }}")
+    arguments = {"a": 'it\'s "é"\n', "b": [True, None, {"c": "\\"}]}
+    written = prompt_of(model, [said("assistant", tool_calls=[call("add", json.dumps(arguments))])])
+    assert written.startswith('<|tool_call_start|>[add(a="it')
+    choice = reply(model, chat(model, tools=[ADD]), ids(model, written))
+    assert calls_in(choice) == [("add", arguments)]
+
+
+@pytest.mark.parametrize(
+    ("template", "written"),
+    [
+        (GEMMA.replace("{{ m.c", "{{ m.reasoning_content }}{{ m.c"), "So.[assistant]Hmnow{}"),
+        (LFM.replace("{{ m.c", "{{ m.thinking }}{{ m.c"), "HmSo.now{}"),
+        (MISTRAL, "[THINK]Hm[/THINK]So.now{}"),
+    ],
+)
+def test_reasoning_and_content_reach_the_template_where_it_reads_them(template, written):
+    asking = said("assistant", "So.", reasoning_content="Hm", tool_calls=[call("now")])
+    assert prompt_of(model_with(template), [asking]) == f"[assistant]{written}"
+
+
+def test_a_result_in_parts_reaches_the_template_as_text():
+    model = model_with("{# for part in content #}" + GLM)
+    assert prompt_of(model, [said("tool", [{"type": "text", "text": "1"}])]) == "[tool]1"
+
+
+def test_mistral_has_ids_of_nine_characters():
+    model = model_with(
+        "{# [TOOL_CALLS][ARGS] #}{% for m in messages %}{% for c in m.tool_calls %}"
+        "{{ c.function.name }} {{ c.id }} {% endfor %}{{ m.tool_call_id }} {% endfor %}"
+    )
+    asking = said("assistant", tool_calls=[call("add"), call("now")])
+    prompt = prompt_of(model, [asking, said("tool", "1", tool_call_id="now")])
+    _, add, _, now, answered = prompt.split()
+    assert add != now == answered and len(now) == 9 and now.isalnum()
+
+
+@pytest.mark.parametrize(
+    ("template", "opened", "closed"),
+    [
+        (CODER, "<think>\n", "</think>\n\n"),
+        (CODER, "<think>\n\n</think>\n\n", ""),
+        (GLM, "<think>", "</think>"),
+        (GEMMA, "<|channel>thought\n", "<channel|>"),
+    ],
+)
+def test_a_constraint_closes_the_reasoning_that_the_template_opens(template, opened, closed):
+    model = model_with(template + "{{ " + repr(opened) + " }}")
+    assert prompt_of(model, tools=[NOW]).endswith(opened)
+    assert prompt_of(model, tools=[NOW], tool_choice="required").endswith(opened + closed)
+    assert prompt_of(model, regex="a").endswith(opened + closed)
+
+
+@pytest.mark.parametrize(
+    ("template", "end"), [(GLM, "<|observation|>"), (GEMMA, "<|tool_response>")]
+)
+def test_a_reply_ends_where_the_results_would_begin(template, end):
+    model = model_with(template)
+    assert list(chat(model, tools=[NOW]).sampling.stop_token_ids) == ids(model, end)
+
+
 @pytest.mark.parametrize("mode", ["auto", "required"])
 def test_allowed_tools(mode):
     model, allowed = model_with(HERMES), {"mode": mode, "tools": [NOW]}
@@ -169,6 +237,10 @@ def test_allowed_tools(mode):
         (HERMES + "<think>", "Hm</think>", "Yes", ""),
         (HERMES, "<think>Hm", "", ""),
         (HERMES, "<|im_end|>", "Yes<", '<tool_call>{"name": "now"}</tool_call>\n'),
+        (GLM, "", "Yes", "<tool_call>now</tool_call>"),
+        (GEMMA, "<|channel>thought\nHm<channel|>", "Yes", "<|tool_call>call:now{}<tool_call|>"),
+        (LFM, "<|tool_call_start|>[now()]<|tool_call_end|>", "Yes", ""),
+        (MISTRAL, "[THINK]Hm[/THINK]", "Yes", "[TOOL_CALLS]now[ARGS]{}"),
         (LLAMA, "", '{"Yes": 1}', ""),
         (LLAMA, "", "", '{"name": "now"}'),
         (
@@ -257,9 +329,56 @@ def test_qwen3_coder_is_held_to_its_own_form():
     assert calls_in(reply(model, route, ids(model, text))) == [("save", {"text": "1", "n": 2})]
 
 
+SAVE = tool("save", ["text"], text={"type": "string"}, n={"type": "integer"})
+GLM_TEXT = "<arg_key>text</arg_key><arg_value>1\n<b></arg_value>"
+GLM_BOTH = GLM_TEXT + "<arg_key>n</arg_key><arg_value>2</arg_value>"
+GEMMA_TEXT, LFM_TEXT = 'text:<|"|>1\n<b><|"|>', r'text="1\n<b>"'
+
+
+@pytest.mark.parametrize(
+    ("template", "form", "text", "both"),
+    [
+        (GLM, "<tool_call>save@</tool_call>", GLM_TEXT, GLM_BOTH),
+        (GLM, "<tool_call>save\n@\n</tool_call>", GLM_TEXT, GLM_BOTH.replace("><arg", ">\n<arg")),
+        (GEMMA, "<|tool_call>call:save{@}<tool_call|>", GEMMA_TEXT, f"n:2,{GEMMA_TEXT}"),
+        (LFM, "<|tool_call_start|>[save(@)]<|tool_call_end|>", LFM_TEXT, f"{LFM_TEXT}, n=2"),
+        (MISTRAL, "[TOOL_CALLS]save[ARGS]{@}", r'"text": "1\n<b>"', r'"text": "1\n<b>", "n": 2'),
+    ],
+    ids=["GLM-4.7", "GLM-4.5", "Gemma 4", "LFM2", "Ministral 3"],
+)
+def test_a_required_call_has_the_form_of_its_model(template, form, text, both):
+    model, whole = model_with(template), form.replace("@", both)
+    twice = (whole * 2).replace("]<|tool_call_end|><|tool_call_start|>[", ", ")
+    route = chat(model, tools=[SAVE, NOW], tool_choice="required")
+    assert all(allows(model, route, own) for own in (whole, twice, form.replace("@", text)))
+    wrong = ["Hm", form.replace("@", ""), whole.replace("2", "2.5"), whole.replace("save", "x")]
+    assert not any(allows(model, route, own) for own in wrong)
+    choice = reply(model, route, ids(model, twice))
+    assert calls_in(choice) == [("save", {"text": "1\n<b>", "n": 2})] * 2
+    named = chat(model, tools=[SAVE, NOW], tool_choice=SAVE)
+    assert allows(model, named, whole) and not allows(model, named, twice)
+
+
+def test_gemma4_cannot_spell_a_quote_inside_a_string():
+    model = model_with(GEMMA)
+    route = chat(model, tools=[SAVE], tool_choice="required")
+    head, tail = ids(model, '<|tool_call>call:save{text:<|"|>'), ids(model, '<|"|>}<tool_call|>')
+    assert all(allows(model, route, head + ids(model, text) + tail) for text in ("", '<|"|'))
+    assert not allows(model, route, head + ids(model, "<|") + ids(model, '"|>') + tail)
+
+
+@pytest.mark.parametrize("required", ["", "b", "ae"])
+def test_commas_stand_between_any_of_the_arguments(required):
+    model, properties = model_with(LFM), dict.fromkeys("abcde", DIGIT)
+    route = chat(model, tools=[tool("f", required, **properties)], tool_choice="required")
+    for keys in (own for size in range(6) for own in itertools.combinations("abcde", size)):
+        text = f"<|tool_call_start|>[f({', '.join(f'{key}=1' for key in keys)})]<|tool_call_end|>"
+        assert allows(model, route, text) == (set(required) <= set(keys))
+
+
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 FIELDS = {
-    "kind": {"type": "string", "enum": ["1", "é"]},
+    "kind": {"type": "string", "enum": ["1", "é", "", "1<"]},
     "code": {"type": "string", "pattern": "^[0-9]{2}$"},
     "maybe": {"enum": ["null", None]},
     "digit": {"$ref": "#/$defs/digit"},
@@ -275,10 +394,13 @@ FIELDS = {
             "additionalProperties": False,
         },
         {"anyOf": [{"const": {"a": 1}}, {"const": {"b": "2"}}]},
+        {"properties": {"a b<": DIGIT}, "required": ["a b<"], "additionalProperties": False},
+        {"properties": {}},
     ],
 )
-def test_whatever_qwen3_coder_may_write_fits_the_schema(schema):
-    model, rng = model_with(CODER), np.random.default_rng(0)
+@pytest.mark.parametrize("template", [CODER, GLM, GEMMA, LFM], ids=tool_format_of)
+def test_whatever_a_model_may_write_fits_the_schema(template, schema):
+    model, rng = model_with(template), np.random.default_rng(0)
     tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
     for _ in range(8):
         route = chat(model, tools=tools, tool_choice="required", parallel_tool_calls=False)

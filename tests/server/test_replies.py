@@ -1,6 +1,7 @@
 """A reply comes apart in the same way, however it is cut into pieces."""
 
 import json
+import re
 
 import pytest
 
@@ -13,10 +14,28 @@ TOOLS = {"add": {"properties": {"a": {"type": ["integer", "string"]}}}}
 CODER = "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"
 THOUGHT, NEXT = "<|channel|>analysis<|message|>Hm <|", "<|end|><|start|>assistant"
 TO_ADD = '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a": 1}'
+GLM = "<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n</tool_call>"
+GEMMA, QUOTE = "<|tool_call>call:add{a:1}<tool_call|>", '<|"|>'
+LFM = "<|tool_call_start|>[add(a=1)]<|tool_call_end|>"
+MISTRAL = '[TOOL_CALLS]add[ARGS]{"a": 1}'
+CALLS = {"hermes": CALL, "qwen3_coder": CODER, "harmony": TO_ADD, "glm4_moe": GLM}
+CALLS |= {"gemma4": GEMMA, "lfm2": LFM, "mistral": MISTRAL}
 
 
 def parser_for(format, tools=TOOLS, prompt_end="<|start|>assistant"):
     return FORMATS[format](prompt_end, tools if format else {}, constrained=False)
+
+
+def parts(parser, text, size):
+    deltas = [parser.feed(text[at : at + size], False) for at in range(0, len(text), size)]
+    deltas.append(parser.feed("", True))
+    calls = [call for delta in deltas for call in delta.get("tool_calls", ())]
+    assert [call["index"] for call in calls] == list(range(parser.num_calls))
+    return (
+        "".join(delta.get("reasoning_content", "") for delta in deltas),
+        "".join(delta.get("content", "") for delta in deltas),
+        [json.loads(call["function"]["arguments"].encode())["a"] for call in calls],
+    )
 
 
 @pytest.mark.parametrize("size", [1, 3, 1000])
@@ -57,26 +76,95 @@ def parser_for(format, tools=TOOLS, prompt_end="<|start|>assistant"):
         ("harmony", TO_ADD[:-1], "", '{"a": 1', []),
         ("harmony", TO_ADD.replace("add", "other"), "", '{"a": 1}', []),
         ("harmony", "No header", "", "No header", []),
+        ("glm4_moe", f"\n<think>Hm</think>\nSure.{GLM}\n{GLM}", "Hm", "Sure.", [1, 1]),
+        ("glm4_moe", GLM.replace("\n", "") * 2, "", "", [1, 1]),
+        ("glm4_moe", CALL, "", "", [1]),
+        ("gemma4", f"<|channel>thought\nHm <<channel|>Sure.{GEMMA * 2}", "Hm <", "Sure.", [1, 1]),
+        ("gemma4", "<|channel>thought\n<channel|>Yes", "", "Yes", []),
+        ("gemma4", "<think>Hm</think>", "", "<think>Hm</think>", []),
+        ("gemma4", GEMMA.removesuffix("<tool_call|>"), "", "", [1]),
+        ("lfm2", f"<think>Hm</think>{LFM}Adding.", "Hm", "Adding.", [1]),
+        ("lfm2", LFM.replace("1)", "1), add(a=2)"), "", "", [1, 2]),
+        ("lfm2", LFM.replace("[add(a=1)]", "\n add(a = 1,)\n"), "", "", [1]),
+        ("lfm2", LFM.replace("add(a=1)", ADD), "", "", [1]),
+        ("mistral", f"[THINK]Hm [/[/THINK]So [1].{MISTRAL * 2}", "Hm [/", "So [1].", [1, 1]),
+        ("mistral", f"{MISTRAL}\nAdding.", "", "Adding.", [1]),
+        ("mistral", MISTRAL.replace("add", "add[CALL_ID]a1b2c3d4e"), "", "", [1]),
     ],
 )
 def test_parts(size, format, text, reasoning, content, arguments):
-    parser = parser_for(format)
-    deltas = [parser.feed(text[at : at + size], False) for at in range(0, len(text), size)]
-    deltas.append(parser.feed("", True))
-    assert "".join(delta.get("reasoning_content", "") for delta in deltas) == reasoning
-    assert "".join(delta.get("content", "") for delta in deltas) == content
-    calls = [call for delta in deltas for call in delta.get("tool_calls", ())]
-    assert [json.loads(call["function"]["arguments"])["a"] for call in calls] == arguments
-    assert [call["index"] for call in calls] == list(range(parser.num_calls))
+    assert parts(parser_for(format), text, size) == (reasoning, content, arguments)
 
 
 @pytest.mark.parametrize(
-    ("format", "text"), [("hermes", CALL), ("qwen3_coder", CODER), ("harmony", TO_ADD)]
+    ("format", "text"),
+    [
+        ("glm4_moe", GLM.replace("add", "other")),
+        ("glm4_moe", GLM.removesuffix("</tool_call>")),  # more arguments might have come
+        ("glm4_moe", "<tool_call>add"),
+        ("glm4_moe", GLM.replace("</arg_value>", "")),
+        ("gemma4", GEMMA.replace("add", "other")),
+        ("gemma4", GEMMA.replace("1", "one")),
+        ("gemma4", GEMMA.replace("1", f"{QUOTE}open")),
+        ("gemma4", GEMMA.replace("}", "} and")),
+        ("gemma4", GEMMA.replace("{a:1}", "[1]")),
+        ("lfm2", "[add(a=1)]"),
+        *(
+            ("lfm2", LFM.replace("add(a=1)", call))
+            for call in ["", "add", "add(1)", "add(**{'a': 1})", "add(a=1), other()", "add(a=1"]
+        ),
+        *(
+            ("lfm2", LFM.replace("1", value))
+            for value in ["one", "1 + 1", "exit()", "f'{1}'", "{1}", "{1: 2}", "NaN", "'open"]
+        ),
+        pytest.param("lfm2", LFM.replace("1", "[" * 300 + "]" * 300), id="deep list"),
+        pytest.param("lfm2", LFM.replace("1", "~" * 10_000 + "1"), id="deep operators"),
+        ("mistral", MISTRAL.replace("add", "other")),
+        ("mistral", MISTRAL[:-1]),
+        ("mistral", "[TOOL_CALLS]add[ARGS]1"),
+    ],
 )
+def test_text_that_only_looks_like_a_call(format, text):
+    for size in (1 + len(text) // 100, len(text)):
+        assert parts(parser_for(format), text, size) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("format", "text", "value"),
+    [
+        ("glm4_moe", " 007\n", " 007\n"),
+        ("glm4_moe", "a</arg_value>b</tool_call>", "a</arg_value>b</tool_call>"),
+        ("gemma4", f'{QUOTE}b:"é",\\n\n}}<tool_call|>{QUOTE}', 'b:"é",\\n\n}<tool_call|>'),
+        ("gemma4", f"[{QUOTE * 2},{QUOTE}1{QUOTE}, -1.5,true,None]", ["", "1", -1.5, True, None]),
+        ("gemma4", f"{{b c :{{}}, {QUOTE}d{QUOTE}:null}}", {"b c": {}, "d": None}),
+        ("gemma4", '{"b:": "\\"<tool_call|>"}', {"b:": '"<tool_call|>'}),
+        ("lfm2", """'it\\'s "é"\\n'""", """it's "é"\n"""),
+        ("lfm2", '"two\nlines<|tool_call_end|>"', "two\nlines<|tool_call_end|>"),
+        ("lfm2", """['''a'b''', r"\\d", '']""", ["a'b", "\\d", ""]),
+        ("lfm2", '"\\ud83d\\ude00"', "😀"),
+        ("lfm2", "{'b': (-1.5, True, None, false)}", {"b": [-1.5, True, None, False]}),
+        ("mistral", '"}[TOOL_CALLS]"', "}[TOOL_CALLS]"),
+    ],
+)
+def test_values(format, text, value):
+    for size in (1, 1000):
+        found = parts(parser_for(format), CALLS[format].replace("1", text), size)
+        assert found == ("", "", [value])
+
+
+@pytest.mark.parametrize("format", CALLS)
+def test_names_need_not_be_identifiers(format):
+    text = re.sub(r"\ba\b", "from", CALLS[format]).replace("add", "3d.get-time")
+    (call,) = parser_for(format, {"3d.get-time": {}}).feed(text, True)["tool_calls"]
+    assert call["function"]["name"] == "3d.get-time"
+    assert list(json.loads(call["function"]["arguments"])) == ["from"]
+
+
+@pytest.mark.parametrize(("format", "text"), CALLS.items())
 def test_arguments_keep_their_spelling(format, text):
     parser = parser_for(format, {"add": {"properties": {"a": {"type": "number"}}}})
     (call,) = parser.feed(text.replace("1", "1e999"), True)["tool_calls"]
-    assert call["function"]["arguments"] == '{"a": 1e999}'
+    assert call["function"]["arguments"].replace(" ", "") == '{"a":1e999}'
 
 
 @pytest.mark.parametrize(
@@ -100,16 +188,26 @@ def test_arguments_keep_their_spelling(format, text):
         (None, "7", "7"),
     ],
 )
-def test_the_schema_gives_an_argument_its_type(schema, text, value):
+@pytest.mark.parametrize("format", ["qwen3_coder", "glm4_moe"])
+def test_the_schema_gives_an_argument_its_type(format, schema, text, value):
     name = {"anyOf": [{"type": "string"}, {"$ref": "#/$defs/name"}]}
     tools = {"add": {"properties": {"a": schema}, "$defs": {"name": name}}}
-    (call,) = parser_for("qwen3_coder", tools).feed(CODER.replace("1", text), True)["tool_calls"]
+    (call,) = parser_for(format, tools).feed(CALLS[format].replace("1", text), True)["tool_calls"]
     assert call["function"]["arguments"] == json.dumps({"a": value})
 
 
-def test_a_template_may_open_the_reasoning():
-    delta = parser_for(None, prompt_end="<think>\n").feed("Hm</think>Yes", True)
-    assert delta == {"reasoning_content": "Hm", "content": "Yes"}
+@pytest.mark.parametrize(
+    ("format", "prompt_end", "text", "reasoning"),
+    [
+        (None, "<think>\n", "Hm</think>Yes", "Hm"),
+        ("glm4_moe", "<think>", "Hm</think>Yes", "Hm"),
+        ("glm4_moe", "<think></think>", "\nYes", ""),
+        ("gemma4", "<|channel>thought\n", "Hm<channel|>Yes", "Hm"),
+        ("gemma4", "<|channel>thought\n<channel|>", "Yes", ""),
+    ],
+)
+def test_a_template_may_open_or_close_the_reasoning(format, prompt_end, text, reasoning):
+    assert parts(parser_for(format, prompt_end=prompt_end), text, 1) == (reasoning, "Yes", [])
 
 
 @pytest.mark.parametrize(
@@ -119,7 +217,12 @@ def test_a_template_may_open_the_reasoning():
         ('Respond with {"name": n, "parameters": p}', "llama3"),
         ("<tool_call>\n<function=name>", "qwen3_coder"),
         ("<|channel|>final<|message|>", "harmony"),
-        ("<tool_call>name<arg_key>", None),
+        ("<tool_call>name<arg_key>", "glm4_moe"),
+        ('tool["parameters"] <|tool_call>call:', "gemma4"),
+        ("<|tool_call_start|>[", "lfm2"),
+        ("<|im_start|>List of tools: [", "lfm2"),
+        ("[TOOL_CALLS]name[ARGS]", "mistral"),
+        ("[TOOL_CALLS] [", None),
         ("{{ x }}", None),
     ],
 )

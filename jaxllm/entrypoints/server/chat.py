@@ -41,10 +41,11 @@ class Chat:
         pattern = next((name for name in ("regex", "choices", "grammar") if name in options), None)
         if pattern and tools:
             raise ApiError(400, f"With {pattern}, the model cannot call a tool.", pattern)
-        if pattern:  # it holds from the first token, so the prompt has to open the content
-            prompt, end = prompt + tokenizer.encode(header, add_special_tokens=False), end + header
         has_answer = "json_schema" in options
         constrained = bool(pattern or required or has_answer)
+        if constrained:  # that holds from the first token, so the prompt has to open the content
+            more = model.parser.reasoning_end(end) + (header if pattern else "")
+            prompt, end = prompt + tokenizer.encode(more, add_special_tokens=False), end + more
         self._parsers = [model.parser(end, tools, constrained) for _ in range(body.n or 1)]
         if required or (has_answer and (tools or header) and not pattern):
             answer = options.pop("json_schema", None)

@@ -34,8 +34,9 @@ def for_template(body: Conversation, model: ServedModel) -> tuple[list[Message],
     check_shape(messages)  # again, now that the calls' arguments are parsed
     check_messages(messages)
     messages = [dict(message) for message in join_instructions(messages)]
-    for index in (index for index, own in enumerate(messages) if "tool_calls" in own):
-        messages[index] = dict(with_plain_content(messages[index]))
+    for message in messages:
+        if "tool_calls" in message or message["role"] == "tool":
+            message |= with_plain_content(message)
     if (form := _form_of_arguments(model.tokenizer)) == "text":
         for message in messages:
             _arguments_to_text(message)
@@ -43,6 +44,8 @@ def for_template(body: Conversation, model: ServedModel) -> tuple[list[Message],
         messages = [_with_calls_as_content(message, model) for message in messages]
     elif model.parser.ONE_CALL_PER_MESSAGE:
         messages = _one_call_each(messages)
+    if not model.parser.CONTENT_BESIDE_CALLS:
+        messages = [part for message in messages for part in _content_apart(message)]
     variables = _variables(body)
     model.parser.adapt(messages, variables.get("tools", []))
     if len(messages) > MAX_MESSAGES:
@@ -149,6 +152,13 @@ def _one_call_each(messages: list[Message]) -> list[Message]:
         if not unanswered:
             turns.append([message])
     return [message for turn in turns for message in turn]
+
+
+def _content_apart(message: Message) -> list[Message]:
+    """The content beside a call becomes a message before it."""
+    if not (message.get("tool_calls") and message["content"]):
+        return [message]
+    return [{"role": message["role"], "content": message["content"]}, message | {"content": ""}]
 
 
 def _variables(body: Conversation) -> dict[str, Any]:

@@ -1,25 +1,42 @@
 """How models write their reasoning and their tool calls, with a parser for each format."""
 
-from jaxllm.entrypoints.server.replies.harmony import CHANNEL, MESSAGE, Harmony
-from jaxllm.entrypoints.server.replies.hermes import CALL, Hermes
-from jaxllm.entrypoints.server.replies.llama3 import PYTHON_TAG, Llama3
+from jaxllm.entrypoints.server.replies import (
+    gemma4,
+    glm4_moe,
+    harmony,
+    hermes,
+    lfm2,
+    llama3,
+    mistral,
+    qwen3_coder,
+)
 from jaxllm.entrypoints.server.replies.parser import ReplyParser
-from jaxllm.entrypoints.server.replies.qwen3_coder import Qwen3Coder
 
 FORMATS: dict[str | None, type[ReplyParser]] = {
     None: ReplyParser,
-    "hermes": Hermes,
-    "llama3": Llama3,
-    "qwen3_coder": Qwen3Coder,
-    "harmony": Harmony,
+    "hermes": hermes.Hermes,
+    "llama3": llama3.Llama3,
+    "qwen3_coder": qwen3_coder.Qwen3Coder,
+    "harmony": harmony.Harmony,
+    "glm4_moe": glm4_moe.Glm4Moe,
+    "gemma4": gemma4.Gemma4,
+    "lfm2": lfm2.Lfm2,
+    "mistral": mistral.Mistral,
 }
+# A template has the first format of which it shows each text.
+SIGNS = [
+    ("harmony", [harmony.CHANNEL, harmony.MESSAGE]),
+    ("gemma4", [gemma4.CALL]),
+    ("mistral", [mistral.CALL, mistral.ARGS]),
+    ("glm4_moe", [glm4_moe.ARG_KEY]),
+    ("qwen3_coder", [hermes.CALL, "<function="]),
+    ("hermes", [hermes.CALL]),
+    ("lfm2", [lfm2.CALLS]),
+    ("lfm2", ["<|im_start|>", "List of tools: "]),  # its older templates write no calls
+    ("llama3", [llama3.PYTHON_TAG]),
+    ("llama3", ['"parameters"']),
+]
 
 
 def tool_format_of(template: str) -> str | None:
-    if CHANNEL in template and MESSAGE in template:
-        return "harmony"
-    if "<arg_key>" in template:  # GLM's format, which has the tags of Hermes around other text
-        return None
-    if CALL in template:
-        return "qwen3_coder" if "<function=" in template else "hermes"
-    return "llama3" if '"parameters"' in template or PYTHON_TAG in template else None
+    return next((name for name, texts in SIGNS if all(text in template for text in texts)), None)

@@ -20,8 +20,6 @@ ASSISTANT = f"{START}assistant"
 HEADER_STARTS = (START, CHANNEL, MESSAGE, " to=")
 CHANNEL_NAME = re.compile(re.escape(CHANNEL) + r"\s*(\w+)")
 RECIPIENT = re.compile(r"\bto=functions\.([\w.-]+)")
-# The parser reads text, so the reasoning must not spell an end with ordinary tokens.
-REASONING = r"/(?s:.*)/ & ~/(?s:.*)<\|(end|call|return)\|>(?s:.*)/"
 
 
 class Harmony(ReplyParser):
@@ -42,7 +40,7 @@ class Harmony(ReplyParser):
             return rules.source(rules.json(answer))
         start, channel, constrain, message, end = map(rules.tag, self.TAGS[:5])
         typed = f'" " {constrain} "json"'
-        reasoning = f'"analysis" {message} {rules.terminal(REASONING)}? {end}'
+        reasoning = f'"analysis" {message} {rules.text_without(*ENDS)} {end}'
         last = [
             f"{literal(f'commentary to=functions.{name}')} {typed} {message} {rules.json(schema)}"
             for name, schema in self._tools.items()

@@ -1,30 +1,18 @@
 """The whole reply is JSON: one call, or several with semicolons between them."""
 
-from typing import Any
-
 from jaxllm.entrypoints.server.replies.parser import ReplyParser
-from jaxllm.entrypoints.server.replies.rules import Rules, literal, one_of
+from jaxllm.entrypoints.server.replies.rules import Rules, one_of
 
 PYTHON_TAG = "<|python_tag|>"  # with which a call may begin
 
 
 class Llama3(ReplyParser):
     ONE_CALL_PER_MESSAGE = True
+    CONTENT_BESIDE_CALLS = False
     _in_content = False
 
-    @staticmethod
-    def adapt(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> None:
-        """The template leaves out the content beside a call, so that becomes a message."""
-        for index, message in reversed(list(enumerate(messages))):
-            if message.get("tool_calls") and message["content"]:
-                said = {"role": message["role"], "content": message["content"]}
-                messages[index : index + 1] = said, message | {"content": ""}
-
     def _calls_grammar(self, rules: Rules, several: bool) -> str:
-        return one_of(
-            literal(f'{{"name": "{name}", "parameters": ') + f' {rules.json(schema)} "}}"'
-            for name, schema in self._tools.items()
-        )
+        return one_of(rules.json_call(*tool, key="parameters") for tool in self._tools.items())
 
     def _read_calls(self, final: bool) -> None:
         rest = self._text.lstrip().removeprefix(PYTHON_TAG)
@@ -32,7 +20,7 @@ class Llama3(ReplyParser):
             if not final:
                 return
             calls = []
-            while rest and (found := self._leading_call(rest))[0]:
+            while rest and (found := self._leading_json_call(rest))[0]:
                 calls.append(found[0])
                 rest = found[1].lstrip("; \n")
             if not rest:

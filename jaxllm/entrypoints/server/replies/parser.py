@@ -11,6 +11,7 @@ from jaxllm.entrypoints.server.replies.rules import Rules, Schema, one_of
 
 THINK, END_THINK = "<think>", "</think>"
 ARGUMENTS = re.compile(r'"(arguments|parameters)"\s*:')
+PYTHON = {"True": "true", "False": "false", "None": "null"}  # as many templates write them
 
 
 class Call(NamedTuple):
@@ -25,19 +26,22 @@ class ReplyParser:
     text that only looks like one stays content.
     """
 
-    TAGS: ClassVar[tuple[str, ...]] = (THINK, END_THINK)  # these must stay in the text
+    THINK_TAGS: ClassVar[tuple[str, str]] = (THINK, END_THINK)
+    TAGS: ClassVar[tuple[str, ...]] = THINK_TAGS  # these must stay in the text
     END_TAGS: ClassVar[tuple[str, ...]] = ()  # these end a reply
     ONE_CALL_PER_MESSAGE: ClassVar[bool] = False  # is all that the format's templates write
+    CONTENT_BESIDE_CALLS: ClassVar[bool] = True  # whether they write it in its place
 
     def __init__(self, prompt_end: str, tools: Mapping[str, Schema], constrained: bool) -> None:
         """`tools` has the schema of the arguments of each tool that the model may call."""
         self.num_calls = 0
         self.content_spans = collections.deque[range]()  # where in the reply's text it lies
         self._tools, self._constrained = tools, constrained
-        self._text, self._length, self._strips = "", 0, False
+        self._text, self._length = "", 0
+        self._strips = not constrained and prompt_end.endswith(self.THINK_TAGS[1])
         self._delta: dict[str, Any] = {}
         # With None, the reply has reasoning if it begins with the tag.
-        opened = prompt_end.rstrip().endswith(THINK)
+        opened = bool(self.reasoning_end(prompt_end))
         self._thinking = False if constrained else (opened or None)
 
     @property
@@ -57,6 +61,14 @@ class ReplyParser:
         """Allows a call of a tool, or `several`, or else JSON of the schema `answer`."""
         calls = [self._calls_grammar(rules, several)] if self._tools else []
         return rules.source(one_of(calls if answer is None else [*calls, rules.json(answer)]))
+
+    @classmethod
+    def reasoning_end(cls, prompt_end: str) -> str:
+        """What closes the reasoning, if this prompt has opened it."""
+        think, end_think = cls.THINK_TAGS
+        if prompt_end.endswith(think):
+            return end_think
+        return f"{end_think}\n\n" if prompt_end.rstrip().endswith(think) else ""
 
     @staticmethod
     def content_header(prompt_end: str) -> str:
@@ -80,17 +92,18 @@ class ReplyParser:
         raise NotImplementedError
 
     def _read(self, final: bool) -> None:
+        think, end_think = self.THINK_TAGS
         if self._thinking is None:
             start = self._text.lstrip()
-            if start.startswith(THINK):
-                self._thinking, self._text = True, start.removeprefix(THINK)
-            elif final or not THINK.startswith(start):
+            if start.startswith(think):
+                self._thinking, self._text = True, start.removeprefix(think)
+            elif final or not think.startswith(start):
                 self._thinking = False
         if self._thinking:
-            self._take_reasoning(self._before(END_THINK, final=final))
-            if self._text.startswith(END_THINK):
+            self._take_reasoning(self._before(end_think, final=final))
+            if self._text.startswith(end_think):
                 self._thinking, self._strips = False, True
-                self._text = self._text.removeprefix(END_THINK)
+                self._text = self._text.removeprefix(end_think)
         if self._thinking is not False:
             return
         if self._strips:  # the blank lines after a tag
@@ -122,7 +135,7 @@ class ReplyParser:
         self._delta["tool_calls"] += [identity | {"type": "function", "function": call._asdict()}]
         self.num_calls += 1
 
-    def _leading_call(self, text: str) -> tuple[Call | None, str]:
+    def _leading_json_call(self, text: str) -> tuple[Call | None, str]:
         """The call with which the text begins, as JSON of a name and arguments, and the rest."""
         source, rest = leading_json(text)
         value = json.loads(source or "null")
@@ -144,6 +157,22 @@ def leading_json(text: str) -> tuple[str, str]:
     except (ValueError, RecursionError):
         end = 0
     return text[:end], text[end:]
+
+
+def whole_json(text: str) -> str:
+    """The JSON value that the text is, if any."""
+    source, rest = leading_json(text)
+    return "" if rest.strip() else source
+
+
+def json_object(members: Mapping[str, str]) -> str:
+    """Of values that are JSON already."""
+    return "{" + ", ".join(f"{json_string(key)}: {own}" for key, own in members.items()) + "}"
+
+
+def json_string(text: str) -> str:
+    """UTF-8 has no surrogates, so they are escaped."""
+    return json.dumps(text, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
 def _not_json(constant: str) -> None:
