@@ -15,9 +15,14 @@ from pallas_kernels.gemm import Norm, QuantizedWeight, matmul
 from pallas_kernels.kv_cache import apply_rope, paged_append, rewind
 from pallas_kernels.moe import fused_experts, route
 from pallas_kernels.quantize import quantize_nvfp4
+from pallas_kernels.recurrent import StateSlots, causal_conv, gated_delta_decode, gated_delta_rule
 from pallas_kernels.sparse import score_summaries, sparse_decode, top_k
 
 __all__ = [
+    "StateSlots",
+    "causal_conv",
+    "gated_delta_decode",
+    "gated_delta_rule",
     "Norm",
     "QuantizedWeight",
     "apply_rope",

@@ -270,3 +270,18 @@ def test_received_attention(d, stored, page_size, reduce):
     op = functools.partial(pallas_kernels.received_attention, reduce=reduce, backend="mosaic")
     inputs = shape((300, 32, d), "bfloat16"), shape((512, 8, page_size, d), stored), *where
     assert_lowers(jax.jit(op).trace(*inputs, lse=shape((300, 32), "float32")))
+
+
+@pytest.mark.parametrize("d", [slow(128), exhaustive(64)])
+def test_the_gated_delta_rule(d):
+    shape, slots = jax.ShapeDtypeStruct, pallas_kernels.StateSlots(*[jnp.arange(4)] * 2)
+    states = shape((9, 32, d, d), "float32")
+
+    def tokens(*rows):
+        heads = (shape((*rows, n, d), "bfloat16") for n in (16, 16, 32))
+        return *heads, *[shape((*rows, 32), "float32")] * 2
+
+    op = jax.jit(functools.partial(pallas_kernels.gated_delta_rule, backend="mosaic"))
+    assert_lowers(op.trace(*tokens(300), jnp.arange(5), states=states, slots=slots))
+    op = jax.jit(functools.partial(pallas_kernels.gated_delta_decode, backend="mosaic"))
+    assert_lowers(op.trace(*tokens(4, 3), states, slots))

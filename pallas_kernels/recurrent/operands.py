@@ -1,0 +1,18 @@
+"""What the ops of the gated delta rule hand to a backend."""
+
+from typing import NamedTuple
+
+from jaxtyping import Array, Float, Float32
+
+CHUNK = 64  # tokens whose corrections are solved for together
+EPSILON = 1e-6  # under the root of a query's or a key's norm
+
+type States = Float32[Array, "slots v_heads value_d d"]
+
+
+class Tokens(NamedTuple):
+    q: Float[Array, "*tokens k_heads d"]
+    k: Float[Array, "*tokens k_heads d"]
+    v: Float[Array, "*tokens v_heads value_d"]
+    log_decay: Float32[Array, "*tokens v_heads"]
+    beta: Float32[Array, "*tokens v_heads"]
