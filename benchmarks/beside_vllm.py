@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import jaxllm
-from jaxllm.checkpoint.hf_config import to_hf
+from jaxllm.checkpoint.hf_config import from_hf, to_hf
 
 LLAMA_8B = jaxllm.Config.named("llama-3.1-8b")
 QWEN_7B = jaxllm.Config(
@@ -34,6 +34,11 @@ QWEN_7B = jaxllm.Config(
     max_position_embeddings=32_768,
     qkv_bias=True,
     model_type="qwen2",
+)
+GEMMA_12B = from_hf(
+    {"model_type": "gemma4_unified_text", "num_hidden_layers": 48, "final_logit_softcapping": 30.0}
+    | {"hidden_size": 3840, "intermediate_size": 15_360, "num_attention_heads": 16}
+    | {"num_key_value_heads": 8, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
 )
 
 
@@ -60,6 +65,10 @@ MODELS = {
     "qwen3-30b-a3b": Model(
         jaxllm.Config.named("qwen3-30b-a3b"), None, ("batch-1", "batch-64", "8k-prompt")
     ),
+    "qwen3.5-9b": Model(
+        jaxllm.Config.named("qwen3.5-9b"), None, ("batch-1", "batch-64", "8k-prompt")
+    ),
+    "gemma-4-12b": Model(GEMMA_12B, None, ("batch-1", "batch-64", "8k-prompt")),
     "qwen2.5-7b": Model(QWEN_7B, None, ("batch-1",)),
 }
 # jaxllm's int4 in vLLM's terms. What vLLM calls fp8 is w8a8.

@@ -3,7 +3,7 @@
 from jaxllm import drafters, lora
 from jaxllm.checkpoint.load import load
 from jaxllm.checkpoint.save import save
-from jaxllm.config.blocks import LatentConfig, MoEConfig
+from jaxllm.config.blocks import DeltaNetConfig, LatentConfig, MoEConfig
 from jaxllm.config.layer_spec import LayerSpec
 from jaxllm.config.model import Config
 from jaxllm.core.decode import decode_step, rewind, verify
@@ -17,6 +17,7 @@ from jaxllm.engine.api import generate, stream
 from jaxllm.engine.engine import Engine
 from jaxllm.kv_cache.cache import KVCache
 from jaxllm.layers.blocks import Block
+from jaxllm.layers.recurrence import Recurrence
 from jaxllm.models.families import register
 from jaxllm.models.families.family import Family
 from jaxllm.models.params import Params, init
@@ -40,6 +41,7 @@ __all__ = [
     "CachedPrompt",
     "Completion",
     "Config",
+    "DeltaNetConfig",
     "DraftModel",
     "Drafter",
     "Engine",
@@ -55,6 +57,7 @@ __all__ = [
     "PyramidKV",
     "RandomEviction",
     "Reconstruction",
+    "Recurrence",
     "RocketKV",
     "Rollout",
     "Sampling",

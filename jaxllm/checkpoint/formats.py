@@ -60,7 +60,7 @@ class Checkpoint:
         """Quantised matrices stay as they are."""
         weights = {
             name: weight
-            if leaves.keeps_its_type(name, self.weights)
+            if leaves.keeps_its_type(name, self.weights, dtype)
             else weight.astype(dtype, name)
             for name, weight in self.weights.items()
         }
@@ -132,7 +132,8 @@ def _read_hf(folder: Folder, values: dict[str, Any], check: Check) -> _Model:
     check(config, stored_as.kind if stored_as else None)
     types, label = tensor_files.QUANTIZED_TYPES if stored_as else tensor_files.TYPES, folder.label
     tensors = hf_weights.under_usual_names(_read_tensors(folder, "model", types), label)
-    if values.get("num_nextn_predict_layers"):
+    tensors = hf_weights.without_unread_keys(tensors, config)
+    if values.get("num_nextn_predict_layers") or values.get("num_mtp_layers"):
         tensors = hf_weights.without_later_layers(tensors, config)
     tensors = fused_experts.unfused(tensors, config, label)
     tensors = stacked_experts.unstacked(tensors, config, label)
@@ -186,6 +187,7 @@ def write(
             tensors, values["quantization_config"] = export.exported(
                 tensors, modules, *quantization
             )
+            tensors |= kv_scales.as_tensors(manifest.kv_scales or (), config)
         _write_json(folder / HF_CONFIG, values | {"torch_dtype": checkpoint.dtype.name})
         tensor_files.write(folder, "model", tensors, advance)
     else:

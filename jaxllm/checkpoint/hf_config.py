@@ -13,14 +13,10 @@ COPIED = (*SIZES, "num_key_value_heads", "head_dim", "rms_norm_eps", "tie_word_e
 GUIDE = "docs/models.md lists the families, and says which others you can add"
 # What no Family can add, with the fields of config.json, or the layer_types, that give it away.
 OUT_OF_REACH = {
-    "state-space layers": ("mamba_d_state", "state_size", "ssm_state_size", "mamba"),
-    "linear attention": ("linear_attention",),
-    "convolution layers": ("conv_L_cache", "conv"),
     "attention in chunks": ("chunked_attention",),
     "an encoder": ("is_encoder_decoder",),
     "ALiBi": ("alibi",),
     "attention and the MLP side by side": ("use_parallel_residual", "parallel_attn"),
-    "a cache that layers share": ("num_kv_shared_layers",),
 }
 
 
@@ -34,9 +30,9 @@ def from_hf(file: Values) -> Config:
     activation = values.get("hidden_act", family.activations[0])
     if activation not in family.activations:
         _refuse(f"hidden_act must be {family.activations[0]!r}, not {arguments.brief(activation)}")
-    usual = {"rope_interleaved": False, "is_causal": True, "use_bidirectional_attention": False}
-    for name, supported in usual.items():
-        if values.get(name) not in (None, supported):
+    usual = {"rope_interleaved": [False], "is_causal": [True]}
+    for name, supported in (usual | {"use_bidirectional_attention": [False, "vision"]}).items():
+        if values.get(name) not in (None, *supported):
             _refuse(f"{name}={values[name]!r} is not supported")
 
     watched = rope_settings.Watched(values, looked_up := set[str]())
@@ -68,6 +64,8 @@ def to_hf(config: Config) -> dict[str, Any]:
         }
         try:
             values |= family.write(config)
+            if "rope_parameters" in values and not values["rope_scaling"]:
+                del values["rope_scaling"]  # in transformers, even a null would replace them
             if from_hf(values) == dataclasses.replace(config, model_type=family.model_type):
                 return values
         except ValueError:
@@ -82,7 +80,11 @@ def _family(values: Values) -> Family:
     kind, named = values.get("model_type"), values.get("architectures")
     for family in FAMILIES.values():
         kinds = dict(filter(None, [(family.model_type, family.architecture), family.multimodal]))
-        if isinstance(kind, str) and kind in kinds:
+        of_text = _text_config(values).get("model_type", family.model_type)
+        another = (
+            kind != family.model_type and of_text != family.model_type and of_text in list(FAMILIES)
+        )
+        if isinstance(kind, str) and kind in kinds and not another:
             break
     else:
         _refuse_family(values)
@@ -128,6 +130,9 @@ def _check_layer_types(kinds: object, config: Config) -> None:
     """In transformers they shape the cache even where the model does not read them."""
     ours = [SLIDING if spec.windowed else FULL for spec in config.layer_specs]
     no_window = not config.sliding_window and kinds == [SLIDING] * len(ours)
+    if isinstance(kinds, list):  # a family names its recurrent layers as it likes
+        recurrent = config.recurrent_layers
+        kinds = [FULL if n in recurrent and x != FULL else x for n, x in enumerate(kinds)]
     if kinds and kinds != ours and not no_window:
         _refuse(f"its layers differ (layer_types) in a way that a {config.model_type}'s cannot")
 

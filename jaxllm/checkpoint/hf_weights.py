@@ -21,7 +21,12 @@ WRAPPERS = re.compile(
     r"\b(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module|language_model)\."
 )
 # Old checkpoints store a buffer that follows from the configuration.
-IGNORED = re.compile(r"rotary_emb\.inv_freq$|\b(vision_tower|multi_modal_projector)\.")
+# The others belong to images, to sound, or to a layer for drafting.
+IGNORED = re.compile(
+    r"rotary_emb\.inv_freq$|\b(vision_tower|multi_modal_projector|visual|vision_embedder"
+    r"|embed_vision|audio_tower|embed_audio|mtp)\."
+)
+OWN_KEYS = re.compile(r"model\.layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.")
 
 
 def ignored(name: str) -> bool:
@@ -36,11 +41,19 @@ def without_later_layers(tensors: Mapping[str, Tensor], config: Config) -> dict[
     }
 
 
+def without_unread_keys(tensors: Mapping[str, Tensor], config: Config) -> dict[str, Tensor]:
+    """A layer that shares another's keys and values may still be stored with weights for them."""
+    sharing = {str(n) for n, spec in enumerate(config.layer_specs) if spec.shares_kv}
+    return {n: x for n, x in tensors.items() if not ((m := OWN_KEYS.match(n)) and m[1] in sharing)}
+
+
 def under_usual_names(tensors: Mapping[str, Tensor], label: str) -> dict[str, Tensor]:
     """Without wrappers, and with the prefix that a model saved without its head lacks."""
     names: dict[str, str] = {}
     for name in tensors:
-        usual = re.sub(r"^(?=(layers|embed_tokens|norm)\.)", "model.", WRAPPERS.sub("", name))
+        usual = re.sub(
+            r"^(?=(layers|embed\w+|per_layer\w+|norm)\.)", "model.", WRAPPERS.sub("", name)
+        )
         if names.setdefault(usual, name) != name:
             raise ValueError(f"{label} has both {names[usual]} and {name}; remove one of them")
     return {usual: tensors[name] for usual, name in names.items()}
@@ -145,7 +158,8 @@ def _joined_orders(
         return Tensor.of(orders[0])
     joined = np.empty((*(n if i < axes else 1 for i, n in enumerate(outputs)), inputs), np.int32)
     for part, order in zip(parts, orders, strict=True):
-        joined[part.pieces[0]] = order
+        for piece in part.pieces:
+            joined[piece] = order
     return Tensor.of(joined)
 
 

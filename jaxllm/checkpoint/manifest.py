@@ -13,9 +13,8 @@ from flax.core import unfreeze
 from jaxllm import arguments
 from jaxllm.checkpoint import tensor_files
 from jaxllm.checkpoint.tensor_files import Tensor
-from jaxllm.config.blocks import LatentConfig, MoEConfig
 from jaxllm.config.layer_spec import LayerSpec
-from jaxllm.config.model import Config
+from jaxllm.config.model import BLOCKS, Config
 from jaxllm.models.params import KVScales
 from jaxllm.models.weight_layout import weight_shapes
 from jaxllm.quant import leaves, rounding
@@ -23,7 +22,15 @@ from jaxllm.quant.rounding import Quantize
 from pallas_kernels.gemm import FP8
 
 NEWEST_VERSION = 3
-BLOCKS: dict[str, Any] = {"moe": MoEConfig, "latent": LatentConfig}
+# Fields that 0.2 lacks. They are written only if set, so that it can read the other models.
+NEWER: tuple[str, ...] = (
+    "delta_net",
+    "attention_gate",
+    "query_scaling",
+    "layer_embedding_size",
+    "layer_gains",
+)
+NEWER += ("shared_gate",)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,9 +108,13 @@ class Manifest:
 
 
 def _as_json(config: Config) -> dict[str, Any]:
+    def fields(of: Any) -> dict[str, Any]:
+        given = vars(of).items()
+        return {n: x for n, x in given if n != "num_shards" and (x or n not in NEWER)}
+
     return {
-        **{name: value for name, value in vars(config).items() if name != "num_shards"},
-        **{name: vars(block) for name in BLOCKS if (block := getattr(config, name))},
+        **fields(config),
+        **{name: fields(block) for name in BLOCKS if (block := getattr(config, name))},
         "rope_scaling": config.rope.as_dict(),
         "layers": [spec.as_dict() for spec in config.layers],
         "extra": unfreeze(dict(config.extra)),

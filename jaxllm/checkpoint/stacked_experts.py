@@ -80,7 +80,7 @@ def _stacked_parts(config: Config) -> Iterator[tuple[Part, str, tuple[int, ...]]
     for part, *_ in layout(config).values():
         if part.stacked and config.moe:
             name, count = part.name, config.moe.num_experts
-            if part.stacked.like_gpt_oss:
+            if part.stacked.bare:
                 name = name.removesuffix(".weight").replace(".bias", "_bias")
             yield part, name, (count, part.shape[0] // count, *part.shape[1:])
 

@@ -1,4 +1,4 @@
-"""The settings of the two blocks that only some models have."""
+"""The settings of the blocks that only some models have."""
 
 import dataclasses
 from typing import get_args
@@ -14,6 +14,7 @@ class MoEConfig:
     Attributes:
         intermediate_size: The width of each expert.
         shared_intermediate_size: That of an MLP that every token goes through too, or 0.
+        shared_gate: Whether each token weighs that MLP by a sigmoid of its own.
         selection_bias: Whether the router has a bias that only the choice of experts sees.
         scale: Multiplies the experts' weights.
         bias: Whether the router and the experts have biases.
@@ -24,6 +25,7 @@ class MoEConfig:
     experts_per_token: int
     intermediate_size: int
     shared_intermediate_size: int = 0
+    shared_gate: bool = False
     scoring: Scoring = "softmax"
     renormalize: bool = True
     selection_bias: bool = False
@@ -36,7 +38,7 @@ class MoEConfig:
     def __post_init__(self) -> None:
         for name in ("num_experts", "intermediate_size", "num_groups"):
             arguments.integer(name, getattr(self, name))
-        for name in ("renormalize", "selection_bias", "bias"):
+        for name in ("renormalize", "selection_bias", "bias", "shared_gate"):
             arguments.flag(name, getattr(self, name))
         arguments.integer("shared_intermediate_size", self.shared_intermediate_size, least=0)
         arguments.integer("top_groups", self.top_groups, most=self.num_groups)
@@ -78,3 +80,28 @@ class LatentConfig:
     def expanded_channels(self, head_dim: int) -> int:
         """Those of one head's key and value together, once they are made from the latent vector."""
         return self.qk_nope_head_dim + head_dim + self.v_head_dim
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeltaNetConfig:
+    """The gated delta net of Qwen3.5. `conv_size` is the tokens that its convolution spans."""
+
+    num_key_heads: int = 16
+    num_value_heads: int = 32
+    key_head_dim: int = 128
+    value_head_dim: int = 128
+    conv_size: int = 4
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            arguments.integer(name, value, least=1 + (name == "conv_size"))
+        if self.num_value_heads % self.num_key_heads:
+            raise ValueError(
+                f"num_value_heads ({self.num_value_heads}) must be a multiple of num_key_heads "
+                f"({self.num_key_heads})"
+            )
+
+    @property
+    def group(self) -> int:
+        """The value heads that share a key head."""
+        return self.num_value_heads // self.num_key_heads

@@ -22,6 +22,10 @@ class LayerSpec:
         norms: Whether each of its two blocks has an RMS norm on its input, its output or both.
         moe: Whether its MLP is the config's mixture of experts.
         latent: Whether it has the config's latent attention, and caches latent rows.
+        recurrent: Whether it keeps a state in place of keys and values. Its usual block is then the
+            config's delta net.
+        shares_kv: Whether it attends to the keys and values of the last layer like it that has any.
+        head_dim: Its own, in place of the config's, like the two sizes after it.
         attention: A `Block` in place of the usual one, and `mlp` likewise.
     """
 
@@ -32,14 +36,29 @@ class LayerSpec:
     norms: Norms = "before"
     moe: bool = False
     latent: bool = False
+    recurrent: bool = False
+    shares_kv: bool = False
+    head_dim: int | None = None
+    num_key_value_heads: int | None = None
+    intermediate_size: int | None = None
     attention: type | None = None
     mlp: type | None = None
 
     def __post_init__(self) -> None:
-        for name in ("windowed", "rope", "moe", "latent"):
+        for name in ("windowed", "rope", "moe", "latent", "recurrent", "shares_kv"):
             arguments.flag(name, getattr(self, name))
         for name in self.own_rope:
             object.__setattr__(self, name, arguments.number(name, getattr(self, name)))
+        for name in self.own_sizes:
+            object.__setattr__(self, name, arguments.integer(name, getattr(self, name)))
+        if self.recurrent and (self.windowed or self.latent or self.shares_kv):
+            raise ValueError(
+                "a recurrent layer has no keys, so it is not windowed, latent or shared"
+            )
+        if self.latent and (self.shares_kv or self.head_dim or self.num_key_value_heads):
+            raise ValueError(
+                "layers with latent attention have the config's heads, and their own keys"
+            )
         if self.latent and self.windowed:
             raise ValueError("latent attention takes no sliding window")
         arguments.choice("norms", self.norms, get_args(Norms))
@@ -54,6 +73,11 @@ class LayerSpec:
         """The fields of the config that it overrides."""
         own = {"rope_theta": self.rope_theta, "partial_rotary_factor": self.partial_rotary_factor}
         return {name: value for name, value in own.items() if value is not None}
+
+    @property
+    def own_sizes(self) -> dict[str, int]:
+        names = "head_dim", "num_key_value_heads", "intermediate_size"
+        return {name: size for name in names if (size := getattr(self, name)) is not None}
 
     def as_dict(self) -> dict[str, Any]:
         values = {name: x for name, x in vars(self).items() if x != getattr(LayerSpec, name)}

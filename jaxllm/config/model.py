@@ -8,7 +8,7 @@ from typing import Any, Self, get_args
 from flax.core import FrozenDict
 
 from jaxllm import arguments
-from jaxllm.config.blocks import LatentConfig, MoEConfig
+from jaxllm.config.blocks import DeltaNetConfig, LatentConfig, MoEConfig
 from jaxllm.config.layer_spec import LayerSpec
 from jaxllm.config.named_shapes import SHAPES
 from jaxllm.config.rope_scaling import RopeScaling
@@ -24,7 +24,11 @@ SIZES = (
 )
 FLAGS = ("tie_word_embeddings", "qkv_bias", "out_bias", "mlp_bias", "qk_norm")
 SHARDED = ("num_key_value_heads", "num_attention_heads", "intermediate_size")
-SHARDED_IN_MOE = ("num_experts", "shared_intermediate_size")
+SHARDED_IN_BLOCKS = {
+    "moe": ("num_experts", "shared_intermediate_size"),
+    "delta_net": ("num_key_heads", "num_value_heads"),
+}
+BLOCKS: dict[str, Any] = {"moe": MoEConfig, "latent": LatentConfig, "delta_net": DeltaNetConfig}
 FACTORS = ("embedding_multiplier", "residual_multiplier", "logits_scaling")
 OPTIONAL = ("attention_multiplier", "attn_logit_softcapping", "final_logit_softcapping")
 NOT_LATENT = ("attention_multiplier", "attn_logit_softcapping", "attention_sinks", "qk_norm")
@@ -50,6 +54,11 @@ class Config:
         attention_multiplier: The scale of the scores; None means `1 / sqrt(head_dim)`.
         logits_scaling: Divides the logits.
         attention_sinks: Each head has a learned logit, which takes attention and has no value.
+        attention_gate: Each head's output is weighed by a sigmoid, projected with its query.
+        query_scaling: `(beta, n)` multiplies a query by `1 + beta * log(1 + position // n)`.
+        layer_embedding_size: Unless it is 0, each layer adds a token embedding of this size.
+        layer_gains: Each layer's output is multiplied by a stored number.
+        delta_net: For the recurrent layers that have no block of their own.
         moe: For the layers whose specs ask for it, and `latent` likewise. Without `layers`, all do.
         extra: Settings for a block of your own: numbers, strings and tuples of them.
         num_shards: Inside a block on a mesh, how many devices share the sizes. Leave it at 1.
@@ -87,6 +96,11 @@ class Config:
     attention_sinks: bool = False
     moe: MoEConfig | None = None
     latent: LatentConfig | None = None
+    delta_net: DeltaNetConfig | None = None
+    attention_gate: bool = False
+    query_scaling: tuple[float, int] | None = None
+    layer_embedding_size: int = 0
+    layer_gains: bool = False
     extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     num_shards: int = dataclasses.field(default=1, repr=False)
 
@@ -98,7 +112,13 @@ class Config:
             ("head_dim", self.hidden_size // heads),
         ):
             checked[name] = arguments.integer(name, getattr(self, name) or default)
-        for name in (*FLAGS, "qk_norm_across_heads", "attention_sinks"):
+        for name in (
+            *FLAGS,
+            "qk_norm_across_heads",
+            "attention_sinks",
+            "attention_gate",
+            "layer_gains",
+        ):
             arguments.flag(name, getattr(self, name))
         arguments.choice("activation", self.activation, get_args(Activation))
         arguments.number("rms_norm_offset", self.rms_norm_offset, zero=True)
@@ -106,6 +126,15 @@ class Config:
         for name in ("rms_norm_eps", "rope_theta", *FACTORS, *given):
             checked[name] = arguments.number(name, getattr(self, name))
         arguments.number("partial_rotary_factor", self.partial_rotary_factor, most=1)
+        arguments.integer("layer_embedding_size", self.layer_embedding_size, least=0)
+        if self.query_scaling is not None:
+            if self.qk_norm or self.latent:
+                raise ValueError("query_scaling goes with neither qk_norm nor latent attention")
+            beta, period = self.query_scaling
+            checked["query_scaling"] = (
+                arguments.number("query_scaling's beta", beta, zero=True),
+                arguments.integer("query_scaling's period", period),
+            )
         if self.sliding_window is not None:
             checked["sliding_window"] = arguments.integer("sliding_window", self.sliding_window)
         checked |= {"layers": self._checked_layers(), "extra": _frozen(self.extra)}
@@ -117,12 +146,13 @@ class Config:
                 f"num_attention_heads ({heads}) must be a multiple of "
                 f"num_key_value_heads ({self.num_key_value_heads})"
             )
-        if self.rotary_dim % 2 or not self.rotary_dim:
-            raise ValueError(f"RoPE rotates pairs, but {self.rotary_dim} channels are to rotate")
         rope = RopeScaling.parse(self.rope_scaling, self.max_position_embeddings, self.rotary_dim)
         object.__setattr__(self, "rope_scaling", None if rope.rope_type == "default" else rope)
-        for spec in self.layers:
-            self.with_rope_of(spec)
+        if self.rotary_dim % 2 or not self.rotary_dim:
+            raise ValueError(f"RoPE rotates pairs, but {self.rotary_dim} channels are to rotate")
+        for spec in dict.fromkeys(self.layers):
+            self.of_layer(spec)
+        self._check_caches()
 
     def _checked_layers(self) -> tuple[LayerSpec, ...]:
         """The shortest pattern, so that equal models have equal configs."""
@@ -135,13 +165,19 @@ class Config:
                 f"sliding_window is {self.sliding_window}, and {len(self.windowed_layers)} of the "
                 "layers are windowed; set both, or neither"
             )
-        for name, kind in (("moe", MoEConfig), ("latent", LatentConfig)):
+        wanted = {
+            "moe": any(spec.moe for spec in specs),
+            "latent": any(spec.latent for spec in specs),
+            "delta_net": any(spec.recurrent and not spec.attention for spec in specs),
+        }
+        for name, kind in BLOCKS.items():
             if not isinstance(own := getattr(self, name), kind | None):
                 raise arguments.WrongType(
                     f"{name} must be a {kind.__name__}, not {arguments.brief(own)}"
                 )
-            if own is None and any(getattr(spec, name) for spec in specs):
-                raise ValueError(f"some layers have {name}=True, so the config needs {name} too")
+            if own is None and wanted[name]:
+                field = "recurrent" if name == "delta_net" else name
+                raise ValueError(f"some layers have {field}=True, so the config needs {name} too")
         if self.latent and not all(spec.latent for spec in specs):
             raise ValueError("with latent attention, every layer's spec needs latent=True")
         for name in NOT_LATENT if self.latent else ():
@@ -149,6 +185,26 @@ class Config:
                 raise ValueError(f"latent attention has no {name}")
         period = next(n for n in range(1, len(specs) + 1) if specs[n:] == specs[:-n])
         return () if specs[:period] == (self._usual_layer,) else specs[:period]
+
+    def _check_caches(self) -> None:
+        """Layers of a kind share their pages, so they must cache arrays of one shape."""
+        kinds: dict[str, set[Any]] = {"recurrent": set(), "windowed": set(), "other": set()}
+        for spec in self.layer_specs:
+            kind = "recurrent" if spec.recurrent else "windowed" if spec.windowed else "other"
+            if spec.shares_kv and not kinds[kind]:
+                raise ValueError(
+                    "a layer with shares_kv needs an earlier one like it that has keys"
+                )
+            heads = (
+                spec.num_key_value_heads or self.num_key_value_heads,
+                spec.head_dim or self.head_dim,
+            )
+            kinds[kind].add(spec.attention if spec.recurrent else heads)
+            if len(kinds[kind]) > 1:
+                what = "block" if spec.recurrent else "number and size of KV heads"
+                raise ValueError(f"the {kind} layers must all have the same {what}")
+        if len(self.recurrent_layers) == self.num_hidden_layers:
+            raise ValueError("a model needs at least one layer that is not recurrent")
 
     @property
     def _usual_layer(self) -> LayerSpec:
@@ -171,6 +227,22 @@ class Config:
         return tuple(index for index, spec in enumerate(self.layer_specs) if spec.windowed)
 
     @property
+    def recurrent_layers(self) -> tuple[int, ...]:
+        return tuple(index for index, spec in enumerate(self.layer_specs) if spec.recurrent)
+
+    @property
+    def full_layers(self) -> tuple[int, ...]:
+        """Those that attend to the whole text, and cache keys of their own."""
+        specs = enumerate(self.layer_specs)
+        return tuple(n for n, s in specs if not (s.windowed or s.recurrent or s.shares_kv))
+
+    def kv_source(self, layer: int) -> int:
+        """The layer whose keys and values this one reads."""
+        specs = self.layer_specs
+        own = (n for n in range(layer, -1, -1) if not (specs[n].shares_kv or specs[n].recurrent))
+        return next(n for n in own if specs[n].windowed == specs[layer].windowed)
+
+    @property
     def cached_shape(self) -> tuple[int, int, int]:
         """A layer's KV heads, and the channels of each key and of each value that it caches."""
         if self.latent:
@@ -181,15 +253,23 @@ class Config:
     def sharded_sizes(self) -> dict[str, int]:
         """Those that divide over the `"model"` axis of a mesh."""
         sizes = {name: getattr(self, name) for name in SHARDED}
-        return sizes | {name: getattr(self.moe, name) for name in SHARDED_IN_MOE if self.moe}
+        for index, spec in enumerate(self.layers):
+            sizes |= {f"{n} of layer {index}": x for n, x in spec.own_sizes.items() if n in SHARDED}
+        for name, fields in SHARDED_IN_BLOCKS.items():
+            sizes |= {n: getattr(block, n) for n in fields if (block := getattr(self, name))}
+        return sizes
 
     def shard(self, count: int) -> Self:
         """The smaller model that each of `count` devices runs."""
-        sizes: dict[str, Any] = {name: size // count for name, size in self.sharded_sizes.items()}
-        if self.moe:
-            sizes["moe"] = dataclasses.replace(
-                self.moe, **{n: sizes.pop(n) for n in SHARDED_IN_MOE}
-            )
+
+        def divided(whole: Any, names: Sequence[str]) -> dict[str, Any]:
+            return {n: size // count for n in names if (size := getattr(whole, n, None))}
+
+        sizes = divided(self, SHARDED)
+        sizes["layers"] = [dataclasses.replace(s, **divided(s, SHARDED)) for s in self.layers]
+        for name, fields in SHARDED_IN_BLOCKS.items():
+            if block := getattr(self, name):
+                sizes[name] = dataclasses.replace(block, **divided(block, fields))
         return dataclasses.replace(self, **sizes, num_shards=self.num_shards * count)
 
     @property
@@ -197,13 +277,11 @@ class Config:
         """What turns the kernels' scale of the scores into the model's."""
         return (self.attention_multiplier or self.head_dim**-0.5) / self.head_dim**-0.5
 
-    def with_rope_of(self, spec: LayerSpec) -> Self:
-        own: dict[str, Any] = spec.own_rope
-        return (
-            dataclasses.replace(self, **own, rope_scaling=None, layers=(), latent=None)
-            if own
-            else self
-        )
+    def of_layer(self, spec: LayerSpec) -> Self:
+        """With the layer's own sizes and RoPE."""
+        own: dict[str, Any] = {**spec.own_sizes, **spec.own_rope}
+        own |= {"rope_scaling": None} if spec.own_rope else {}
+        return dataclasses.replace(self, **own, layers=()) if own else self
 
     @property
     def rope(self) -> RopeScaling:
@@ -211,7 +289,8 @@ class Config:
 
     @property
     def rotary_dim(self) -> int:
-        return int(self.head_dim * self.partial_rotary_factor)
+        whole = self.rope.rope_type == "proportional"
+        return self.head_dim if whole else int(self.head_dim * self.partial_rotary_factor)
 
     @property
     def window_left(self) -> int:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxllm.config.blocks import LatentConfig, MoEConfig
+from jaxllm.config.blocks import DeltaNetConfig, LatentConfig, MoEConfig
 from jaxllm.config.layer_spec import LayerSpec
 
 
@@ -93,6 +93,25 @@ SHAPES = {
         "rope_theta": 1_000_000.0,
         "qk_norm": True,
         "moe": MoEConfig(num_experts=128, experts_per_token=8, intermediate_size=768),
+    },
+    "qwen3.5-9b": {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248_320,
+        "hidden_size": 4096,
+        "intermediate_size": 12_288,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 262_144,
+        "rms_norm_eps": 1e-6,
+        "rms_norm_offset": 1.0,
+        "rope_theta": 10_000_000.0,
+        "partial_rotary_factor": 0.25,
+        "qk_norm": True,
+        "attention_gate": True,
+        "layers": [*[LayerSpec(recurrent=True)] * 3, LayerSpec()],
+        "delta_net": DeltaNetConfig(),
     },
     "deepseek-v2-lite": {
         "model_type": "deepseek_v2",

@@ -12,6 +12,7 @@ ORIGINAL = "original_max_position_embeddings"
 KINDS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "default": ((), ()),
     "linear": (("factor",), ()),
+    "proportional": ((), ("factor",)),
     "dynamic": (("factor",), ()),
     "llama3": (("factor", "low_freq_factor", "high_freq_factor"), (ORIGINAL,)),
     "yarn": (
@@ -81,7 +82,7 @@ class RopeScaling:
             raise ValueError("rope_scaling has a factor, but no rope_type that says what it scales")
 
         kept = {n: _check(n, values[n], rotary_dim) for n in (*needed, *optional) if n in values}
-        if kind != "default" and kind != "linear":
+        if kind not in ("default", "linear", "proportional"):
             kept.setdefault(ORIGINAL, max_positions)
             kept.setdefault("factor", max_positions / kept[ORIGINAL])
         return RopeScaling(kind, **kept)

@@ -1,12 +1,14 @@
 """Whether a `KVCache` suits a model, and has room for a step."""
 
 import dataclasses
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
 from jaxllm import arguments
+from jaxllm.config.model import Config
 from jaxllm.inputs import concrete
 from jaxllm.kv_cache.cache import KVCache, max_slots
 from jaxllm.models.params import Params, check_params
@@ -27,11 +29,18 @@ def check_model(params: Params, cache: KVCache) -> None:
             f"the cache was made for another model: its layers, KV heads and head size are "
             f"{found}, and this model's are {wanted}"
         )
+    if _layout(made_for) != _layout(config):
+        raise ValueError("the cache was made for a model with other kinds or sizes of layer")
     windows = {(c.windowed_layers, c.sliding_window) for c in (made_for, config)}
-    if made_for.windowed_layers and cache.spec.groups[1:] and len(windows) > 1:
+    if made_for.windowed_layers and made_for.full_layers and len(windows) > 1:
         raise ValueError("the cache was made for a model with another sliding window")
     if (mesh := cache.spec.parallel.mesh) != params.mesh:
         raise ValueError(f"the cache was made for the mesh {mesh}, and params has {params.mesh}")
+
+
+def _layout(config: Config) -> tuple[Any, ...]:
+    each = ((s.recurrent, s.shares_kv, config.of_layer(s).cached_shape) for s in config.layer_specs)
+    return config.delta_net, *each
 
 
 def check_room(cache: KVCache, lengths: Int[Array, " batch"] | int) -> None:

@@ -14,6 +14,7 @@ from jaxllm.core import eviction
 from jaxllm.core.checks import check_cache, check_model, check_room, with_overflow
 from jaxllm.core.outputs import Outputs, Result, ResultWithHidden, result, run_for_outputs
 from jaxllm.inputs import check_tokens, concrete, integers
+from jaxllm.kv_cache import recurrent
 from jaxllm.kv_cache.batch import Batch
 from jaxllm.kv_cache.cache import KVCache, advanced, longest_step
 from jaxllm.kv_cache.rewind import keep_accepted
@@ -83,12 +84,12 @@ def verify(
             raise ValueError(f"each parent must be an earlier node or -1, not {parents.tolist()}")
         if concrete(parents) and (parents == nodes - 1).all():
             parents = None
-        elif cache.spec.policy:
-            cache.spec.policy.check_trees()
+        else:
+            cache.spec.check_trees()
     _check_max_drafts(cache, len(nodes))
     _check_decodable(cache, len(nodes))
     layers = inputs.hidden_layers(hidden_layers, params.config.num_hidden_layers)
-    return result(*_append(params, cache, tokens, parents, layers))
+    return result(*_append(params, cache, tokens, parents, layers, drafts=True))
 
 
 @standard_promotion()
@@ -106,6 +107,11 @@ def rewind(
     check_cache(cache)
     num_drafts = arguments.integer("num_drafts", num_drafts)
     _check_max_drafts(cache, num_drafts)
+    if cache.spec.recurrent and num_drafts != (waiting := recurrent.num_drafts(cache)):
+        raise ValueError(
+            f"recurrent layers can take back only the nodes of the verify that came just before, "
+            f"and {waiting} of those wait, not {num_drafts}"
+        )
     accepted = integers("accepted", accepted, batch=cache.batch_size, nodes=None)
     counts = integers("num_accepted", num_accepted, batch=cache.batch_size)
     most = min(num_drafts, accepted.shape[1])
@@ -114,8 +120,8 @@ def rewind(
     if concrete(counts, accepted):
         for row, count in enumerate(counts.tolist()):
             path = accepted[row, :count].tolist()
-            if cache.spec.policy and path != list(range(count)):
-                cache.spec.policy.check_trees()
+            if path != list(range(count)):
+                cache.spec.check_trees()
             if (np.diff([-1, *path, num_drafts]) <= 0).any():
                 raise ValueError(
                     f"accepted[{row}] must be a path, of rising nodes below {num_drafts}: {path}"
@@ -144,20 +150,22 @@ def rewind(
 def _decode(
     params: Params, cache: KVCache, tokens: Int[Array, " batch"], layers: tuple[int, ...]
 ) -> tuple[Outputs, KVCache]:
-    outputs, cache = _append(params, cache, tokens[:, None], None, layers)
+    outputs, cache = _append(params, cache, tokens[:, None], None, layers, drafts=False)
     return jax.tree.map(lambda x: x[:, 0], outputs), eviction.evict_when_full(cache)
 
 
-@jax.jit(static_argnames="layers")
+@jax.jit(static_argnames=("layers", "drafts"))
 def _append(
     params: Params,
     cache: KVCache,
     tokens: Int[Array, "batch nodes"],
     parents: Int[Array, " nodes"] | None,
     layers: tuple[int, ...],
+    drafts: bool,
 ) -> tuple[Outputs, KVCache]:
     cache, nodes = with_overflow(cache, tokens.shape[1]), tokens.shape[1]
     batch = Batch.decode(cache.sequences(), cache.spec.parallel.place(tokens), parents)
+    batch = dataclasses.replace(batch, has_drafts=drafts)
     outputs, cache = run_for_outputs(params, cache, batch, ~cache.overflowed.repeat(nodes), layers)
     outputs = jax.tree.map(lambda x: x.reshape(*tokens.shape, -1), outputs)
     return outputs, advanced(cache, jnp.where(cache.overflowed, 0, nodes))

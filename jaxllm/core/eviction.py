@@ -20,6 +20,8 @@ from jaxllm.kv_cache.cache import (
     pages_for,
     with_copied_pages,
 )
+from jaxllm.kv_cache.groups import GroupSpec
+from jaxllm.kv_cache.paged_cache import Layers
 from jaxllm.kv_cache.reconstruction import reconstruction_scores
 from jaxllm.kv_cache.survivors import Moves
 from jaxllm.kv_cache.token_scores import observe_decodes
@@ -64,7 +66,7 @@ def evict(
 def _checked_scores(cache: KVCache, scores: Any) -> tuple[Array, ...]:
     """Each layer's."""
     config, scores = cache.spec.config, jnp.asarray(scores, jnp.float32)
-    wanted = config.num_hidden_layers, cache.batch_size, config.num_key_value_heads
+    wanted = config.num_hidden_layers, cache.batch_size, cache.spec.groups[0].kv_heads
     fits = all(n in (1, m) for n, m in zip(scores.shape[-2::-1], wanted[::-1], strict=False))
     if not (fits and 1 <= scores.ndim <= 4 and scores.size):
         raise ValueError(
@@ -88,12 +90,14 @@ def _evict(cache: KVCache, scores: tuple[Array, ...] | None, ranked: bool) -> KV
         )
         moves.append(Moves(*table, table.kv_lens, rows, new) if group.budget else None)
         tables.append(GroupTable(new, group.kept(table.kv_lens)))
-    pools = eviction.evict_prompts(cache, moves, scores, ranked, new_pools=True).pools
+    cache = eviction.evict_prompts(cache, moves, scores, ranked, new_pools=True)
     if not cache.spec.evict_every:
-        pools = tuple(
-            dataclasses.replace(layer, query_buffers=None, scores=None) for layer in pools
-        )
-    return cache.with_tables(tables, pools=pools, _evicted=True, _prompts=None)
+        cache = cache.map_groups(_without_scores, moves)
+    return cache.with_tables(tables, _evicted=True, _prompts=None)
+
+
+def _without_scores(_: GroupSpec, layers: Layers, __: Moves) -> Layers:
+    return tuple(dataclasses.replace(layer, query_buffers=None, scores=None) for layer in layers)
 
 
 def with_prompts(cache: KVCache, tokens: Int[Array, "batch length"]) -> KVCache:

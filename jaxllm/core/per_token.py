@@ -123,8 +123,10 @@ def after_each_token(
     following = jnp.roll(rows.tokens, -1, axis=1)
     lengths = (texts.lengths - 1).clip(0, width - 1)  # the last token is only a target
     rotate_alike = any(params.config.rope.follows_length for params in models)
-    common = _common_with_the_first(rows, options.n, rotate_alike)
-    packing = Packing.plan(lengths, jnp.minimum(common, lengths), options.n, size, width)
+    # A recurrent state cannot branch within a row, so such a model shares no prompt.
+    n = 1 if any(params.config.recurrent_layers for params in models) else options.n
+    common = _common_with_the_first(rows, n, rotate_alike)
+    packing = Packing.plan(lengths, jnp.minimum(common, lengths), n, size, width)
     places = packing.places(jnp.arange(batch)[:, None], jnp.arange(width - 1))
 
     def one_pass(index: Int[Array, ""]) -> Any:

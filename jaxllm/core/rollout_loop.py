@@ -103,7 +103,7 @@ def run_samples(
     plan: Plan, model: Model, prompts: Prompts, max_prompt_len: int, settings: SamplerSettings
 ) -> tuple[Int[Array, "samples positions"], Generated]:
     """Returns each sample's whole text too."""
-    policy = plan.sparse and plan.sparse.replace(**model.policy_arrays or {})
+    policy = plan.sparse and plan.sparse.with_arrays(model.policy_arrays)
     stored = plan.kv_cache_dtype, plan.kv_scales, policy
     specs, count = cache_specs(model.params, model.drafter, *stored), len(prompts.tokens)
     rows = min(count * plan.n, plan.max_batch_size or count * plan.n)

@@ -91,4 +91,6 @@ def cache_specs(
     target = CacheSpec.create(
         params, dtype, scales, policy, drafter.shape.size - 1 if drafter else 0
     )
+    if drafter and not drafter.shape.is_chain:
+        target.check_trees()
     return target, *(drafter.cache_specs(target, dtype) if drafter else ())

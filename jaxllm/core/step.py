@@ -21,6 +21,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 
 from jaxllm.core.state import Model, State
 from jaxllm.core.wants import Wants
+from jaxllm.kv_cache import recurrent
 from jaxllm.kv_cache.batch import Batch
 from jaxllm.kv_cache.eviction import evict_when_full, tokens_until_eviction
 from jaxllm.kv_cache.paged_cache import Caches
@@ -44,6 +45,7 @@ class Chunks:
     counts: Int[Array | np.ndarray, " rows"]
     size: int = flax.struct.field(pytree_node=False)
     with_decodes: bool = flax.struct.field(pytree_node=False, default=False)
+    snapshots: Int[Array | np.ndarray, "2 rows"] | None = None  # as in `Batch`
 
 
 @flax.struct.dataclass
@@ -57,6 +59,7 @@ class ModelOutput:
     prompt_scores: Scores | None = None  # of the token after each one in the packed batch
     tree: DraftTree = flax.struct.field(pytree_node=False, default=NO_TREE)
     with_decodes: bool = flax.struct.field(pytree_node=False, default=True)
+    waiting: tuple[Any, ...] = ()  # each cache's `drafts`, so that the caches keep their shapes
 
 
 class Counts(NamedTuple):
@@ -118,6 +121,13 @@ def sample_tokens(
         moves = sequences.advanced(tree.size).tables, tree.size, accepted.path, counts
         state = state._replace(caches=tuple(keep_accepted(c, *moves) for c in state.caches))
     state, output = _advance(state, outputs, accepted._replace(counts=counts), wants)
+    if outputs.waiting:
+        each = (
+            dataclasses.replace(c, drafts=own)
+            for c, own in zip(state.caches, outputs.waiting, strict=True)
+        )
+        kept = output.counts.newly_computed
+        state = state._replace(caches=tuple(recurrent.accepted(cache, kept) for cache in each))
     return _evict_when_full(state) if spec.evict_every and outputs.with_decodes else state, output
 
 
@@ -135,6 +145,7 @@ def _prefill(model: Model, state: State, chunks: Chunks, wants: Wants) -> tuple[
 
     counts = jnp.asarray(chunks.counts)
     batch = Batch.prefill(sequences, counts, chunks.size, read_tokens, requests.prompt_len)
+    batch = dataclasses.replace(batch, snapshots=chunks.snapshots)
     if chunks.with_decodes:
         batch = dataclasses.replace(batch, decodes=requests.past_prompt & (counts == 1))
 
@@ -174,7 +185,13 @@ def _decode(model: Model, state: State, wants: Wants) -> tuple[State, ModelOutpu
     batch = Batch.decode(sequences, nodes.clip(0), None if tree.is_chain else tree.parents)
     found, caches = _run(model, caches, batch, read)
     logits, hidden = jax.tree.map(lambda x: x.reshape(*nodes.shape, -1), found)
-    return state._replace(caches=caches), ModelOutput(nodes, logits, hidden, None, tree=tree)
+    waiting = tuple(cache.drafts for cache in caches)
+    state = state._replace(
+        caches=tuple(dataclasses.replace(cache, drafts=None) for cache in caches)
+    )
+    return state, ModelOutput(
+        nodes, logits, hidden, None, tree=tree, waiting=waiting if any(waiting) else ()
+    )
 
 
 def _run(

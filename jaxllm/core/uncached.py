@@ -82,7 +82,9 @@ def run(params: Params, rows: Rows, settings: Settings, segments: Segments | Non
     """`params` are those of one device. `segments` take the place of the rows' `firsts`."""
     if segments is None and rows.firsts is not None:
         segments = Segments.beginning_at(rows.firsts)
-    attend = UncachedAttention(settings.attention, settings.kernels, segments)
+    attend = UncachedAttention(
+        settings.attention, settings.kernels, rows.tokens.shape[:2], segments
+    )
     layers = params.config.num_hidden_layers
     inputs = rows.tokens, rows.positions, rows.prompt_lens, attend, [None] * layers
     parallel = tensor_parallel(params)

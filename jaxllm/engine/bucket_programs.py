@@ -48,7 +48,7 @@ class BucketPrograms:
         """That of the whole launch, or of its first half."""
         if (key := (bucket, "model", keys.settings())) not in self._compilations:
             tokens = bucket.tokens or bucket.rows * self._limits.nodes(bucket.rows)
-            wants, inputs = bucket.features.wants, launch.inputs_of(bucket, self._limits, {}, 1)
+            wants, inputs = bucket.features.wants, launch.no_inputs(bucket, self._limits)
             if self._model.drafter:
                 wants = wants._replace(max_num_tokens=self._limits.step_tokens)
             if not bucket.in_halves:
@@ -65,7 +65,7 @@ class BucketPrograms:
         if (key := (bucket, "sampler", keys.settings())) not in self._compilations:
             first = self.model(bucket)
             _, (outputs, _) = first.out_info() if self._sharding else first.result().out_info
-            rows, masks = launch.inputs_of(bucket, self._limits, {}, 1).rows, None
+            rows, masks = launch.no_inputs(bucket, self._limits).rows, None
             if bucket.features.constrained:
                 masks = jax.ShapeDtypeStruct((bucket.rows, mask_words(self._model.params)), "int32")
             program = self._program(launch.sampler_half, None, "caches", "held")

@@ -57,7 +57,8 @@ class GroupManager:
     def can_admit(self, request: Request, hits: list[int], cached: int) -> bool:
         """`hits` hold the first `cached` positions."""
         spec, cut_len = self.spec, request.cut_len
-        peak, shared = spec.pages_for(cut_len, request.length), self._shared(request, cached)
+        peak = self.limits.pages_for(spec, cut_len, request.length)
+        shared = self._shared(request, cached)
         if not self._is_past_cut(request, cached):
             peak = max(peak, spec.pages(cut_len) + self._survivor_pages(request))
         missing = self.limits.held(spec, peak - shared)
@@ -96,7 +97,7 @@ class GroupManager:
     def room(self, request: Request) -> int:
         """How many positions the request could have without evicting, with all the free pages."""
         table, cut_len = self.tables[request], request.cut_len
-        gained = self.spec.evicted(cut_len) - self.spec.slack(cut_len) if table.moved else 0
+        gained = self.limits.gained(self.spec, cut_len) if table.moved else 0
         return (len(table.pages) + self.pool.free) * self.spec.page_size + gained
 
     def missing_pages(self, request: Request, positions: int) -> int:

@@ -207,8 +207,7 @@ class Engine:
                 "the new drafter must have the kind, the settings and the shapes of the engine's; "
                 "make a new Engine for it"
             )
-        policy = check_policy(sparse, params)
-        arrays = policy and runner.check_policy(policy)
+        arrays = None if sparse is None else runner.check_policy(check_policy(sparse, params))
 
         def set_all() -> None:
             runner.set_params(params, drafter)

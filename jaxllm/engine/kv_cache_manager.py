@@ -15,6 +15,7 @@ from typing import NamedTuple
 from jaxllm.engine.cache_group import Copies, GroupManager
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.request import Request
+from jaxllm.engine.state_group import Snapshots, StateManager
 
 type Hits = tuple[int, dict[GroupManager, list[int]]]  # cached positions, and their pages
 
@@ -35,6 +36,7 @@ class CacheChanges:
     new_pages: list[list[tuple[Request, int, list[int]]]]  # for each cache group
     buffer_index: dict[Request, int]  # each request's query buffer
     copies_before: Sequence[Copies]  # of pages, in each cache group
+    snapshots: Snapshots  # of recurrent states, during the launch
     evictions: list[Eviction]
     copies: Sequence[Copies]
     query_buffer_copies: Copies
@@ -43,8 +45,10 @@ class CacheChanges:
 class KVCacheManager:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        sized = zip(limits.groups, limits.pool_sizes, strict=True)
-        self.groups = [GroupManager(limits, spec, num_pages) for spec, num_pages in sized]
+        sized = list(zip(limits.groups, limits.pool_sizes, strict=True))
+        self._states = StateManager(limits, *sized.pop()) if limits.recurrent else None
+        self._paged = [GroupManager(limits, spec, num_pages) for spec, num_pages in sized]
+        self.groups = [*self._paged, *filter(None, [self._states])]
         self._sliding = [group for group in self.groups if group.spec.first_needed(2**31)]
         self._free_buffers = list(range(limits.num_query_buffers))
         self._buffers: dict[Request, int] = {}  # the query buffer of each request that holds one
@@ -53,11 +57,11 @@ class KVCacheManager:
 
     @property
     def pages_in_use(self) -> int:
-        return self._per_layer([group.pool.size - group.pool.free for group in self.groups])
+        return self._per_layer([group.pool.size - group.pool.free for group in self._paged])
 
     def slots_held(self) -> int:
         """In a layer, summed over the requests. A shared page counts as often as it is read."""
-        return self._per_layer([g.pages_held() for g in self.groups]) * self.limits.page_size
+        return self._per_layer([g.pages_held() for g in self._paged]) * self.limits.page_size
 
     def shared_slots(self) -> int:
         """In the first cache group, those of a shared page for each holder but one."""
@@ -71,9 +75,12 @@ class KVCacheManager:
     def admit(self, request: Request) -> int | None:
         """Starts a request on its cached prefix, and returns that prefix's length.
 
-        Returns None if the rest of its tokens have no room.
+        Returns None if the rest of its tokens have no room, or if it had better wait a launch.
         """
-        cached, hits = self._cached_cut(request) or self._cached_prefix(request)
+        cached, hits = self._cached_cut(request) or self._cached_prefix(request, self.groups)
+        branch = self._cached_prefix(request, self._paged)[0] if self._states else 0
+        if self._states and cached < branch and self._states.is_coming(request, branch):
+            return None
         moves = cached < request.cut_len and self.limits.moves_prompt(request.cut_len)
         if moves and not self._free_buffers:
             return None
@@ -83,6 +90,11 @@ class KVCacheManager:
             group.admit(request, pages, cached)
         if moves:
             self._buffers[request] = self._free_buffers.pop()
+        if self._states:
+            size = self.limits.page_size
+            last = min(self._sharable_pages(request), len(request.prompt) // size) * size
+            positions = min(branch, last), last
+            self._states.want_snapshots(request, positions, moves and self._shares_cut(request))
         return cached
 
     def fork(self, source: Request, request: Request) -> bool:
@@ -142,6 +154,11 @@ class KVCacheManager:
             for group in self.groups:
                 group.publish(request, full)
 
+    def take_snapshot(self, request: Request, start: int) -> None:
+        """Of the recurrent states, in the request's chunk from `start` on, if one is due there."""
+        if self._states and request not in self._stale:
+            self._states.take_snapshot(request, start, request.num_computed)
+
     def unpublish(self, request: Request) -> bool:
         """Takes its pages out of the prefix cache, and says whether another request wrote any."""
         for group in self.groups:
@@ -168,6 +185,7 @@ class KVCacheManager:
             new_pages=[group.take_new_pages() for group in self.groups],
             buffer_index=dict(self._buffers),
             copies_before=before,
+            snapshots=self._states.take_snapshots() if self._states else {},
             evictions=[],
             copies=after,
             query_buffer_copies=self._buffer_copies,
@@ -180,51 +198,51 @@ class KVCacheManager:
             changes.evictions.append(
                 Eviction(request.index, request.cut_len, self._buffers[request], moves)
             )
-            for group in (
-                self.groups if self._shares_cut(request) and request not in self._stale else ()
-            ):
-                group.publish_cut(request)
+            if self._shares_cut(request) and request not in self._stale:
+                for group in self._paged:
+                    group.publish_cut(request)
             if not self.limits.evict_every:
                 self._free_buffers.append(self._buffers.pop(request))
         return changes
 
     def _per_layer(self, counts: list[int]) -> int:
         """The mean of the cache groups' counts over all layers, rounded up."""
-        layers = [len(spec.layers) for spec in self.limits.groups]
+        layers = [len(group.spec.layers) for group in self._paged]
         return -(-int(math.sumprod(counts, layers)) // sum(layers))
 
     def _shares_cut(self, request: Request) -> bool:
-        """A whole prompt's cut cannot serve another request, which needs its last logits."""
-        return self.limits.prefix_cache and request.cut_len < len(request.prompt)
+        return self.limits.prefix_cache and request.sampling.evict_at is not None
 
     def _cached_cut(self, request: Request) -> Hits | None:
-        unscored = request.unscored  # a token's logprob comes from the one before
-        if not (
-            self._shares_cut(request)
-            and request.shares_pages
-            and self.limits.moves_prompt(request.cut_len)
-        ):
+        """A request that ends at the cut cannot use it, since it needs the last token's logits."""
+        cut_len, unscored = request.cut_len, request.unscored
+        shares = self._shares_cut(request) and request.shares_pages
+        if not (shares and cut_len < len(request.prompt) and self.limits.moves_prompt(cut_len)):
             return None
-        if unscored is not None and unscored <= request.cut_len:
+        if unscored is not None and unscored <= cut_len:  # a logprob comes from the token before
             return None
         found = {g: pages for g in self.groups if (pages := g.cached_cut(request)) is not None}
-        return (request.cut_len, found) if len(found) == len(self.groups) else None
+        return (cut_len, found) if len(found) == len(self.groups) else None
 
-    def _cached_prefix(self, request: Request) -> Hits:
-        """The longest that every cache group has.
-
-        The last token is left to compute for its logits, and a window for its queries. A policy
-        that accumulates attention needs all queries.
-        """
-        limits, hits, first = self.limits, {}, self.limits.groups[0]
+    def _sharable_pages(self, request: Request) -> int:
+        """The last token is left to compute for its logits, and a window for its queries. A policy
+        that accumulates attention needs all queries."""
+        limits, first = self.limits, self.limits.groups[0]
         moves = limits.moves_prompt(request.cut_len)
         left = max(first.window_size, 1) if moves else 1
         shares = limits.prefix_cache and request.shares_pages and not (moves and first.accumulates)
-        count = max(self.dense_length(request) - left, 0) // limits.page_size if shares else 0
-        # A token's logprob comes from the one before.
-        if (unscored := request.unscored) is not None:
-            count = min(count, (unscored - 1) // limits.page_size)
-        for group in self.groups:
-            hits[group] = group.cached_prefix(request, count)
-            count = len(hits[group])
-        return count * limits.page_size, {group: pages[:count] for group, pages in hits.items()}
+        return max(self.dense_length(request) - left, 0) // limits.page_size if shares else 0
+
+    def _cached_prefix(self, request: Request, groups: Sequence[GroupManager]) -> Hits:
+        """The longest that all these cache groups have."""
+        count, size = self._sharable_pages(request), self.limits.page_size
+        hits: dict[GroupManager, list[int]] = {}
+        if (unscored := request.unscored) is not None:  # a logprob comes from the token before
+            count = min(count, (unscored - 1) // size)
+        # A window or a snapshot that serves one length may not serve a shorter one.
+        while len(hits) < len(groups):
+            group = next(group for group in groups if group not in hits)
+            if len(pages := group.cached_prefix(request, count)) < count:
+                count, hits = len(pages), {}
+            hits[group] = pages
+        return count * size, hits

@@ -29,6 +29,7 @@ from jaxllm.core.wants import Wants
 from jaxllm.engine.buckets import Bucket
 from jaxllm.engine.limits import MAX_STEPS, Limits
 from jaxllm.engine.request import Request
+from jaxllm.engine.state_group import Snapshots
 from jaxllm.kv_cache.paged_cache import Caches
 from jaxllm.layers.lm_head import Scores
 from jaxllm.sampling.sampler import Drawn
@@ -51,13 +52,23 @@ class DeviceOutput(NamedTuple):
     prompt_scores: Scores | None = None
 
 
-def inputs_of(bucket: Bucket, limits: Limits, work: dict[Request, int], num_steps: int) -> Inputs:
+def inputs_of(
+    bucket: Bucket, limits: Limits, work: dict[Request, int], num_steps: int, snapshots: Snapshots
+) -> Inputs:
     """`work` has each request's number of tokens."""
     rows = padded([request.index for request in work], bucket.rows, fill=limits.max_batch_size)
     if bucket.tokens:
         counts = padded(list(work.values()), bucket.rows)
-        return Inputs(rows, Chunks(counts, bucket.tokens, with_decodes=True))
+        taken = None
+        if limits.recurrent and limits.prefix_cache:
+            each = [snapshots.get(request, (-1, 0)) for request in work]
+            taken = np.array(each + [(-1, 0)] * (bucket.rows - len(each)), np.int32).T
+        return Inputs(rows, Chunks(counts, bucket.tokens, with_decodes=True, snapshots=taken))
     return Inputs(rows, num_steps=None if bucket.in_halves else np.array(num_steps, np.int32))
+
+
+def no_inputs(bucket: Bucket, limits: Limits) -> Inputs:
+    return inputs_of(bucket, limits, {}, 1, {})
 
 
 def padded(values: Sequence[Any], size: int, fill: int = 0) -> Int[np.ndarray, " size"]:

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from jaxllm.kv_cache.groups import GroupSpec
+from jaxllm.kv_cache.groups import GroupSpec, Recurrent
 from jaxllm.speculative.budget import STEP_TOKENS, draft_depth
 
 MAX_EVICTIONS = 8  # prompts that can await eviction at once; each holds a buffer of queries
@@ -86,6 +86,10 @@ class Limits:
         return self.groups[0].evict_every
 
     @property
+    def recurrent(self) -> bool:
+        return isinstance(self.groups[-1], Recurrent)
+
+    @property
     def selects(self) -> bool:
         """Whether a decode step reads only some of the slots."""
         return self.groups[0].summary_size > 0
@@ -119,9 +123,17 @@ class Limits:
         moves = group.budget and self.moves_prompt(cut_len)
         return group.pages_for(cut_len, cut_len) if moves else 0
 
+    def gained(self, group: GroupSpec, cut_len: int) -> int:
+        """How many more positions than slots a request has, once these tokens are cut."""
+        return group.evicted(cut_len) - group.slack(cut_len) if self.moves_prompt(cut_len) else 0
+
+    def pages_for(self, group: GroupSpec, cut_len: int, positions: int) -> int:
+        moves = self.moves_prompt(cut_len)
+        return group.pages_for(cut_len, positions) if moves else group.pages(positions)
+
     def pages_needed(self, group: GroupSpec, cut_len: int, positions: int) -> int:
         """The smallest pool in which a request can decode up to this many positions."""
-        return self.held(group, group.pages_for(cut_len, positions + self.num_drafts))
+        return self.held(group, self.pages_for(group, cut_len, positions + self.num_drafts))
 
     def held(self, group: GroupSpec, pages: int) -> int:
         """How many of a request's pages it holds at a time, with slack for the drafts that a

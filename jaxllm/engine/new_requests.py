@@ -80,8 +80,9 @@ def _fit(work: Submission, limits: Limits) -> int:
                 "kv_cache_fraction)"
             )
         if limits.pages_needed(group, cut_len, longest - 1) > pages:
-            gained = group.evicted(cut_len) - group.slack(cut_len)
-            longest = pages * group.page_size + 1 + gained - limits.num_drafts
+            longest = (
+                pages * group.page_size + 1 + limits.gained(group, cut_len) - limits.num_drafts
+            )
             drafts = " beside the drafts" if limits.num_drafts else ""
             limit = (
                 f"the pool of {pages} pages holds {max(longest - 1, 0)}{drafts} "

@@ -39,7 +39,8 @@ class Runner:
     _state: State
 
     def __init__(self, params: Params, options: EngineOptions, limits: Limits) -> None:
-        self.limits, self._mask_timeout = limits, options.mask_timeout
+        # A row whose mask is late runs again on the same token, which a state would take twice.
+        self.limits, self._mask_timeout = limits, None if limits.recurrent else options.mask_timeout
         self._specs = tuple(
             spec.resolve(limits.page_size, options.backend) for spec in options.cache_specs(params)
         )
@@ -80,9 +81,9 @@ class Runner:
         )
         self.programs.set_model(self._model)
 
-    def check_policy(self, policy: Policy) -> PolicyArrays:
+    def check_policy(self, policy: Policy | None) -> PolicyArrays:
         """Returns its arrays, if only those differ from the engine's policy."""
-        static, arrays = policy.split()
+        static, arrays = policy.split() if policy else (None, None)
         types = (jax.eval_shape(lambda x: x, own) for own in (arrays, self._model.policy_arrays))
         if static != self._specs[0].policy or operator.ne(*map(jax.tree.flatten, types)):
             raise ValueError(
@@ -133,7 +134,7 @@ class Runner:
         smallest = buckets.token_sizes(self.limits)[0]
         for bucket in every:
             if not bucket.features.constrained or bucket.tokens in (None, smallest):
-                self._run_bucket(bucket, {}, 1, [], [])
+                self._run_bucket(bucket, launch.no_inputs(bucket, self.limits), [], [], [])
         self._update_state([("length", self.limits.max_batch_size, 0, [0])])
         pages = [[(0, 0)]] * len(self.limits.groups)
         self._caches = page_moves.copy_pages(self._caches, pages, [], self.limits)
@@ -203,7 +204,8 @@ class Runner:
         else:
             bucket = buckets.decode_bucket(limits, len(work), features)
         self._compile_ahead(bucket, features, batch.num_requests)
-        output = self._run_bucket(bucket, work, batch.num_steps, before, batch.decodes)
+        inputs = launch.inputs_of(bucket, limits, work, batch.num_steps, batch.cache.snapshots)
+        output = self._run_bucket(bucket, inputs, list(work), before, batch.decodes)
         return InFlight(work, scored, jax.copy_to_host_async(output))
 
     def _compile_ahead(self, bucket: Bucket, features: Features, requests: int) -> None:
@@ -217,12 +219,11 @@ class Runner:
     def _run_bucket(
         self,
         bucket: Bucket,
-        work: dict[Request, int],
-        num_steps: int,
+        inputs: launch.Inputs,
+        requests: list[Request],
         before: list[InFlight],
         decodes: list[Request],
     ) -> DeviceOutput:
-        inputs = launch.inputs_of(bucket, self.limits, work, num_steps)
         model = self.programs.model(bucket).result()
         if not bucket.in_halves:
             self._caches, self._state, output = model(
@@ -233,7 +234,7 @@ class Runner:
         rows, masks, wait_for_masks = inputs.rows, None, None
         if bucket.features.constrained:  # while the model runs, a thread makes their masks
             wait_for_masks = start_masks(
-                self.params, list(work), bucket.rows, before, decodes, self._mask_timeout
+                self.params, requests, bucket.rows, before, decodes, self._mask_timeout
             )
         try:
             self._caches, (outputs, scores) = model(self._model, self._caches, self._state, inputs)

@@ -240,6 +240,7 @@ class Scheduler:
         stop = request.num_computed = min(goal, start + budget, self.kv_cache.room(request))
         self.kv_cache.allocate(request, stop)
         self.kv_cache.publish(request)
+        self.kv_cache.take_snapshot(request, start)
         request.decoding = stop == prefill_end
         return stop - start
 

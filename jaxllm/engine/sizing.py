@@ -1,5 +1,6 @@
 """Chooses an engine's limits from its options, its model, its device and, if known, its work."""
 
+import dataclasses
 import heapq
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -30,6 +31,7 @@ from jaxllm.speculative.drafter import Costs
 
 LONG_PAGE_STEP = 128  # a contiguous cache's page is a multiple of this
 SHORT_TEXT = 2048  # tokens
+FEWEST_SNAPSHOTS = 8  # recurrent states beyond those of the running requests
 TYPICAL_WINDOWS = 4  # a sequence's length, where only the window says anything of it
 
 
@@ -67,6 +69,10 @@ def choose_limits(
     """
     _check_mesh(params)
     tree, default, specs = options.tree, defaults(), options.cache_specs(params)
+    recurrent, state_bytes = specs[0].recurrent, 0
+    if recurrent:  # the states have a pool of their own, which is taken out first
+        state_bytes = sum(spec.nbytes(spec.groups[-1], pages=1) for spec in specs)
+        specs = tuple(dataclasses.replace(spec, groups=spec.groups[:-1]) for spec in specs)
     slot_bytes = sum(-(-s.nbytes(g, pages=1) // g.page_size) for s in specs for g in s.groups)
     num_drafts = tree.size - 1
     batch_size = options.max_batch_size or default.max_batch_size
@@ -84,11 +90,17 @@ def choose_limits(
 
     page_size = options.page_size or PAGE_SIZE
     spare = _spare_bytes(params, options, specs, batch_size, step_tokens)
+    running = min(batch_size, padded(len(work), BATCH_SIZES)) if work else batch_size
+    prefix_cache = options.prefix_cache is not False and not options.contiguous
+    num_states = running + prefix_cache * max(running // 4, FEWEST_SNAPSHOTS)
+    share = options.kv_cache_fraction or default.kv_cache_fraction
+    num_states = min(num_states, max(_coarse(int(spare * share / 2 / max(state_bytes, 1))), 1))
+    spare = max(spare - num_states * state_bytes, 0)
     # The state holds each request's tokens as int32, and a step may copy them.
     pool_slots = options.num_pages * page_size if options.num_pages else spare // slot_bytes
     positions = longest_text(specs[0].groups[0], seq_len, pool_slots)
     room = max(spare - 2 * 4 * (batch_size + 1) * positions, 0) // slot_bytes  # in slots
-    slots = int(room * (options.kv_cache_fraction or default.kv_cache_fraction))
+    slots = int(room * share)
     if work and devices.on_cpu() and options.kv_cache_fraction is None:
         slots = max(slots, min(2 * seq_len, room // 2))  # the modest default must fit one request
 
@@ -111,22 +123,25 @@ def choose_limits(
         wanted += first.pages_for(seq_len, seq_len) + first.pages(first.slack(seq_len)) * batch_size
     typical = TYPICAL_WINDOWS * (params.config.sliding_window or seq_len)
     typical = power_of_two(sum(work) // len(work)) if work else min(typical, seq_len)
-    running = min(batch_size, padded(len(work), BATCH_SIZES)) if work else batch_size
     sizes = GroupSizer(specs, prompt_len, typical, running, slots // page_size)
     most = sizes.most_pages()
     num_pages = options.num_pages or min(wanted, most if options.contiguous else _coarse(most))
     if not 0 < sizes.cost(sizes.of(num_pages)) * page_size <= room:
         raise ValueError(_no_room(slot_bytes, num_pages, page_size, room))
+    pools = dict(zip(specs[0].groups, sizes.of(num_pages), strict=True))
+    if recurrent:
+        pools[dataclasses.replace(recurrent, page_size=page_size)] = num_states
     return Limits(
         max_batch_size=min(batch_size, num_pages) if options.contiguous else batch_size,
         max_seq_len=min(seq_len, page_size - num_drafts) if options.contiguous else seq_len,
         max_num_tokens=step_tokens,
-        groups=specs[0].groups,
-        pool_sizes=sizes.of(num_pages),
+        groups=tuple(pools),
+        pool_sizes=tuple(pools.values()),
         min_num_tokens=default.min_num_tokens,
         prompt_rows=default.prompt_rows,
-        steps_per_launch=options.steps_per_launch or _step_time(params, options, slot_bytes),
-        prefix_cache=options.prefix_cache is not False and not options.contiguous,
+        steps_per_launch=options.steps_per_launch
+        or _step_time(params, options, slot_bytes, state_bytes),
+        prefix_cache=prefix_cache,
         tree_sizes=tree.sizes,
         step_tokens=min(step_tokens, options.draft.step_tokens if options.draft else step_tokens),
     )
@@ -172,12 +187,15 @@ def _pool_slots(needed: int, most: int, slot_bytes: int) -> int:
     return slots if slots * slot_bytes < memory.free_bytes() * 0.9 else power_of_two(needed)
 
 
-def _step_time(params: Params, options: EngineOptions, slot_bytes: int) -> StepTime | int:
+def _step_time(
+    params: Params, options: EngineOptions, slot_bytes: int, state_bytes: int
+) -> StepTime | int:
     """On the CPU the host does the step's work itself, so longer launches would gain nothing."""
     if devices.on_cpu():
         return 1
     (fixed, per_token), drafter = costs.seconds(params), _draft_costs(params, options)
-    per_slot = slot_bytes / devices.nominal_rates()[0]
+    per_slot = slot_bytes / (bandwidth := devices.nominal_rates()[0])
+    per_token += 2 * state_bytes / bandwidth
     return StepTime(fixed + drafter.fixed_seconds, per_token + drafter.seconds_per_token, per_slot)
 
 

@@ -92,10 +92,11 @@ class Examination:
         chosen = EngineOptions(**self._options)
         longest = chosen.max_seq_len or params.config.context_length
         work = [_submission(params, question, sampling, longest) for question in questions]
-        for question, item in zip(questions, work, strict=True) if hide_question else ():
-            cut_len = _context_len(question, item)
-            if chosen.sparse and chosen.sparse.prompt_budget:
-                item.sampling = dataclasses.replace(item.sampling, evict_at=cut_len)
+        if hide_question:
+            for question, item in zip(questions, work, strict=True):
+                cut_len = _context_len(question, item)
+                if chosen.sparse and chosen.sparse.prompt_budget:
+                    item.sampling = dataclasses.replace(item.sampling, evict_at=cut_len)
         limits = choose_limits(params, chosen, [item.lengths[0] for item in work])
         for item in work:
             requests_of(item, limits)

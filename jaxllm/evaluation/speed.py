@@ -1,6 +1,7 @@
 """Times generation end to end, through the public API, after checking what it generates."""
 
 import dataclasses
+import math
 import statistics
 import time
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxllm.config.layer_spec import LayerSpec
 from jaxllm.config.model import Config
 from jaxllm.core.forward import forward
 from jaxllm.engine.api import generate
@@ -19,7 +21,7 @@ from jaxllm.engine.sizing import choose_limits
 from jaxllm.evaluation.sizes import fixed_sizes
 from jaxllm.models.params import Params
 from jaxllm.models.sharding import bytes_per_device
-from jaxllm.models.weight_layout import active_weights, count_weights
+from jaxllm.models.weight_layout import active_weights, count_weights, state_shapes
 from jaxllm.outputs import Stats
 from jaxllm.sampling.options import NEUTRAL
 
@@ -102,12 +104,18 @@ def measure(
 
 
 def decode_bytes(params: Params, slot_bytes: int, batch_size: int, context: float) -> float:
-    """What a decode step must read: the cache, and the weights less an untied embedding."""
+    """What a decode step must move: the cache, and the weights less an untied embedding."""
     config = params.config
     unread = 0 if config.tie_word_embeddings else params.weights["embedding"].nbytes
-    seen = _mean_seen(config, context)
+    cached = [spec for spec in config.layer_specs if not (spec.recurrent or spec.shares_kv)]
+    sizes = [math.prod(config.of_layer(spec).cached_shape[:2]) for spec in cached]
+    seen = math.sumprod([_seen(config, spec, context) for spec in cached], sizes) / sum(sizes)
     whole = dataclasses.replace(params, mesh=None)
-    return bytes_per_device(whole, batch_size) - unread + batch_size * seen * slot_bytes
+    states = state_shapes(config, params.dtype) if config.recurrent_layers else ()
+    rewritten = 2 * len(config.recurrent_layers) * sum(math.prod(s) * t.itemsize for s, t in states)
+    return (
+        bytes_per_device(whole, batch_size) - unread + batch_size * (seen * slot_bytes + rewritten)
+    )
 
 
 def prefill_flops(params: Params, prompt_len: int) -> float:
@@ -116,17 +124,18 @@ def prefill_flops(params: Params, prompt_len: int) -> float:
     layers = active_weights(config) - count_weights(
         config, counts=lambda name: "layer_" not in name
     )
-    channels = 2 * config.head_dim  # of a key and a value
-    if latent := config.latent:
-        channels = latent.expanded_channels(config.head_dim)
-    attention = _mean_seen(config, prompt_len / 2) * config.num_attention_heads * channels
-    return 2 * (layers + config.num_hidden_layers * attention)
+
+    def attention(spec: LayerSpec) -> float:
+        d = config.of_layer(spec).head_dim
+        channels = config.latent.expanded_channels(d) if config.latent else 2 * d
+        return _seen(config, spec, prompt_len / 2) * config.num_attention_heads * channels
+
+    return 2 * (layers + sum(attention(s) for s in config.layer_specs if not s.recurrent))
 
 
-def _mean_seen(config: Config, context: float) -> float:
-    """How many of these tokens a query sees, averaged over the layers."""
-    hidden = max(context - (config.sliding_window or context), 0)
-    return context - hidden * len(config.windowed_layers) / config.num_hidden_layers
+def _seen(config: Config, spec: LayerSpec, context: float) -> float:
+    """How many of these tokens a query of this layer sees."""
+    return min(context, config.sliding_window or context) if spec.windowed else context
 
 
 def _check(params: Params, prompts: list[list[int]], options: Mapping[str, Any]) -> float:

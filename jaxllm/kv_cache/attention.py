@@ -30,6 +30,7 @@ class PagedAttention:
     reads only the slots that `policy` selects.
 
     All writes come first, so a sequence can read pages that another one fills in the same step.
+    A layer that shares another's keys and values writes nothing.
     """
 
     batch: Batch
@@ -95,11 +96,14 @@ class PagedAttention:
     def _first_scores(
         self, qkv: FusedQKV, layer: LayerCache
     ) -> Float32[Array, "tokens kv_heads"] | None:
-        """None if no cut will come that could read them."""
-        if layer.scores is None or (self.batch.decode_only and not self.spec.evict_every):
-            return None
+        """None if no cut could read them. A later prompt may find a reply's pages in the prefix
+        cache, unless its policy accumulates."""
         policy, (tokens, count) = self.policy, qkv.fused.shape[:2]
-        if not (policy and policy.score_hidden):
+        if policy is None or layer.scores is None or qkv.shared:
+            return None
+        if self.batch.decode_only and policy.accumulate and not policy.evict_every:
+            return None
+        if not policy.score_hidden:
             return jnp.zeros((tokens, count), jnp.float32)
         assert qkv.hidden is not None and self.layer_index is not None
         every = policy.score_hidden(qkv.hidden, self.layer_index).astype(jnp.float32)
@@ -112,7 +116,10 @@ class PagedAttention:
         batch, page_table = self.batch, self.batch.table.page_table
         with jax.named_scope("cache_write"):
             slot_mapping = batch.slot_mapping(layer.page_size)
-            q, layer = write.append(layer, qkv, slot_mapping, self.backend)
+            if qkv.shared:
+                q = qkv.apart(backend_without_triton(self.backend))[0]
+            else:
+                q, layer = write.append(layer, qkv, slot_mapping, self.backend)
             layer = layer if scores is None else token_scores.written(layer, scores, slot_mapping)
         k_scale, v_scale = (1, 1) if layer.scales is None else layer.scales
         scaled = (q * k_scale).astype(query_type(q.dtype, layer.dtype))

@@ -70,6 +70,9 @@ class Batch:
         decode_only: Whether every sequence has the same few rows.
         tree: What those rows see of each other, if they are no chain.
         decodes: In a batch with prompts, the sequences that decode one token, if any can.
+        has_drafts: Whether some of these rows may be taken back.
+        snapshots: For each sequence a slot, or -1, that gets a copy of its recurrent states, and
+            after how many of these rows.
     """
 
     tokens: Int[Array, " tokens"] | Float[Array, "tokens hidden"]  # or their embeddings
@@ -80,6 +83,8 @@ class Batch:
     decode_only: bool = flax.struct.field(pytree_node=False)
     tree: Bool[Array, "nodes nodes"] | None = None
     decodes: Bool[Array, " batch"] | None = None
+    has_drafts: bool = flax.struct.field(pytree_node=False, default=False)
+    snapshots: Int[Array | np.ndarray, "2 batch"] | None = None
 
     @classmethod
     def decode(
@@ -100,6 +105,7 @@ class Batch:
             prompt_lens=sequences.positions,
             decode_only=True,
             tree=tree,
+            has_drafts=nodes > 1,
         )
 
     @classmethod

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from jaxllm import arguments, devices, memory
 from jaxllm.inputs import concrete, integers
-from jaxllm.kv_cache import fork
+from jaxllm.kv_cache import fork, recurrent
 from jaxllm.kv_cache.batch import GroupTable, Sequences
 from jaxllm.kv_cache.eviction import tokens_until_eviction
 from jaxllm.kv_cache.groups import PAGE_SIZE, GroupSpec
@@ -97,7 +97,7 @@ class KVCache(PagedCache):
         if max_prompt_len is not None:
             max_prompt_len = arguments.integer("max_prompt_len", max_prompt_len, most=max_len)
         spec = CacheSpec.create(params, dtype, kv_scales, sparse, max_drafts)
-        if spec.groups[0].layers == params.config.windowed_layers:  # so that forks can share pages
+        if not params.config.full_layers:  # so that forks can share pages
             spec = spec.keeping_all()
         spec = spec.resolve(page_size, backend, traced=True)
         widths = [g.pages((g.budget and max_prompt_len) or max_len) for g in spec.groups]
@@ -119,7 +119,9 @@ class KVCache(PagedCache):
             for group, width in zip(spec.groups, widths, strict=True)
         )
         empty = allocate(spec, pages, batch_size, sparse.split()[1] if sparse else None)
-        prompts = jnp.zeros((batch_size, max_prompt_len or max_len), jnp.int32)
+        prompts = None
+        if sparse and sparse.reconstruction:
+            prompts = jnp.zeros((batch_size, max_prompt_len or max_len), jnp.int32)
         return cls(
             empty.pools,
             spec,
@@ -131,7 +133,7 @@ class KVCache(PagedCache):
             max_prompt_len=max_prompt_len,
             _skipped=zeros(),
             _other_groups=tuple(others),
-            _prompts=spec.parallel.place(prompts) if sparse and sparse.reconstruction else None,
+            _prompts=spec.parallel.place(prompts),
         )
 
     def fork(
@@ -298,7 +300,7 @@ def _with_shared_pages(cache: KVCache, index: int, rows: Int[Array, " rows"], ro
 @standard_promotion()
 def _fork(cache: KVCache, rows: Int[Array, " rows"], room: int | None) -> KVCache:
     """A bounded group writes its pages again, and so cannot share them."""
-    asked = cache.spec.parallel.place(rows)
+    cache, asked = recurrent.accepted(cache), cache.spec.parallel.place(rows)
     rows = asked.clip(0, cache.batch_size - 1)
     new = dataclasses.replace(
         cache,

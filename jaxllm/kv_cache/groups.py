@@ -254,6 +254,34 @@ class Latent(GroupSpec):
         return True
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recurrent(GroupSpec):
+    """Layers that keep states in place of keys and values. A sequence has one "page", its slot.
+
+    The `states` are one device's, since a block's weights are sharded and its states follow.
+    """
+
+    states: tuple[tuple[tuple[int, ...], Any], ...] = ()  # the shape and the type of each
+    num_shards: int = 1
+
+    def arrays(self, pages: int, buffers: int) -> dict[str, ArraySpec]:
+        return {
+            str(index): ArraySpec((pages, self.num_shards, *shape), dtype)
+            for index, (shape, dtype) in enumerate(self.states)
+        }
+
+    def pages(self, slots: Count) -> Count:
+        return _lesser(slots, 1)
+
+    @property
+    def private(self) -> bool:
+        return True
+
+    @property
+    def bounded(self) -> bool:
+        return True
+
+
 def _part(share: Fraction, count: Count) -> Count:
     """Rounded down, with no product that could overflow."""
     whole, rest = divmod(count, share.denominator)

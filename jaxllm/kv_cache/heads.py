@@ -18,6 +18,7 @@ from jaxtyping import Array, Int, Shaped
 from jaxllm.kv_cache.batch import Batch, GroupTable
 from jaxllm.kv_cache.layer_cache import LayerCache
 from jaxllm.layers.fused_qkv import FusedQKV
+from jaxllm.sparse.policy import NO_SINKS
 
 
 def head_tables(
@@ -82,8 +83,8 @@ def split_batch(batch: Batch, lens: Int[Array, "batch heads 2"], page_size: int)
 
 
 def split_qkv(qkv: FusedQKV) -> FusedQKV:
-    if qkv.sinks is not None:
-        raise ValueError("adaptive_heads cannot go with a model that has attention sinks")
+    if qkv.sinks is not None:  # a block of one's own may have them, unknown to the config
+        raise ValueError(NO_SINKS)
     heads = qkv.fused.shape[1]
     rotate: Any = jax.tree.map(lambda x: jnp.tile(x, (heads, 1)), qkv.rotate)
     return qkv._replace(fused=split(qkv.fused, heads), rotate=rotate)

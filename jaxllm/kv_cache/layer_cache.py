@@ -1,8 +1,8 @@
-"""One layer's keys and values, in pages."""
+"""One layer's keys and values, in pages, or its recurrent states."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import flax.struct
 import jax
@@ -76,3 +76,17 @@ class LayerCache:
     def _map(self, function: Callable[[Array], Array], *names: str) -> Self:
         changes = jax.tree.map(function, {name: getattr(self, name) for name in names})
         return dataclasses.replace(self, **changes)
+
+
+@flax.struct.dataclass
+class LayerStates:
+    """A recurrent layer's. They are numbered in the order in which its block asks for them."""
+
+    states: dict[str, Shaped[Array, "slots shards ..."]]
+    drafts: dict[str, Any]  # within a step, what it leaves for `PagedCache.drafts`
+
+    def map_pages(self, function: Callable[[Array], Array]) -> Self:
+        return dataclasses.replace(self, states=jax.tree.map(function, self.states))
+
+    def map_buffers(self, _: Callable[[Array], Array]) -> Self:
+        return self

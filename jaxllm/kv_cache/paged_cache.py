@@ -15,8 +15,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxllm import devices
-from jaxllm.kv_cache.groups import ArraySpec, GroupSpec
-from jaxllm.kv_cache.layer_cache import LayerCache
+from jaxllm.kv_cache.groups import ArraySpec, GroupSpec, Recurrent
+from jaxllm.kv_cache.layer_cache import LayerCache, LayerStates
 from jaxllm.kv_cache.spec import CacheSpec
 from jaxllm.parallel.tensor_parallel import TensorParallel
 from jaxllm.sparse.policy import Policy, PolicyArrays
@@ -29,9 +29,11 @@ type Caches = tuple[PagedCache, ...]  # of models that share their page tables
 class PagedCache:
     """It does not know who holds which page. That is up to whoever writes the page tables."""
 
-    pools: Layers
+    pools: tuple[Any, ...]  # each layer's `LayerCache` or `LayerStates`, or None under `shares_kv`
     spec: CacheSpec = flax.struct.field(pytree_node=False, repr=False)
     policy_arrays: PolicyArrays = flax.struct.field(default=None, kw_only=True, repr=False)
+    # By recurrent layer, what it saw of drafts that are not yet accepted.
+    drafts: dict[int, Any] | None = flax.struct.field(default=None, kw_only=True, repr=False)
 
     @property
     def policy(self) -> Policy | None:
@@ -73,23 +75,28 @@ def allocate(
 ) -> PagedCache:
     """`pages` has the size of each group's pools.
 
-    Unless they are `zeroed`, keys and values start as whatever the memory held, which takes no
-    time. No slot is read before it is written.
+    Unless they are `zeroed`, keys, values and states start as whatever the memory held, which
+    takes no time. No slot is read before it is written.
     """
 
-    def new(name: str, array: ArraySpec) -> Array:
+    def new(array: ArraySpec, zeroed: bool) -> Array:
         dtype = jnp.dtype(array.dtype)
         held = jnp.uint8 if dtype.itemsize == 1 and devices.on_cpu() else dtype
         sharding = spec.parallel.sharding(spec.parallel.spec(array.head_axis))
-        if zeroed or sharding or name not in ("stored_k", "stored_v"):
+        if zeroed or sharding:
             return _zeros_on(sharding, array.shape, held)
         return empty(array.shape, held)
 
-    def layer(index: int, group: GroupSpec, pages: int) -> LayerCache:
-        scales = None if spec.scales is None else jnp.array(spec.scales[index], jnp.float32)
+    def layer(index: int, group: GroupSpec, pages: int) -> LayerCache | LayerStates:
         arrays = group.arrays(pages, num_query_buffers)
+        if isinstance(group, Recurrent):
+            return LayerStates({name: new(array, zeroed) for name, array in arrays.items()}, {})
+        scales = None if spec.scales is None else jnp.array(spec.scales[index], jnp.float32)
         return LayerCache(
-            **{name: new(name, array) for name, array in arrays.items()},
+            **{
+                name: new(array, zeroed or name not in ("stored_k", "stored_v"))
+                for name, array in arrays.items()
+            },
             scales=spec.parallel.place(scales),
             dtype=spec.dtype,
             summary_dtype=group.summary_dtype,
@@ -98,7 +105,9 @@ def allocate(
     sized = zip(spec.groups, pages, strict=True)
     layers = {n: layer(n, group, count) for group, count in sized for n in group.layers}
     own = spec.parallel.place(jax.tree.map(jnp.array, policy_arrays))  # a cache may be donated
-    return PagedCache(tuple(layers[n] for n in sorted(layers)), spec, policy_arrays=own)
+    return PagedCache(
+        tuple(map(layers.get, range(spec.config.num_hidden_layers))), spec, policy_arrays=own
+    )
 
 
 def allocate_all(
@@ -131,7 +140,7 @@ def _partition_specs(parallel: TensorParallel, group: GroupSpec, layers: Layers)
     specs = {name: parallel.spec(array.head_axis) for name, array in group.arrays(0, 0).items()}
 
     def of(path: Any, _: Array) -> P:
-        return specs.get(path[-1].name, P())
+        return specs.get(jax.tree_util.keystr(path[-1:], simple=True), P())
 
     return jax.tree.map_with_path(of, layers)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 import pallas_kernels
+from jaxllm.kv_cache import recurrent
 from jaxllm.kv_cache.batch import GroupTable
 from jaxllm.kv_cache.groups import GroupSpec, Latent
 from jaxllm.kv_cache.paged_cache import Layers, PagedCache
@@ -44,4 +45,6 @@ def keep_accepted[C: PagedCache](
         moved = zip(layers, k, v, strict=True)
         return tuple(dataclasses.replace(old, stored_k=k, stored_v=v) for old, k, v in moved)
 
-    return cache.map_shards(rewind, [(*table, offsets, indices) for table in tables])
+    groups = zip(cache.spec.groups, tables, strict=True)
+    moves = [None if g is cache.spec.recurrent else (*t, offsets, indices) for g, t in groups]
+    return recurrent.accepted(cache.map_shards(rewind, moves), counts)

@@ -11,14 +11,15 @@ from numpy.typing import ArrayLike
 
 from jaxllm import arguments, dtypes
 from jaxllm.config.model import Config
-from jaxllm.kv_cache.groups import Adaptive, Evicting, Full, GroupSpec, Latent, Window
+from jaxllm.kv_cache.groups import Adaptive, Evicting, Full, GroupSpec, Latent, Recurrent, Window
 from jaxllm.models.params import KVScales, Params
 from jaxllm.models.sharding import tensor_parallel
+from jaxllm.models.weight_layout import state_shapes
 from jaxllm.parallel.tensor_parallel import TensorParallel
 from jaxllm.sparse.custom import for_draft_model
 from jaxllm.sparse.policy import Policy, PolicyArrays, check_policy, check_score_functions, share
 from pallas_kernels.attention import latent_unsupported, paged_unsupported
-from pallas_kernels.backends import Backend, Unsupported, choose_backend
+from pallas_kernels.backends import Backend, Unsupported, backend_without_triton, choose_backend
 from pallas_kernels.sparse import selection_unsupported_reason
 
 
@@ -26,7 +27,8 @@ from pallas_kernels.sparse import selection_unsupported_reason
 class CacheSpec:
     """
     Attributes:
-        groups: One for each budget of the full layers, the largest first, and then the windowed.
+        groups: One for each budget of the full layers, the largest first. Then come the windowed
+            layers, and last the recurrent ones.
         policy: Without its arrays, which the cache holds.
         scales: For fp8, each layer's of keys and of values.
         backend: Of the matmuls, the experts and the sampler. Each group has its own for attention.
@@ -64,7 +66,7 @@ class CacheSpec:
         if policy:
             check_score_functions(policy, config, params.dtype, spec._all_kv_heads)
         spec.check_score_mod(params)
-        full = [n for n in range(config.num_hidden_layers) if n not in windowed]
+        full = config.full_layers
         budgets = (policy and policy.budgets(len(full))) or (0,) * len(full)
         groups = [
             spec._full(tuple(n for n, own in zip(full, budgets, strict=True) if own == b), b)
@@ -72,6 +74,8 @@ class CacheSpec:
         ]
         if windowed:
             groups.append(Window(**spec._storage(windowed), window_left=config.window_left))
+        if config.recurrent_layers:
+            groups.append(spec._recurrent())
         return dataclasses.replace(spec, groups=tuple(groups))
 
     def of_draft_model(self, params: Params, dtype: DTypeLike | None) -> Self:
@@ -82,17 +86,21 @@ class CacheSpec:
         policy = self.policy and for_draft_model(self.policy)
         if check_policy(policy, params) and config.windowed_layers != windowed:
             raise ValueError("under a sparse policy it may have a sliding window only if that has")
+        if config.recurrent_layers and not self.recurrent:
+            raise ValueError("it may have recurrent layers only if that has")
         spec = self.create(params, dtype, max_drafts=self.max_drafts)
         spec = dataclasses.replace(spec, policy=policy)
         spec.check_score_mod(params)
-        full = tuple(n for n in range(config.num_hidden_layers) if n not in windowed)
-        groups = (
-            Window(**spec._storage(windowed), window_left=group.window_left)
-            if isinstance(group, Window)
-            else spec._full(full if group is first else (), group.budget)
-            for group in self.groups
-        )
-        return dataclasses.replace(spec, groups=tuple(groups))
+        full = tuple(sorted({*config.full_layers, *config.windowed_layers} - {*windowed}))
+
+        def beside(group: GroupSpec) -> GroupSpec:
+            if isinstance(group, Window):
+                return Window(**spec._storage(windowed), window_left=group.window_left)
+            if isinstance(group, Recurrent):
+                return spec._recurrent()
+            return spec._full(full if group is first else (), group.budget)
+
+        return dataclasses.replace(spec, groups=tuple(map(beside, self.groups)))
 
     def of_learned_drafter(self, config: Config, feature_size: int) -> Self:
         """All its layers use the page table of the target's first group. Every device holds them
@@ -112,9 +120,9 @@ class CacheSpec:
         return dataclasses.replace(spec, groups=(group, *others))
 
     def keeping_all(self) -> Self:
-        """All layers as one group that forgets nothing, whatever their window."""
-        layers = tuple(range(self.config.num_hidden_layers))
-        return dataclasses.replace(self, groups=(self._full(layers, None),))
+        """With a first group that forgets nothing, whatever its window."""
+        first, *others = self.groups
+        return dataclasses.replace(self, groups=(self._full(first.layers, None), *others))
 
     def resolve(self, page_size: int, asked: Backend, traced: bool = False) -> Self:
         """Sets the page size, and gives each op the best backend that can serve it."""
@@ -126,6 +134,8 @@ class CacheSpec:
             group = dataclasses.replace(group, page_size=page_size)
             if not group.layers:
                 return group
+            if isinstance(group, Recurrent):  # its ops choose, since only they know their shapes
+                return dataclasses.replace(group, backend=backend_without_triton(asked))
             unsupported = self._unsupported(group)
             if group.summary_size:
                 reason = self._selection_unsupported(group) or unsupported.mosaic
@@ -138,7 +148,16 @@ class CacheSpec:
         return dataclasses.replace(self, groups=groups, backend=backend, asked=asked)
 
     def policy_with(self, arrays: PolicyArrays) -> Policy | None:
-        return self.policy.replace(**arrays) if self.policy and arrays else self.policy
+        return self.policy and self.policy.with_arrays(arrays)
+
+    def check_trees(self) -> None:
+        if self.policy:
+            self.policy.check_trees()
+        if self.recurrent and self.recurrent.layers:
+            raise ValueError(
+                "a model with recurrent layers verifies chains only, since each branch of a tree "
+                "would need a state of its own; draft a chain (in verify, with parents=None)"
+            )
 
     def check_score_mod(self, params: Params) -> None:
         if params.score_mod and self.policy and self.policy.prompt_budget:
@@ -152,6 +171,10 @@ class CacheSpec:
         return self.policy.evict_every if self.policy else None
 
     @property
+    def recurrent(self) -> Recurrent | None:
+        return last if isinstance(last := self.groups[-1], Recurrent) else None
+
+    @property
     def sampler_backend(self) -> Backend:
         """The sampler runs outside `shard_map`, where a kernel cannot span devices."""
         on_kernels = self.backend == "mosaic" and not self.parallel.mesh
@@ -160,13 +183,14 @@ class CacheSpec:
     @property
     def bytes_per_slot(self) -> int:
         """Of all layers and devices, with the slot's part of a summary."""
-        return sum(-(-self.nbytes(g, pages=1, whole=True) // g.page_size) for g in self.groups)
+        paged = (group for group in self.groups if group is not self.recurrent)
+        return sum(-(-self.nbytes(g, pages=1, whole=True) // g.page_size) for g in paged)
 
     def nbytes(
         self, group: GroupSpec, pages: int = 0, buffers: int = 0, whole: bool = False
     ) -> int:
         """What each device holds of a group of this size, or all of them together."""
-        shards = self.parallel.num_shards if self.parallel.mesh and not whole else 1
+        shards = 1 if whole else self._shards
         arrays = group.arrays(pages, buffers).values()
         sizes = (x.nbytes // (1 if x.head_axis is None else shards) for x in arrays)
         return len(group.layers) * sum(sizes)
@@ -199,22 +223,36 @@ class CacheSpec:
             accumulates=bool(policy.accumulate),
         )
 
+    def _recurrent(self) -> Recurrent:
+        layers, shards = self.config.recurrent_layers, self._shards
+        states = state_shapes(self.config.shard(shards), self.model_dtype) if layers else ()
+        return Recurrent(layers=layers, states=states, num_shards=shards)
+
+    @property
+    def _shards(self) -> int:
+        """Inside `shard_map`, the config and the arrays are those of one device."""
+        return self.parallel.num_shards if self.parallel.mesh else 1
+
     @property
     def _all_kv_heads(self) -> int:
-        """Inside `shard_map`, the config is that of one device."""
-        return self.config.num_key_value_heads * (
-            1 if self.parallel.mesh else self.parallel.num_shards
-        )
+        heads = self._storage(self.config.full_layers)["kv_heads"]
+        return heads * self.parallel.num_shards // self._shards
 
     @property
     def _topks(self) -> dict[int, int]:
         assert self.policy
-        layers = range(self.config.num_hidden_layers)
-        full = [n for n in layers if n not in self.config.windowed_layers]
+        full = self.config.full_layers
         return dict(zip(full, self.policy.topks(len(full)), strict=True))
 
     def _storage(self, layers: tuple[int, ...]) -> dict[str, Any]:
-        heads, d, _ = self.config.cached_shape
+        config, specs = self.config, self.config.layer_specs
+        layers = tuple(n for n in layers if not specs[n].shares_kv)
+        shapes = {config.of_layer(specs[n]).cached_shape for n in layers} or {config.cached_shape}
+        if len(shapes) > 1:
+            raise ValueError(
+                "its windowed layers may have heads of their own only if that has a window"
+            )
+        heads, d, _ = shapes.pop()
         return {"layers": layers, "kv_heads": heads, "head_dim": d, "dtype": self.dtype}
 
     def _unsupported(self, group: GroupSpec) -> Unsupported:

@@ -7,6 +7,7 @@ that a shard of the heads, or of the MLP's width, is a plain slice of one axis.
 from collections.abc import Callable
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -60,21 +61,37 @@ class Attention(Block):
         attend: Callable[..., Float[Array, "*tokens q_heads d"]],
     ) -> Hidden:
         """`attend` applies the `norms`, RoPE and the config's settings for the scores."""
-        config, tokens = self.config, x.shape[:-1]
-        kv_heads, d = config.num_key_value_heads, config.head_dim
-        group = config.num_attention_heads // kv_heads
-        qkv = self.linear("qkv", kv_heads, group + 2, d, bias=config.qkv_bias)(x, norm)
-        qkv = qkv.reshape(*tokens, kv_heads, group + 2, d)
-        norms = None
+        config, qkv, gates = self.config, self.heads(x, norm), None
+        if config.attention_gate:  # each query has its gate after it
+            gates = jax.nn.sigmoid(qkv[..., 1:-2:2, :])
+            qkv = jnp.concatenate([qkv[..., :-2:2, :], qkv[..., -2:, :]], axis=-2)
+        norms = self.head_norms() if config.qk_norm and not config.qk_norm_across_heads else None
         if config.qk_norm and config.qk_norm_across_heads:
-            q, k, v = jnp.split(qkv, [group, group + 1], axis=-2)
+            q, k, v = jnp.split(qkv, [self.group, self.group + 1], axis=-2)
             q, k = self._across_heads("q_norm", q), self._across_heads("k_norm", k)
             qkv = jnp.concatenate([q, k, v], axis=-2)
-        elif config.qk_norm:
-            norms = self.norm("q_norm", d), self.norm("k_norm", d)
+        attended = attend(qkv, norms=norms).reshape(*x.shape[:-1], -1)
         out = self.linear("out", config.hidden_size, bias=config.out_bias, row_parallel=True)
-        attended = attend(qkv, norms=norms)
-        return out(attended.reshape(*tokens, kv_heads * group * d), residual=residual)
+        return out(
+            attended if gates is None else attended * gates.reshape(attended.shape),
+            residual=residual,
+        )
+
+    @property
+    def group(self) -> int:
+        return self.config.num_attention_heads // self.config.num_key_value_heads
+
+    def heads(self, x: Hidden, norm: Norm | None) -> Heads:
+        return self.project("qkv", self.group * (1 + self.config.attention_gate) + 2, x, norm)
+
+    def head_norms(self) -> tuple[Norm, Norm]:
+        return self.norm("q_norm", self.config.head_dim), self.norm("k_norm", self.config.head_dim)
+
+    def project(self, name: str, rows: int, x: Hidden, norm: Norm | None) -> Heads:
+        """To so many rows for each KV head."""
+        shape = self.config.num_key_value_heads, rows, self.config.head_dim
+        found = self.linear(name, *shape, bias=self.config.qkv_bias)(x, norm)
+        return found.reshape(*x.shape[:-1], *shape)
 
     def _across_heads(
         self, name: str, x: Float[Array, "*tokens kv_heads n d"]

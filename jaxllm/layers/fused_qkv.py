@@ -1,6 +1,6 @@
 """What a layer hands to its `attend`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -28,9 +28,12 @@ class FusedQKV(NamedTuple):
     sinks: Float[Array, " q_heads"] | None = None
     score_mod: ScoreMod | None = None
     hidden: Float[Array, "*tokens hidden"] | None = None  # the layer's input, for a sparse policy
+    shared: Any = None  # the new state of the layer whose keys and values take the place of these
 
-    def with_queries_times(self, factor: float) -> "FusedQKV":
-        if factor == 1:
+    def with_queries_times(self, factor: float | Float[Array, "*tokens"]) -> "FusedQKV":
+        if isinstance(factor, Array):
+            factor = factor[..., None, None, None]
+        elif factor == 1:
             return self
         if self.norms:  # the norm would undo a factor that came before it
             q_norm, k_norm = self.norms

@@ -3,7 +3,9 @@
 import dataclasses
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float32, Int
 
 import pallas_kernels
 from jaxllm.layers.blocks import MLP, Block, Hidden
@@ -14,10 +16,24 @@ from pallas_kernels.gemm import Norm, matmul
 class MoE(Block):
     @nn.compact
     def __call__(self, x: Hidden, norm: Norm | None, residual: Hidden | None) -> Hidden:
-        config, moe, parallel = self.config, self.config.moe, self.execution.parallel
+        moe, normed = self.config.moe, norm(x) if norm else x
         assert moe is not None
-        hidden, held = config.hidden_size, moe.num_experts
-        total, rows = held * config.num_shards, (norm(x) if norm else x).reshape(-1, hidden)
+        y = self.experts(normed, *self.route(normed))
+        y = y if residual is None else residual + y
+        if not moe.shared_intermediate_size:
+            return y
+        config = dataclasses.replace(self.config, intermediate_size=moe.shared_intermediate_size)
+        shared = MLP(config, self.execution, name="shared")
+        if not moe.shared_gate:
+            return shared(x, norm, y)
+        router = self.param("shared_router", normal, (1, config.hidden_size))
+        return y + jax.nn.sigmoid(normed @ router.T) * shared(x, norm, None)
+
+    def route(self, x: Hidden) -> tuple[Float32[Array, "tokens k"], Int[Array, "tokens k"]]:
+        """Each token's weights and its experts, among those of all devices."""
+        moe, hidden = self.config.moe, self.config.hidden_size
+        assert moe is not None
+        total, rows = moe.num_experts * self.config.num_shards, x.reshape(-1, hidden)
 
         def vector(name: str, present: bool) -> Hidden | None:
             return self.param(name, nn.initializers.zeros, (total,)) if present else None
@@ -26,7 +42,7 @@ class MoE(Block):
             self.param("router", normal, (total, hidden)),
             vector("router_bias", moe.bias),
         )
-        weights, chosen = pallas_kernels.route(
+        return pallas_kernels.route(
             matmul(rows, router, bias=bias, out_dtype=jnp.float32, backend="xla"),
             moe.experts_per_token,
             scoring=moe.scoring,
@@ -35,11 +51,17 @@ class MoE(Block):
             num_groups=moe.num_groups,
             top_groups=moe.top_groups,
         )
-        width = moe.intermediate_size
+
+    def experts(
+        self, x: Hidden, weights: Float32[Array, "tokens k"], chosen: Int[Array, "tokens k"]
+    ) -> Hidden:
+        config, moe, parallel = self.config, self.config.moe, self.execution.parallel
+        assert moe is not None
+        held, width, hidden = moe.num_experts, moe.intermediate_size, config.hidden_size
         gate_up, gate_up_bias = Matrix((held, 2, width, hidden), moe.bias, name="experts_gate_up")()
         down, down_bias = Matrix((held, hidden, width), moe.bias, name="experts_down")()
         y = pallas_kernels.fused_experts(
-            rows,
+            x.reshape(-1, hidden),
             gate_up,
             down,
             weights * moe.scale,
@@ -51,9 +73,4 @@ class MoE(Block):
             backend=self.execution.gradient_backend or self.execution.backend,
             fall_back=True,
         )
-        y = parallel.all_reduce(y).reshape(x.shape)
-        y = y if residual is None else residual + y
-        if not moe.shared_intermediate_size:
-            return y
-        shared = dataclasses.replace(config, intermediate_size=moe.shared_intermediate_size)
-        return MLP(shared, self.execution, name="shared")(x, norm, y)
+        return parallel.all_reduce(y).reshape(x.shape)

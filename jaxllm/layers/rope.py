@@ -22,12 +22,13 @@ def rotations(
 ) -> dict[LayerSpec, Rotation]:
     """For each kind of layer. One without RoPE rotates by nothing, in the same kernels."""
     return {
-        spec: rotation(config.with_rope_of(spec), positions, prompt_lens)
+        spec: rotation(own, positions, prompt_lens)
         if spec.rope
         else Rotation(
-            *(jnp.full((*positions.shape, config.head_dim // 2), x, "float32") for x in (1, 0))
+            *(jnp.full((*positions.shape, own.head_dim // 2), x, "float32") for x in (1, 0))
         )
         for spec in dict.fromkeys(config.layer_specs)
+        for own in [config.of_layer(spec)]
     }
 
 
@@ -54,6 +55,9 @@ def _frequencies(config: Config, lengths: Int[Array, "*tokens 1"]) -> Float32[Ar
     match rope.rope_type:
         case "linear":
             return jnp.asarray(plain / rope.factor)
+        case "proportional":  # the whole head is paired, and the slower pairs stand still
+            turns = np.arange(dim // 2) < int(config.partial_rotary_factor * dim // 2)
+            return jnp.asarray(plain / rope.factor * turns)
         case "llama3":
             rotations = original * plain / (2 * math.pi)
             band = max(rope.high_freq_factor - rope.low_freq_factor, 1e-9)

@@ -15,6 +15,7 @@ from jaxllm import arguments
 from jaxllm.config.model import Config
 from jaxllm.layers.fused_qkv import FusedQKV
 from jaxllm.layers.latent import LatentHeads
+from jaxllm.layers.recurrence import OPS, Op
 from pallas_kernels.attention import TracedScoreMod, paged_unsupported
 from pallas_kernels.backends import MOSAIC, Backend, default_device, is_ampere_or_later
 
@@ -48,16 +49,28 @@ class UncachedAttention:
 
     backend: Backend | Literal["cudnn"] = flax.struct.field(pytree_node=False)
     rope_backend: Backend = flax.struct.field(pytree_node=False)
+    shape: tuple[int, ...] = flax.struct.field(pytree_node=False)  # of the tokens
     segments: Segments | None = None
 
     @jax.named_scope("uncached_attention")
-    def __call__(self, heads: _Heads, state: None) -> tuple[_Queries, None]:
+    def __call__(self, heads: _Heads | Op, state: Any) -> tuple[Array, Any]:
+        """An attention layer's new state is its keys and values, which a later one may share."""
+        if isinstance(heads, OPS):
+            return heads.over(self._starts, None, None, "xla"), state
         qkv = heads.apart(self.rope_backend)
+        qkv = qkv[0], *(getattr(heads, "shared", None) or qkv[1:])
         if self.backend == "cudnn":
-            return _in_cudnn(qkv, heads.window_left), state
+            return _in_cudnn(qkv, heads.window_left), qkv[1:]
         if self.backend == "xla" and self.segments is None:
-            return _in_blocks(qkv, heads), state
-        return _ragged(qkv, heads, self.segments, self.backend), state
+            return _in_blocks(qkv, heads), qkv[1:]
+        return _ragged(qkv, heads, self.segments, self.backend), qkv[1:]
+
+    @property
+    def _starts(self) -> Int[Array, " segments+1"]:
+        if self.segments is None:
+            return jnp.arange(self.shape[0] + 1, dtype=jnp.int32) * self.shape[1]
+        assert self.segments.key_rows is None, "a state cannot be shared as keys are"
+        return self.segments.q_starts
 
 
 def _ragged(qkv: _QKV, heads: _Heads, segments: Segments | None, backend: Backend) -> _Queries:
@@ -144,7 +157,8 @@ def choose_backend(
     if asked == "auto" and device.platform != "gpu":
         return "xla"
     hopper = getattr(device, "compute_capability", None) == "9.0"
-    d, widest = config.head_dim + (latent.qk_nope_head_dim if latent else 0), 256 if hopper else 128
+    d = max(spec.head_dim or config.head_dim for spec in config.layer_specs)
+    d, widest = d + (latent.qk_nope_head_dim if latent else 0), 256 if hopper else 128
     lacking = paged_unsupported(dtype, d, 16, latent.v_head_dim if latent else d).mosaic
     if asked == "auto" and (packed or (hopper and not lacking)):
         return "auto"

@@ -5,33 +5,47 @@ It knows nothing of caches: attention is a callable that it is handed.
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jaxllm.config.layer_spec import LayerSpec
 from jaxllm.config.model import Config
 from jaxllm.layers.blocks import MLP, Attention, Block, Heads, Hidden, RMSNorm
+from jaxllm.layers.delta_net import GatedDeltaNet
 from jaxllm.layers.execution import ExecutionConfig
 from jaxllm.layers.fused_qkv import FusedQKV
 from jaxllm.layers.latent import LatentAttention, LatentHeads
+from jaxllm.layers.layer_embeddings import AddEmbedding, LayerEmbeddings
 from jaxllm.layers.linear import matrix, normal
 from jaxllm.layers.lm_head import LMHead
 from jaxllm.layers.moe import MoE
+from jaxllm.layers.recurrence import Op, Recurrence
 from jaxllm.layers.rope import Rotation, rotations
 from jaxllm.parallel.tensor_parallel import TensorParallel
 from pallas_kernels.attention import ScoreMod
 from pallas_kernels.gemm import Norm
 
-# (heads, a layer's state) -> (the output [*tokens, q_heads, d], its new state).
+# (heads or a recurrent op, a layer's state) -> (the output [*tokens, q_heads, d], its new state).
 # It must be a pytree, such as a `jax.tree_util.Partial`, because each layer is jitted.
-type Attend = Callable[[FusedQKV | LatentHeads, Any], tuple[Array, Any]]
+type Attend = Callable[[Any, Any], tuple[Array, Any]]
 type Hook = Callable[[Hidden, Int[Array, "*tokens"]], Hidden]  # of a layer's output and positions
 type ModelScoreMod = Callable[[Array, Array, Array, Array, Array], Array]  # its second is the layer
+
+
+class LayerInputs(NamedTuple):
+    """What a layer gets beside the residual stream and its own state."""
+
+    rotate: Rotation
+    attend: Attend
+    score_mod: ScoreMod | None
+    query_factor: Float[Array, "*tokens"] | None  # under `query_scaling`
+    embedding: Float[Array, "*tokens size"] | None  # under `layer_embedding_size`
+    shared: Any  # under `shares_kv`, the new state of the layer that it reads
 
 
 class Layer(Block):
@@ -39,43 +53,47 @@ class Layer(Block):
 
     @nn.compact
     def __call__(
-        self,
-        x: Hidden,
-        rotate: Rotation,
-        attend: Attend,
-        state: Any,
-        score_mod: ScoreMod | None,
-        rows: Int[Array, " rows"] | None = None,
+        self, x: Hidden, inputs: LayerInputs, state: Any, rows: Int[Array, " rows"] | None = None
     ) -> tuple[Hidden, Any]:
         """Returns the output of all tokens or of `rows`, and the new state."""
         config, spec = self.config, self.spec
-        window_left = config.window_left if spec.windowed else -1
-        kind = spec.attention or (LatentAttention if spec.latent else Attention)
-        attention = kind(config, self.execution, name="attention")
+        attention = attention_block(spec)(config, self.execution, name="attention")
         mlp = (spec.mlp or (MoE if spec.moe else MLP))(config, self.execution, name="mlp")
 
-        def attend_with_state(
+        def with_state(request: FusedQKV | LatentHeads | Op) -> Array:
+            nonlocal state
+            out, state = inputs.attend(request, state)
+            return out
+
+        def attend(
             heads: Heads | LatentHeads,
             sinks: Array | None = None,
             norms: tuple[Norm, Norm] | None = None,
         ) -> Array:
             """All that the config says of the scores is applied here, so no block can lose it."""
-            nonlocal state
             if isinstance(heads, LatentHeads):
                 interleaved = bool(config.latent and config.latent.rope_interleave)
-                heads = heads.rotated(rotate, interleaved)._replace(score_mod=score_mod)
-                out, state = attend(heads, state)
-                return out
+                heads = heads.rotated(inputs.rotate, interleaved)
+                return with_state(heads._replace(score_mod=inputs.score_mod))
             if config.attention_sinks and sinks is None:
                 shape = (config.num_attention_heads,)
                 sinks = attention.param("sinks", nn.initializers.zeros, shape)
-            options = window_left, config.attn_logit_softcapping, sinks, score_mod
-            qkv = FusedQKV(heads, rotate, norms, *options, hidden=x)
-            out, state = attend(qkv.with_queries_times(config.query_factor), state)
-            return out
+            window_left = config.window_left if spec.windowed else -1
+            options = window_left, config.attn_logit_softcapping, sinks, inputs.score_mod
+            qkv = FusedQKV(heads, inputs.rotate, norms, *options, hidden=x, shared=inputs.shared)
+            factor = 1 if inputs.query_factor is None else inputs.query_factor
+            return with_state(qkv.with_queries_times(factor * config.query_factor))
 
-        x = self._add(attention, x, attend_with_state)
-        return self._add(mlp, x if rows is None else x[rows]), state
+        mix = Recurrence(with_state, x.shape[:-1]) if spec.recurrent else attend
+        y, embedding = self._add(attention, x, mix), inputs.embedding
+        if rows is not None:
+            y, embedding = jax.tree.map(lambda x: x[rows], (y, embedding))
+        y = self._add(mlp, y)
+        if embedding is not None:
+            y = AddEmbedding(config, self.execution, name="embedding")(y, embedding)
+        if config.layer_gains:  # transformers does not train them
+            y *= jax.lax.stop_gradient(self.param("gain", nn.initializers.ones, (1,)))
+        return y, state
 
     def _add(self, block: Any, x: Hidden, *inputs: Any) -> Hidden:
         """Adds a block's output to the residual stream."""
@@ -87,6 +105,11 @@ class Layer(Block):
         if norms != "before":
             y = self.norm(f"{name}_out_norm", config.hidden_size)(y)
         return x + y * config.residual_multiplier
+
+
+def attention_block(spec: LayerSpec) -> Any:
+    usual = GatedDeltaNet if spec.recurrent else LatentAttention if spec.latent else Attention
+    return spec.attention or usual
 
 
 @jax.jit(static_argnums=0)
@@ -128,11 +151,25 @@ class Decoder(nn.Module):
             x = table.at[tokens].get(mode="fill", wrap_negative_indices=False)
             x *= config.embedding_multiplier
 
-        rotate, hidden, new_states = rotations(config, positions, prompt_lens), [], []
+        rotate, hidden, new_states = rotations(config, positions, prompt_lens), [], list[Any]()
+        factor = embeddings = None
+        if config.query_scaling:
+            beta, period = config.query_scaling
+            factor = 1 + beta * jnp.log1p((positions // period).astype(jnp.float32))
+        if config.layer_embedding_size:
+            embeddings = LayerEmbeddings(config, self.execution, name="embeddings")(tokens, x)
         run = _run_layer_with_remat if self.execution.remat else _run_layer
         for index, (spec, state) in enumerate(zip(config.layer_specs, states, strict=True)):
-            layer = Layer(config, self.execution, spec, parent=None)
-            inputs = x, rotate[spec], attend, state, score_mod and self._of_layer(score_mod, index)
+            layer = Layer(config.of_layer(spec), self.execution, spec, parent=None)
+            own = LayerInputs(
+                rotate[spec],
+                attend,
+                score_mod and self._of_layer(score_mod, index),
+                factor,
+                None if embeddings is None else embeddings[..., index, :],
+                new_states[config.kv_source(index)] if spec.shares_kv else None,
+            )
+            inputs = x, own, state
             weights = self.variable("params", f"layer_{index}", self._init_layer, layer, inputs)
             hidden.append(x)
             if self.execution.only_logits and index == len(states) - 1:

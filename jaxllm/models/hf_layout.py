@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from jaxllm.quant import leaves
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 OUTSIDE_LAYERS = {"embedding": EMBEDDING, "norm.scale": "model.norm.weight", "head": HEAD}
+KERNEL = "conv_kernel"  # `[*channels, 1, size]`, as torch has a convolution of each channel alone
 Q_K_V = np.s_[:, :-2], np.s_[:, -2], np.s_[:, -1]
 
 
@@ -47,12 +49,15 @@ def _indices(shape: tuple[int, ...]) -> np.ndarray:
 
 
 def layout(config: Config) -> dict[str, list[Part]]:
-    modules = {**LLAMA_MODULES, **FAMILIES.get(config.model_type, FAMILIES["llama"]).modules}
+    own = FAMILIES.get(config.model_type, FAMILIES["llama"]).modules
+    modules = {**LLAMA_MODULES, **(own(config) if callable(own) else own)}
     return {name: parts_of(name, shape, modules) for name, shape in weight_shapes(config).items()}
 
 
 def outputs_of(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The axes of a weight that Hugging Face has as one."""
+    if name.endswith(KERNEL):
+        return shape[:-2]
     return shape if name.endswith((".bias", ".scale")) else shape[:-1] or shape
 
 
@@ -63,9 +68,7 @@ def shapes(config: Config) -> dict[str, tuple[int, ...]]:
 
 def linear_modules(config: Config) -> dict[str, tuple[int, ...]]:
     """With the shape of each one's matrix."""
-    matrices = [
-        p for n, p in layout(config).items() if leaves.is_matrix(n) or n.endswith(".router")
-    ]
+    matrices = [p for n, p in layout(config).items() if leaves.is_matrix(n) or n.endswith("router")]
     return {
         part.name.removesuffix(".weight"): part.shape
         for parts in matrices
@@ -75,10 +78,12 @@ def linear_modules(config: Config) -> dict[str, tuple[int, ...]]:
 
 
 def parts_of(name: str, shape: tuple[int, ...], modules: Modules) -> list[Part]:
-    if name in OUTSIDE_LAYERS:
-        return [Part(OUTSIDE_LAYERS[name], shape, ((),))]
+    if not name.startswith("layer_"):
+        return [Part(str({**OUTSIDE_LAYERS, **modules}.get(name, name)), shape, ((),))]
     layer, _, rest = name.removeprefix("layer_").partition(".")
     (module, _, role), prefix = rest.rpartition("."), f"model.layers.{layer}."
+    if role == KERNEL:
+        module, role = rest, "weight"
     if role not in ("weight", "bias", "scale"):
         return [Part(f"{prefix}{modules.get(rest, rest)}", shape, ((),))]
     theirs, outputs = modules.get(module, module), outputs_of(name, shape)
@@ -90,6 +95,8 @@ def parts_of(name: str, shape: tuple[int, ...], modules: Modules) -> list[Part]:
 
     if isinstance(theirs, Stacked):
         return [part(theirs.name, (), stacked=theirs)]
+    if isinstance(theirs, Mapping):
+        return [part(own, *pieces) for own, pieces in theirs.items()]
     if module == "attention.qkv":
         return [part(theirs, *Q_K_V)] if isinstance(theirs, str) else list(map(part, theirs, Q_K_V))
     named = {(): theirs} if isinstance(theirs, str) else {(i,): own for i, own in enumerate(theirs)}

@@ -181,7 +181,9 @@ def cast(params: Params, dtype: np.dtype | None) -> Params:
     if dtype is None:
         return params
     flat = flatten(params.weights)
-    plain = {n: x.astype(dtype) for n, x in flat.items() if not leaves.keeps_its_type(n, flat)}
+    plain = {
+        n: x.astype(dtype) for n, x in flat.items() if not leaves.keeps_its_type(n, flat, dtype)
+    }
     return dataclasses.replace(params, weights=nest(flat | plain))
 
 
@@ -206,7 +208,7 @@ def init(
     for index, (name, shape) in enumerate(weight_shapes(config).items()):
         sharding = parallel.sharding(weight_spec(config, parallel, name, len(shape)))
         constant = 1 - config.rms_norm_offset if name.endswith(".scale") else None
-        constant = 0 if name.endswith("bias") else constant
+        constant = 0 if name.endswith("bias") else 1 if name.endswith("gain") else constant
         flat[name] = _random(key, index, constant, shape, dtype, sharding)
         if quantize and rounding.applies_to(name, quantize):
             for suffix, leaf in rounding.rounded(parallel.place(flat[name]), quantize).items():

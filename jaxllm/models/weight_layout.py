@@ -7,11 +7,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import traverse_util
 from jax.sharding import PartitionSpec as P
 
 from jaxllm.config.model import Config
-from jaxllm.models.decoder import Decoder
+from jaxllm.layers.execution import ExecutionConfig
+from jaxllm.layers.recurrence import OPS, Op, Recurrence
+from jaxllm.models.decoder import Decoder, attention_block
 from jaxllm.parallel.tensor_parallel import MODEL, ONE_DEVICE, TensorParallel
 from jaxllm.quant import leaves
 from pallas_kernels.promotion import standard_promotion
@@ -19,6 +22,8 @@ from pallas_kernels.promotion import standard_promotion
 
 @jax.tree_util.Partial
 def _no_attention(heads: Any, state: None) -> tuple[jax.Array, None]:
+    if isinstance(heads, OPS):
+        return heads.over(jnp.arange(2), None, None, "xla"), state
     q, _, v = heads.apart()
     return jnp.zeros((*q.shape[:-1], v.shape[-1]), q.dtype), state
 
@@ -33,6 +38,28 @@ def weight_shapes(config: Config) -> dict[str, tuple[int, ...]]:
         return Decoder(config).init(jax.random.key(0), *[token] * 3, _no_attention, states)
 
     return {name: leaf.shape for name, leaf in flatten(jax.eval_shape(declare)["params"]).items()}
+
+
+@functools.cache
+@standard_promotion()
+def state_shapes(config: Config, dtype: np.dtype) -> tuple[tuple[tuple[int, ...], np.dtype], ...]:
+    """The shape and the type of each state that a recurrent layer keeps for one sequence."""
+    spec, found = config.layer_specs[config.recurrent_layers[0]], []
+    block = attention_block(spec)(config.of_layer(spec), ExecutionConfig())
+
+    def note(op: Op) -> jax.Array:
+        found.append((op.like.shape, op.like.dtype))
+        return _no_attention(op, None)[0]
+
+    def declare() -> None:
+        inputs = jnp.zeros((1, config.hidden_size), "float32"), None, None
+        weights = block.init(jax.random.key(0), *inputs, Recurrence(note, (1,)))
+        found.clear()
+        weights, inputs = jax.tree.map(lambda x: x.astype(dtype), (weights, inputs))
+        block.apply(weights, *inputs, Recurrence(note, (1,)))
+
+    jax.eval_shape(declare)
+    return tuple(found)
 
 
 shard_config = functools.cache(Config.shard)

@@ -7,6 +7,8 @@ with a suffix: `weight`, `weight_scales`, `weight_zeros` and `weight_order`.
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
+
 from pallas_kernels.gemm import QuantizedWeight
 
 VALUES, SCALES, ZEROS, ORDER = SUFFIXES = "", "_scales", "_zeros", "_order"
@@ -22,9 +24,11 @@ def is_expert(name: str) -> bool:
     return ".experts_" in name
 
 
-def keeps_its_type(name: str, names: Collection[str]) -> bool:
-    """Whether the leaf ignores the model's type. In 16 bits, this bias would change the routing."""
-    return is_quantized(name, names) or name.endswith(".selection_bias")
+def keeps_its_type(name: str, names: Collection[str], dtype: np.dtype) -> bool:
+    """Whether the leaf ignores this type of the model. In 16 bits, that bias would change the
+    routing, and those logarithms the rates of decay."""
+    delicate = name.endswith((".selection_bias", ".a_log"))
+    return is_quantized(name, names) or (delicate and np.dtype(dtype).itemsize < 4)
 
 
 def matrix_of(name: str) -> str:

@@ -31,7 +31,9 @@ def kind(leaves: Mapping[str, Any], round_activations: bool) -> Quantize | None:
 
 
 def applies_to(name: str, quantize: Quantize | None) -> bool:
-    """Four bits would cost the head too much accuracy."""
+    """Four bits would cost the head too much accuracy, and a delta net's gates are too few."""
+    if name.endswith(".ba.weight"):
+        return False
     return quantize is not None and is_matrix(name) and (quantize, name) != ("int4", "head")
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Float32, Int
 
 from jaxllm import arguments
 from jaxllm.sparse.inputs import CachedPrompt, Candidates
-from jaxllm.sparse.policy import TRACED, Budget, Policy, checked_scores
+from jaxllm.sparse.policy import Budget, Policy, Traced, checked_scores, unchecked
 from jaxllm.sparse.reconstruction import Reconstruction
 from pallas_kernels.kv_cache import gather_pages
 
@@ -89,11 +89,15 @@ def for_draft_model(policy: Policy) -> Policy:
     """A draft model keeps as many tokens as the target's first cache group, in even heads. Where
     the scores were made for the target, it keeps the first and the latest."""
     topk = max(policy.topk) if isinstance(policy.topk, Sequence) else policy.topk
-    if policy.score_hidden or policy.reconstruction or TRACED in vars(policy).values():
+    if (
+        policy.score_hidden
+        or policy.reconstruction
+        or any(isinstance(x, Traced) for x in vars(policy).values())
+    ):
         names = "prompt_budget", "evict_every", "window_size", "page_size", "kt_cache_dtype"
         score = _first_and_latest if policy.prompt_budget else None
         policy = SparsePolicy(score, topk=topk, **{name: getattr(policy, name) for name in names})
-    return policy.replace(adaptive_heads=False, topk=topk)
+    return unchecked(policy, adaptive_heads=False, topk=topk)
 
 
 def _first_and_latest(prompt: CachedPrompt) -> Float32[Array, " n"]:

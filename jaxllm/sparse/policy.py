@@ -6,7 +6,7 @@ import dataclasses
 import numbers
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -23,10 +23,21 @@ from jaxllm.sparse.reconstruction import Reconstruction
 from pallas_kernels.promotion import standard_promotion
 
 type Budget = int | float | Sequence[int]  # for all layers, a share of the prompt, or for each
-type PolicyArrays = dict[str, Any] | None  # the fields that hold arrays
+type PolicyArrays = dict[str, Any] | None  # by the field that holds them
 
-TRACED = "traced"  # stands for such a field in the static policy
+NO_SINKS = "adaptive_heads cannot go with a model that has attention sinks"
 FINEST_SHARE = 2**15  # a share is a fraction with at most this denominator, so int32 is exact
+
+
+class Traced(NamedTuple):
+    """Stands, in the static policy, for a field that holds arrays."""
+
+    tree: Any
+    leaves: tuple[Any, ...]  # with None for each array
+
+    def filled(self, arrays: Sequence[Array]) -> Any:
+        left = iter(arrays)
+        return self.tree.unflatten([next(left) if x is None else x for x in self.leaves])
 
 
 class Policy(abc.ABC):
@@ -83,16 +94,19 @@ class Policy(abc.ABC):
         """Whether the cache holds a score beside each token."""
         return bool(self.score_hidden or self.accumulate)
 
-    def replace(self, **changes: Any) -> Self:
-        """A copy, without the checks."""
-        changed = copy.copy(self)
-        vars(changed).update(changes)
-        return changed
-
     def split(self) -> tuple[Self, PolicyArrays]:
-        """The static policy, and what `replace` must put back into it."""
-        arrays = {name: value for name, value in vars(self).items() if _holds_arrays(value)}
-        return self.replace(**dict.fromkeys(arrays, TRACED)), arrays or None
+        """The static policy, and what `with_arrays` must put back into it."""
+        static, arrays = {}, {}
+        for name, value in vars(self).items():
+            leaves, tree = jax.tree.flatten(value)
+            if any(map(_is_array, leaves)):
+                static[name] = Traced(tree, tuple(None if _is_array(x) else x for x in leaves))
+                arrays[name] = list(filter(_is_array, leaves))
+        return unchecked(self, **static), arrays or None
+
+    def with_arrays(self, arrays: PolicyArrays) -> Self:
+        own = (arrays or {}).items()
+        return unchecked(self, **{name: getattr(self, name).filled(each) for name, each in own})
 
     def check_trees(self) -> None:
         if self.evict_every:
@@ -136,8 +150,10 @@ class Policy(abc.ABC):
             if isinstance(value, list | tuple):
                 if not value:
                     raise ValueError(f"{name} is an empty list; give a number for each layer")
-                value = tuple(arguments.integer(name, each) for each in value)
-            elif name == "prompt_budget" and _is_float(value):
+                value = tuple(
+                    arguments.integer(f"each layer's {name}, in tokens,", x) for x in value
+                )
+            elif name == "prompt_budget" and is_float(value):
                 if not 1 / FINEST_SHARE <= value < 1:
                     raise ValueError(
                         f"prompt_budget must be an integer, or a share of the prompt between 0 "
@@ -150,8 +166,8 @@ class Policy(abc.ABC):
 
     def _check_eviction(self) -> None:
         names = "evict_every", "adaptive_heads", "score_hidden", "accumulate", "reconstruction"
-        for name in names if self.prompt_budget is None else ():
-            if getattr(self, name):
+        for name in names:
+            if self.prompt_budget is None and getattr(self, name):
                 raise ValueError(f"{name} needs a prompt_budget, to which each eviction cuts")
         if self.evict_every and isinstance(self.prompt_budget, float):
             raise ValueError(
@@ -190,6 +206,12 @@ class EvictionOnly(Policy):
     kt_cache_dtype = None
 
 
+def unchecked[P: Policy](policy: P, **changes: Any) -> P:
+    changed = copy.copy(policy)
+    vars(changed).update(changes)
+    return changed
+
+
 def share(value: float) -> Fraction:
     """As it was written: 0.29 of 100 tokens is 29."""
     return Fraction(value).limit_denominator(FINEST_SHARE)
@@ -208,7 +230,7 @@ def check_policy(policy: Any, params: Params | None = None) -> Policy | None:
         _check_model(policy, params.config)
     if params is not None and policy.reconstruction:
         encoded = policy.reconstruction.encoded(params.tokenizer, params.config.vocab_size)
-        policy = policy.replace(reconstruction=encoded)
+        policy = unchecked(policy, reconstruction=encoded)
     return policy if policy.prompt_budget or policy.topk else None
 
 
@@ -218,18 +240,18 @@ def _check_model(policy: Policy, config: Config) -> None:
             f"{type(policy).__name__} scores each KV head's keys, and latent attention caches "
             "none; such a model takes no sparse policy"
         )
-    if len(config.windowed_layers) == config.num_hidden_layers:
+    if not config.full_layers:
         raise ValueError(
             f"a model with a sliding window ({config.sliding_window}) in every layer takes no "
             "sparse policy: it already forgets its old tokens"
         )
-    if policy.reconstruction and config.windowed_layers:
+    if policy.reconstruction and len(config.full_layers) < config.num_hidden_layers:
         raise ValueError(
             "a reconstruction reads the whole context in every layer, and this model has layers "
-            "with a sliding window"
+            "with a sliding window, a recurrent state or shared keys"
         )
     if policy.adaptive_heads and config.attention_sinks:
-        raise ValueError("adaptive_heads cannot go with a model that has attention sinks")
+        raise ValueError(NO_SINKS)
 
 
 def _for_each_layer(name: str, value: Any, num_layers: int) -> tuple[int, ...]:
@@ -237,19 +259,18 @@ def _for_each_layer(name: str, value: Any, num_layers: int) -> tuple[int, ...]:
         return (value,) * num_layers if value else ()
     if len(value) != num_layers:
         raise ValueError(
-            f"{name} lists {len(value)} budgets, but the model has {num_layers} layers without a "
-            "window; give one for each, or a single number"
+            f"{name} lists {len(value)} budgets, but the model has {num_layers} layers that cache "
+            "the whole text; give one for each, or a single number"
         )
     return value
 
 
-def _is_float(value: Any) -> bool:
+def is_float(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral)
 
 
-def _holds_arrays(value: Any) -> bool:
-    arrays = (isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(value))
-    return isinstance(value, jax.tree_util.Partial) or any(arrays)
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
 
 
 def checked_scores(name: str, scores: Any, count: int) -> Float32[Array, " n"]:
@@ -262,11 +283,9 @@ def checked_scores(name: str, scores: Any, count: int) -> Float32[Array, " n"]:
 @standard_promotion()
 def check_score_functions(policy: Policy, config: Config, dtype: DTypeLike, all_heads: int) -> None:
     """Traces the scores, so that a faulty function fails now and not at the first long prompt."""
-    heads, d = config.num_key_value_heads, config.head_dim
+    heads, d, _ = config.of_layer(config.layer_specs[config.full_layers[0]]).cached_shape
     group = config.num_attention_heads // heads
-
-    full = config.num_hidden_layers - len(config.windowed_layers)
-    tokens = [budget for budget in policy.budgets(full) if isinstance(budget, int)]
+    tokens = [x for x in policy.budgets(len(config.full_layers)) if isinstance(x, int)]
 
     def rank(head: Array) -> Array:
         count = 2 * max(tokens, default=max(policy.window_size, 64))

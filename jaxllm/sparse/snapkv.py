@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float32, Int
 
 from jaxllm import arguments
 from jaxllm.sparse.inputs import CachedPrompt
-from jaxllm.sparse.policy import EvictionOnly, Policy, share
+from jaxllm.sparse.policy import EvictionOnly, Policy, is_float, share
 
 Pooling = Literal["max", "mean"]
 
@@ -59,10 +59,15 @@ class PyramidKV(SnapKV):
     beta: float = 20
 
     def __post_init__(self) -> None:
-        if not isinstance(self.prompt_budget, float):
+        if not is_float(self.prompt_budget):
             self._integers("prompt_budget")
         if arguments.number("beta", self.beta) < 1:
             raise ValueError(f"beta must be at least 1, not {self.beta}")
+        if is_float(self.prompt_budget) and 1 > self.prompt_budget > 1 / (2 - 1 / self.beta):
+            raise ValueError(
+                f"with beta={self.beta}, the first layer would need more than the whole prompt "
+                f"for a mean share of {self.prompt_budget}; lower prompt_budget or beta"
+            )
         window = arguments.integer("window_size", self.window_size)
         if self._least_budget is not None and self._least_budget <= window:
             raise ValueError(
@@ -81,7 +86,7 @@ class PyramidKV(SnapKV):
         each = np.linspace(2 * self.prompt_budget - last, last, num_layers).tolist()
         if isinstance(self.prompt_budget, int):
             return tuple(map(round, each))
-        return tuple(share(min(max(x, 1e-4), 1)) for x in each)
+        return tuple(share(max(x, 1e-4)) for x in each)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

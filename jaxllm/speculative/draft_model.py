@@ -66,21 +66,23 @@ class DraftModel(Drafter):
     def draft(self, context: Context, caches: Caches) -> tuple[Int[Array, "batch drafts"], Caches]:
         """One pass for each level."""
         tree, sequences = context.tree, context.sequences
+        # A mask spans one call's tokens, and recurrent layers keep nothing of a pass.
+        whole = not tree.is_chain or self.params.config.recurrent_layers
 
         def grow(level: Int[Array, ""], state: _State) -> _State:
             tokens, cache = state
-            if tree.is_chain:
+            if whole:
+                batch = Batch.decode(sequences, tokens, None if tree.is_chain else tree.parents)
+            else:
                 batch = Batch.decode(sequences.advanced(level), tokens[:, level[None]])
-            else:  # a mask spans one call's tokens, so each pass takes the whole tree
-                batch = Batch.decode(sequences, tokens, tree.parents)
             logits, cache = run(self.params, cache, batch)
             scores = context.perturbed(logits.reshape(len(tokens), batch.nodes, -1), level + 1)
             parents = tree.parents.clip(0)
             rank = np.arange(tree.size) - tree.first_children[parents]
-            drawn = _best(scores, max(tree.branching))[
-                :, 0 if tree.is_chain else parents, rank.clip(0)
-            ]
-            return jnp.where(tree.depths == level + 1, drawn, tokens), cache
+            drawn = _best(scores, max(tree.branching))[:, parents if whole else 0, rank.clip(0)]
+            return jnp.where(tree.depths == level + 1, drawn, tokens), dataclasses.replace(
+                cache, drafts=None
+            )
 
         tokens = jnp.pad(context.newest, ((0, 0), (0, tree.size - 1)))
         tokens, cache = lax.fori_loop(jnp.int32(0), tree.depth, grow, (tokens, caches[0]))
@@ -108,8 +110,8 @@ class DraftModel(Drafter):
             )
         config, most = ours.config, theirs.config.sliding_window
         specs = config.layer_specs
-        if len(theirs.config.windowed_layers) == theirs.config.num_hidden_layers:
-            specs = tuple(dataclasses.replace(spec, windowed=True) for spec in specs)
+        if not theirs.config.full_layers:
+            specs = tuple(dataclasses.replace(s, windowed=not s.recurrent) for s in specs)
         if most and any(spec.windowed for spec in specs):
             window = min(config.sliding_window or most, most)
             config = dataclasses.replace(config, sliding_window=window, layers=specs)

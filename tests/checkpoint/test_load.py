@@ -20,7 +20,7 @@ def assert_loads_like(folder, name):
 
 
 @pytest.mark.parametrize("key", ["rope_type", "type"])
-@pytest.mark.parametrize("name", models.WRITTEN_BY_TRANSFORMERS)
+@pytest.mark.parametrize("name", [n for n in models.WRITTEN_BY_TRANSFORMERS if "gemma4" not in n])
 def test_the_older_spelling_of_rope(copy, name, key):
     old = copy(name)
     rope = old.config.pop("rope_parameters")
@@ -30,6 +30,8 @@ def test_the_older_spelling_of_rope(copy, name, key):
         old.config["rope_parameters"] = {"sliding_attention": rope["sliding_attention"]}
     rope = rope.get("full_attention", rope)
     theta, kind = rope.pop("rope_theta"), rope.pop("rope_type")
+    if "partial_rotary_factor" in rope and kind == "default":
+        old.config["partial_rotary_factor"] = rope["partial_rotary_factor"]
     scaling = None if kind == "default" else {key: kind, **rope}
     assert_loads_like(old.write(rope_theta=theta, rope_scaling=scaling), name)
 

@@ -55,8 +55,13 @@ def test_a_family_of_ones_own_must_read_the_setting(own_config, name):
     assert config.extra["own"] and config.rope == models.reference("linear")[0].config.rope
 
 
-@pytest.mark.parametrize("name", [n for n in models.WRITTEN_BY_TRANSFORMERS if "phi" not in n])
-def test_no_other_family_than_phi_takes_a_partial_rotary_factor(name):
+PARTIAL = ("phi", "gemma4", "glm4", "qwen3_5", "qwen3_next")
+
+
+@pytest.mark.parametrize(
+    "name", [n for n in models.WRITTEN_BY_TRANSFORMERS if not n.startswith(PARTIAL)]
+)
+def test_no_other_family_takes_a_partial_rotary_factor(name):
     with pytest.raises(ValueError, match="partial_rotary_factor, which the family"):
         hf_config.from_hf(values_of(name) | {"partial_rotary_factor": 0.5})
 

@@ -39,6 +39,11 @@ def for_kernels(**changes):
     return models.tiny(dtype="float16", hidden_size=256, intermediate_size=256, **changes)
 
 
+def hybrid_for_kernels():
+    net = jaxllm.DeltaNetConfig(num_key_heads=2, num_value_heads=4)
+    return for_kernels(layers=[jaxllm.LayerSpec(recurrent=True), jaxllm.LayerSpec()], delta_net=net)
+
+
 def drafted(params, drafter, **options):
     return params, {"draft": jaxllm.DraftModel(drafter, **options), "max_num_tokens": 32}
 
@@ -91,6 +96,15 @@ FORMS = {
     "dspark": lambda: learned(
         models.tiny(sliding_window=12), "dspark", num_layers=1, markov_rank=4
     ),
+    "hybrid": lambda: drafted(hybrid := reference("qwen3_5"), models.similar(hybrid), num_drafts=2),
+    "convolutions": lambda: (reference("lfm2"), {}),
+    "evicting hybrid": lambda: (
+        reference("qwen3_next"),
+        {"sparse": SNAP, "page_size": 4, "num_pages": 24},
+    ),
+    "hybrid dflash": lambda: learned(reference("qwen3_5_moe"), "dflash", num_layers=1),
+    "shared keys": lambda: (reference("gemma4_shared"), {"draft": jaxllm.NGram(2)}),
+    "shared keys, adaptive": lambda: (reference("gemma4_shared"), {"sparse": H2O}),
     "warm": lambda: (models.tiny(), {"warm": True}),
     "stem": lambda: with_stem(models.tiny(), {}),
     "cascade on kernels": lambda: with_stem(*on_kernels(for_kernels(), {})),
@@ -111,6 +125,10 @@ FORMS = {
     ),
     "eagle3 on kernels": lambda: on_kernels(*learned(for_kernels(), "eagle3")),
     "dflash on kernels": lambda: on_kernels(*learned(for_kernels(), "dflash", num_layers=2)),
+    "hybrid on kernels": lambda: on_kernels(
+        *drafted(hybrid_for_kernels(), for_kernels(), num_drafts=2)
+    ),
+    "heads of 512 on kernels": lambda: on_kernels(for_kernels(head_dim=512), {}),
     "kernels": lambda: on_kernels(for_kernels(), {}),
     "tree on kernels": lambda: on_kernels(
         *drafted(for_kernels(), models.similar(for_kernels()), tree=(2, 1))
@@ -238,7 +256,9 @@ def check(form, num_samples, seed=0, tolerance=1e-4):
     [
         "plain",
         *map(slow, ["some windows", "latent", "chain", "windowed tree", "warm"]),
-        *map(slow, ["selection and evict_every", "adaptive"]),
+        *map(slow, ["selection and evict_every", "adaptive", "hybrid"]),
+        *map(exhaustive, ["convolutions", "evicting hybrid", "hybrid dflash"]),
+        *map(exhaustive, ["shared keys", "shared keys, adaptive"]),
         *map(exhaustive, ["h2o", "kvzip"]),
         *map(exhaustive, ["window", "ngram", "tree", "eviction", "stem"]),
         *map(exhaustive, ["score_mod", "latent score_mod", "eagle3", "dspark"]),

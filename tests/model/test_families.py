@@ -21,6 +21,8 @@ from tests.models import exhaustive, slow
 
 NEWER = ["gemma2", "gemma3", "granite", "olmo2", "olmo3", "phi3", "phi4", "qwen2_mixed", "smollm3"]
 NEWER += ["deepseek_v2", "deepseek_v3", "gpt_oss", "granitemoe", "mixtral", "qwen3_moe"]
+NEWER += ["qwen3_5", "qwen3_5_moe", "qwen3_next", "lfm2", "ministral3", "glm4_moe"]
+NEWER += ["gemma4_shared", "gemma4_moe", "gemma4_unified"]
 EXAMPLE = Path(__file__).parents[2] / "examples/own_family.py"
 
 
@@ -32,7 +34,7 @@ def two_devices():
     return jax.make_mesh((2,), ("model",), devices=jax.devices()[:2])
 
 
-@each("olmo3", "deepseek_v3")
+@each("olmo3", "deepseek_v3", "qwen3_5_moe")
 def test_a_mesh_and_quantised_weights(name, tmp_path):
     folder, (params, expected) = models.REFERENCE / "models" / name, models.reference(name)
     divides = not any(size % 2 for size in params.config.sharded_sizes.values())
@@ -45,7 +47,7 @@ def test_a_mesh_and_quantised_weights(name, tmp_path):
     np.testing.assert_allclose(*(jaxllm.forward(p, tokens) for p in (small, plain)), atol=1e-4)
 
 
-@each("gemma2")
+@each("gemma2", "lfm2")
 def test_a_rollout_has_the_logprobs_of_score(name):
     params, expected = models.reference(name)
     options = {"max_new_tokens": 16, "n": 2, "ignore_eos": True}
@@ -60,9 +62,10 @@ def test_a_quantised_checkpoint_whose_matrices_are_fused(tmp_path):
     assert_equal(jaxllm.load(tmp_path, dtype="float32"), small)
 
 
-def test_the_text_model_of_a_multimodal_checkpoint():
-    params = jaxllm.load(models.REFERENCE / "gemma3_multimodal", dtype="float32")
-    alone = models.reference("gemma3")[0]
+@pytest.mark.parametrize("name", sorted(x.name for x in models.REFERENCE.glob("*_multimodal")))
+def test_the_text_model_of_a_multimodal_checkpoint(name):
+    params = jaxllm.load(models.REFERENCE / name, dtype="float32")
+    alone = models.reference(name.removesuffix("_multimodal"))[0]
     assert params.config == alone.config
     assert_equal(params.weights, alone.weights)
 
@@ -104,12 +107,11 @@ def test_a_pattern_of_layers_repeats():
 @pytest.mark.parametrize(
     ("values", "lacking"),
     [
-        ({"model_type": "jamba", "mamba_d_state": 16, "num_experts": 16}, "state-space layers"),
-        ({"model_type": "lfm2", "conv_L_cache": 3, "layer_types": ["conv"]}, "convolution layers"),
+        ({"model_type": "falcon", "alibi": True}, "ALiBi"),
         (
-            {"model_type": "qwen3_5_moe"}
-            | {"text_config": {"layer_types": ["linear_attention"], "num_experts": 256}},
-            "linear attention",
+            {"model_type": "llama4"}
+            | {"text_config": {"layer_types": ["chunked_attention"], "num_local_experts": 16}},
+            "attention in chunks",
         ),
     ],
 )
@@ -170,3 +172,17 @@ def test_a_family_of_ones_own(tmp_path, monkeypatch):
         jaxllm.load(tmp_path)
     with pytest.raises(ValueError, match=r"only after jaxllm\.register"):
         jaxllm.save(params, tmp_path / "again")
+
+
+@each("qwen3_5")
+def test_an_adapter_on_every_matrix_merges_and_comes_back(name, tmp_path):
+    params, expected = models.reference(name)
+    tokens, rng = expected["tokens"][None, :20], np.random.default_rng(0)
+    adapter = jaxllm.lora.init(params, jax.random.key(0), rank=2, alpha=2)
+    adapter = jax.tree.map(lambda x: rng.normal(0, 0.1, x.shape).astype("float32"), adapter)
+    adapted = params.with_adapter(adapter)
+    jaxllm.lora.save(adapter, tmp_path)
+    merged = jaxllm.lora.merge(params.with_adapter(jaxllm.lora.load(params, tmp_path)))
+    found = jaxllm.forward(adapted, tokens)
+    assert np.abs(found[0] - expected["forward"][:20]).max() > 0.1
+    np.testing.assert_allclose(found, jaxllm.forward(merged, tokens), atol=1e-4)

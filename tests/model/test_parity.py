@@ -24,8 +24,12 @@ def test_forward(name):
 
 
 # `forward` covers what differs among the others. These differ in how the cache is written or read.
-CACHED = {"llama3": pytest.param} | dict.fromkeys(("gpt_oss", "dynamic", "phi4"), slow)
-CHUNKED = {"dynamic": pytest.param} | dict.fromkeys(("mistral", "gemma3", "longrope"), slow)
+CACHED = {"llama3": pytest.param} | dict.fromkeys(
+    ("gpt_oss", "dynamic", "phi4", "qwen3_5", "gemma4_shared"), slow
+)
+CHUNKED = {"dynamic": pytest.param} | dict.fromkeys(
+    ("mistral", "gemma3", "longrope", "qwen3_5", "lfm2"), slow
+)
 
 
 @pytest.mark.parametrize(

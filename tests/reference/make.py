@@ -3,6 +3,7 @@
 It needs torch, which the tests do not: pip install torch transformers; python make.py [MODEL...]
 """
 
+import copy
 import json
 import sys
 from pathlib import Path
@@ -147,6 +148,99 @@ MODELS |= {
     ),
     "deepseek_v3": ("deepseek_v3", DEEPSEEK | {"q_lora_rank": 24, "attention_bias": True}),
 }
+DELTA = GROUPED | {
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_conv_kernel_dim": 3},
+    **{"linear_key_head_dim": 8, "linear_value_head_dim": 4, "head_dim": 12},
+    **{
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    },
+    **rope("default", partial_rotary_factor=0.5),
+}
+MROPE = rope("default", partial_rotary_factor=0.5, mrope_section=[1, 1, 1], mrope_interleaved=True)
+SHARED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+SHARED["shared_expert_intermediate_size"] = 12
+GEMMA4 = GROUPED | by_layer_type(rope("proportional", partial_rotary_factor=0.4, factor=2.0), 20.0)
+GEMMA4 |= {"head_dim": 8, "global_head_dim": 12, "sliding_window": 12, "num_hidden_layers": 2}
+GEMMA4 |= {"layer_types": MIXED[:2], "final_logit_softcapping": 3.0}
+MODELS |= {
+    "qwen3_5": ("qwen3_5_text", DELTA | MROPE | {"attention_bias": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", DELTA | MROPE | SHARED),
+    "qwen3_next": (
+        "qwen3_next",
+        DELTA | SHARED | {"norm_topk_prob": False, "mlp_only_layers": [1]},
+    ),
+    "lfm2": (
+        "lfm2",
+        GROUPED
+        | {"num_hidden_layers": 3, "full_attn_idxs": [1], "conv_L_cache": 4, "norm_eps": 0.02}
+        | {"block_multiple_of": 8, "block_ffn_dim_multiplier": 1.3},
+    ),
+    "ministral3": (
+        "ministral3",
+        GROUPED
+        | {"head_dim": 12}
+        | rope(
+            "yarn", factor=4.0, llama_4_scaling_beta=0.7, mscale=1.0, mscale_all_dim=1.0, **ORIGINAL
+        ),
+    ),
+    "glm4_moe": (
+        "glm4_moe",
+        GROUPED
+        | {name: DEEPSEEK[name] for name in list(DEEPSEEK)[7:-1]}
+        | {"head_dim": 12, "use_qk_norm": True, "attention_bias": True, "n_shared_experts": 2},
+    ),
+    "gemma4_shared": (
+        "gemma4_text",
+        GEMMA4
+        | {"num_hidden_layers": 5, "layer_types": [*MIXED, *MIXED[:2]], "num_kv_shared_layers": 2}
+        | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 64}
+        | {"use_double_wide_mlp": True},
+    ),
+    "gemma4_moe": (
+        "gemma4_text",
+        GEMMA4
+        | {
+            "enable_moe_block": True,
+            "num_experts": 4,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 8,
+        }
+        | {
+            "hidden_size_per_layer_input": 0,
+            "vocab_size_per_layer_input": 64,
+            "attention_k_eq_v": True,
+        },
+    ),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        GEMMA4
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "attention_bias": True},
+    ),
+}
+TOWER = dict.fromkeys(("hidden_size", "intermediate_size", "image_size", "patch_size"), 4)
+TOWER |= {"num_hidden_layers": 1, "num_attention_heads": 1}
+QWEN_TOWER = TOWER | {
+    "depth": 1,
+    "num_heads": 1,
+    "out_hidden_size": 4,
+    "num_position_embeddings": 4,
+}
+WRAPPERS = {
+    "gemma3": ("gemma3", {"vision_config": TOWER, "mm_tokens_per_image": 1}),
+    "qwen3_5": ("qwen3_5", {"vision_config": QWEN_TOWER}),
+    "qwen3_5_moe": ("qwen3_5_moe", {"vision_config": QWEN_TOWER}),
+    "ministral3": ("mistral3", {"vision_config": TOWER | {"model_type": "pixtral"}}),
+    "lfm2": ("lfm2_vl", {"vision_config": TOWER, "projector_hidden_size": 4}),
+    "gemma4_shared": (
+        "gemma4",
+        {
+            "vision_config": TOWER
+            | {"num_key_value_heads": 1, "head_dim": 4, "position_embedding_size": 4}
+        },
+    ),
+    "gemma4_unified": ("gemma4_unified", {}),
+}
 PROMPTS = [
     "The capital of France is",
     "def fibonacci(n):",
@@ -169,10 +263,16 @@ def tiny(folder, family, settings):
     )
     model = transformers.AutoModelForCausalLM.from_config(config)
     for key, weight in model.named_parameters():
-        weight.normal_(1 if "norm" in key else 0, 0.2)
+        # With gains of 1 + 1, a rounding would move a delta net's logits by more than 1e-4.
+        offset = "linear_num_key_heads" in settings and "linear_attn" not in key
+        weight.normal_(1 if ("norm" in key and not offset) or "scale" in key else 0, 0.2)
+        if "q_norm" in key and family.startswith("gemma4"):  # nothing else scales its scores
+            weight *= 0.3
     for key, buffer in model.named_buffers():
         if "correction_bias" in key:
             buffer.normal_(0, 0.2)
+        if "layer_scalar" in key:
+            buffer.normal_(1, 0.2)
     model.to(torch.bfloat16).save_pretrained(folder)
 
     tokens = torch.randint(3, 64, (1, LENGTH))
@@ -182,23 +282,21 @@ def tiny(folder, family, settings):
         out = model(tokens[:, :start])
         logits = [out.logits[0, -1]]
         for index in range(start, LENGTH):
-            out = model(tokens[:, index : index + 1], past_key_values=out.past_key_values)
+            out = model(tokens[:, index : index + 1], cache=out.cache)
             logits.append(out.logits[0, -1])
         expected[f"cached_{start}"] = torch.stack(logits)
     np.savez(folder / "expected.npz", **{key: value.numpy() for key, value in expected.items()})
 
 
-def multimodal():
-    """The text model of models/gemma3, beside a vision tower."""
-    text = fresh(HERE / "models/gemma3")
-    vision = dict.fromkeys(("hidden_size", "intermediate_size", "image_size", "patch_size"), 4)
-    vision |= {"num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.Gemma3Config(
-        text_config=text.config, vision_config=vision, mm_tokens_per_image=1
-    )
-    model = transformers.Gemma3ForConditionalGeneration(config)
+def multimodal(name):
+    """One of the text models, beside a vision tower."""
+    text, (kind, settings) = fresh(HERE / "models" / name), copy.deepcopy(WRAPPERS[name])
+    tied = {"tie_word_embeddings": text.config.tie_word_embeddings}
+    config = transformers.AutoConfig.for_model(kind, text_config=text.config, **settings, **tied)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
     model.model.language_model.load_state_dict(text.model.state_dict())
-    model.to(torch.bfloat16).save_pretrained(HERE / "gemma3_multimodal")
+    model.lm_head.load_state_dict(text.lm_head.state_dict())
+    model.to(torch.bfloat16).save_pretrained(HERE / f"{name}_multimodal")
 
 
 def mxfp4():
@@ -236,6 +334,9 @@ def training(name):
         (out.loss * (1 - LENGTH)).backward()
     for weight in model.parameters():
         weight.copy_(weight.grad)
+    for key, buffer in model.named_buffers():
+        if "layer_scalar" in key:
+            buffer.zero_()
     model.save_pretrained(folder)
     np.save(folder / "hidden.npy", torch.cat(out.hidden_states).detach().numpy())
 
@@ -265,10 +366,20 @@ if __name__ == "__main__":
     torch.set_grad_enabled(False)
     for name in sys.argv[1:] or MODELS:
         tiny(HERE / name if name == "arcee" else HERE / "models" / name, *MODELS[name])
-        if name in ("biases", "qwen3", "mistral", "gemma2", "olmo3", "gpt_oss", "deepseek_v2"):
+        if name in (
+            "biases",
+            "qwen3",
+            "mistral",
+            "gemma2",
+            "olmo3",
+            "gpt_oss",
+            "deepseek_v2",
+            "qwen3_5",
+            "gemma4_shared",
+        ):
             training(name)
-        if name == "gemma3":
-            multimodal()
+        if name in WRAPPERS:
+            multimodal(name)
         if name == "gpt_oss":
             mxfp4()
         if name == "arcee":

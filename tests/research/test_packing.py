@@ -65,6 +65,7 @@ def test_all_results_and_their_gradient(params):
     [
         slow("gpt_oss"),
         *map(exhaustive, ["gemma2", "deepseek_v2", "longrope", "dynamic", "mistral"]),
+        *map(exhaustive, ["qwen3_5_moe", "lfm2", "gemma4_shared", "gemma4_moe"]),
     ],
 )
 def test_a_summed_loss(name):

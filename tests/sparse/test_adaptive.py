@@ -1,6 +1,7 @@
 """Budgets that adapt to the heads, and scores that a policy keeps or reconstructs."""
 
 import dataclasses
+import functools
 import json
 import types
 
@@ -11,6 +12,8 @@ import pytest
 from jax.tree_util import Partial
 
 import jaxllm
+from jaxllm.engine.options import EngineOptions
+from jaxllm.engine.sizing import choose_limits
 from jaxllm.kv_cache import heads
 from tests import models
 from tests.models import exhaustive, slow
@@ -265,3 +268,56 @@ def create(params, policy):
 def test_bad_settings(params, make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make(params)
+
+
+@pytest.mark.slow
+def test_a_reply_in_the_prefix_cache_has_its_scores(params):
+    def rounded(weights, hidden, layer):  # so that the rounding of floats breaks no tie
+        return jnp.round(20 * linear(weights, hidden, layer))
+
+    policy = dataclasses.replace(learned(prompt_budget=30), score_hidden=Partial(rounded, WEIGHTS))
+    engine = jaxllm.Engine(params, sparse=policy, **SIZES)
+    (first,) = engine.generate([TEXT[:10]], max_new_tokens=40, temperature=0)
+    turn = TEXT[:10] + first.token_ids + TEXT[10:30]
+    (second,) = engine.generate([turn], max_new_tokens=8, temperature=0, logprobs=True)
+    assert second.cached_tokens == 48
+    oracle.assert_logprobs(params, policy, second)
+
+
+def test_a_request_that_is_never_cut_needs_no_slack(params):
+    options = EngineOptions(sparse=jaxllm.SnapKV(adaptive_heads=True), max_batch_size=1)
+    limits = choose_limits(params, options)
+    assert limits.pages_needed(limits.groups[0], 30, 255) <= limits.num_pages
+
+
+def first_channels(count, reduce, weights, prompt):
+    return getattr(prompt.keys[:, :count] * weights, reduce)(axis=1)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("weights", [1, np.ones(2, "float32")], ids=["none", "some"])
+def test_only_the_arrays_of_a_partial_are_traced(params, weights):
+    def tokens(partial):
+        policy = jaxllm.SparsePolicy(partial(first_channels, 2, "max", weights), prompt_budget=40)
+        (done,) = jaxllm.generate(params, [TEXT], sparse=policy, max_new_tokens=8, **SIZES)
+        return done.token_ids
+
+    assert tokens(Partial) == tokens(functools.partial)
+
+
+def test_a_partial_splits_into_its_arrays_and_the_rest():
+    policy = jaxllm.SparsePolicy(Partial(first_channels, 2, "max", WEIGHTS), prompt_budget=40)
+    static, arrays = policy.split()
+    assert static == policy.split()[0] and jax.tree.leaves(arrays)[0] is WEIGHTS
+    assert static.with_arrays({"score_tokens": [7]}).score_tokens.args == (2, "max", 7)
+
+
+def test_budgets_and_policies_that_cannot_be(params):
+    with pytest.raises(ValueError, match="first layer would need more than the whole prompt"):
+        jaxllm.PyramidKV(prompt_budget=0.75)
+    assert jaxllm.PyramidKV(prompt_budget=np.float32(0.25)).prompt_budget == 0.25
+    with pytest.raises(TypeError, match="each layer's prompt_budget, in tokens"):
+        jaxllm.SnapKV(prompt_budget=(0.5, 0.25))
+    engine = jaxllm.Engine(params, sparse=SNAP, **SIZES)
+    with pytest.raises(ValueError, match="the new policy must have"):
+        engine.update_params(params, sparse=jaxllm.RocketKV(prompt_budget=None, topk=None))

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.checkpoint.quantized import kv_scales
 from jaxllm.checkpoint.tensor_files import Tensor
 from jaxllm.models.params import KVScales
 from jaxllm.quant import leaves
@@ -67,7 +66,7 @@ def exported(
         "ignore": sorted(m for m in {*modules, "lm_head"} if f"{m}.weight" not in matrices),
         "kv_cache_scheme": cache_scales and FP8_SCHEME | {"strategy": "tensor", "dynamic": False},
     }
-    return stored | kv_scales.as_tensors(cache_scales or ()), config
+    return stored, config
 
 
 def _fp8(matrix: QuantizedWeight, rounds: bool) -> tuple[dict[str, Any], dict[str, Any]]:

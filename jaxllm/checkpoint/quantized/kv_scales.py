@@ -24,10 +24,13 @@ def split_off(
     others = {name: tensor for name, tensor in tensors.items() if name not in names}
 
     def scale(layer: int, kind: str) -> float:
+        spec = config.layer_specs[layer]
+        if spec.recurrent or spec.shares_kv:
+            return 1.0
         shared = NAME.format(layer, "kv")
         name = shared if shared in tensors else NAME.format(layer, kind)
         shape = tensors[name].shape if name in tensors else ()
-        fits = np.prod(shape) in (1, config.num_key_value_heads)
+        fits = np.prod(shape) in (1, config.of_layer(spec).num_key_value_heads)
         found = check_tensor(name, tensors.get(name), shape if fits else (1,), None, label).read()
         if not (np.isfinite(found) & (found > 0)).all():
             raise ValueError(f"{name} in {label} must be positive, not {found}")
@@ -38,9 +41,10 @@ def split_off(
     return others, tuple((scale(layer, "k"), scale(layer, "v")) for layer in layers)
 
 
-def as_tensors(scales: KVScales) -> dict[str, Tensor]:
+def as_tensors(scales: KVScales, config: Config) -> dict[str, Tensor]:
     return {
         NAME.format(layer, kind): Tensor.of(np.array([scale], np.float32))
         for layer, pair in enumerate(scales)
+        if not (config.layer_specs[layer].recurrent or config.layer_specs[layer].shares_kv)
         for kind, scale in zip("kv", pair, strict=True)
     }

@@ -117,6 +117,9 @@ def evaluate(
         for name, size in dict.fromkeys(itertools.product(names, sizes)):
             seed = sampling.get("seed", 0)
             questions += tasks.questions(params.tokenizer, name, size, depths or DEPTHS, seed)
+    for text, sparse in chosen.items():
+        if hide_question and sparse and sparse.evict_every:
+            raise ValueError(f"--hide-question cannot go with the evict_every of --policy {text}")
     runs = {
         text: quality.Examination(
             params, questions, sampling, engine | {"sparse": sparse}, hide_question

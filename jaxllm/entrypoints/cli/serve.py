@@ -26,7 +26,9 @@ from jaxllm.models.params import Params
 @click.option("--served-model-name", help="The model's name in the API, if not MODEL.")
 @click.option(
     "--tool-format",
-    type=click.Choice(["hermes", "llama3", "qwen3_coder", "harmony"]),
+    type=click.Choice(
+        ["hermes", "llama3", "qwen3_coder", "harmony", "glm4_moe", "gemma4", "lfm2", "mistral"]
+    ),
     help="How the model writes a tool call. By default, its chat template decides.",
 )
 @click.option(

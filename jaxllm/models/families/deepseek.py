@@ -25,7 +25,8 @@ MODULES: Modules = {
 DEFAULTS = {**vars(LatentConfig(q_lora_rank=1536)), "qk_rope_head_dim": 64}
 
 
-def read(values: Values, grouped: bool, **routing: Any) -> dict[str, Any]:
+def read_experts(values: Values, grouped: bool, **routing: Any) -> tuple[MoEConfig, list[bool]]:
+    """With whether each layer has them."""
     arguments.choice("moe_layer_freq", values.get("moe_layer_freq", 1), [1])
     arguments.choice(
         "scoring_func", values.get("scoring_func", routing["scoring"]), [routing["scoring"]]
@@ -44,8 +45,13 @@ def read(values: Values, grouped: bool, **routing: Any) -> dict[str, Any]:
         ),
         **routing,
     )
+    return moe, [index >= dense for index in range(count)]
+
+
+def read(values: Values, grouped: bool, **routing: Any) -> dict[str, Any]:
+    moe, sparse = read_experts(values, grouped, **routing)
     return read_biases(values) | {
-        "layers": [LayerSpec(latent=True, moe=index >= dense) for index in range(count)],
+        "layers": [LayerSpec(latent=True, moe=has_experts) for has_experts in sparse],
         "latent": LatentConfig(**{name: values[name] for name in LATENT}),
         "head_dim": values["qk_rope_head_dim"],
         "moe": moe,
@@ -61,18 +67,21 @@ def read_2(values: Values) -> dict[str, Any]:
     return fields | {"mlp_bias": values.get("mlp_bias") or False}
 
 
-def read_3(values: Values) -> dict[str, Any]:
-    return read(
-        values, True, scoring="sigmoid", renormalize=values["norm_topk_prob"], selection_bias=True
-    )
+def routing_3(values: Values) -> dict[str, Any]:
+    return {"scoring": "sigmoid", "renormalize": values["norm_topk_prob"], "selection_bias": True}
 
 
 def write(config: Config) -> dict[str, Any]:
-    if (moe := config.moe) is None or config.latent is None:
-        raise ValueError("it needs experts and latent attention")
-    return vars(config.latent) | {
-        "qk_rope_head_dim": config.head_dim,
-        "attention_bias": config.out_bias,
+    if config.latent is None:
+        raise ValueError("it needs latent attention")
+    own = {"qk_rope_head_dim": config.head_dim, "attention_bias": config.out_bias}
+    return vars(config.latent) | own | write_experts(config)
+
+
+def write_experts(config: Config) -> dict[str, Any]:
+    if (moe := config.moe) is None:
+        raise ValueError("it has no experts")
+    return {
         "first_k_dense_replace": sum(not spec.moe for spec in config.layer_specs),
         "n_routed_experts": moe.num_experts,
         "num_experts_per_tok": moe.experts_per_token,
@@ -116,7 +125,7 @@ DEEPSEEK_V3 = Family(
     | {"first_k_dense_replace": 3, "n_routed_experts": 256, "n_shared_experts": 1}
     | {"routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4, "norm_topk_prob": True}
     | {"num_experts_per_tok": 8, "moe_intermediate_size": 2048, "max_position_embeddings": 4096},
-    read=read_3,
+    read=lambda values: read(values, True, **routing_3(values)),
     write=write_3,
     modules=MODULES,
     shipped_code="modeling_deepseek",

@@ -1,5 +1,6 @@
 """How a family's Hugging Face checkpoints map to a `Config` and its weights."""
 
+import collections
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
@@ -24,9 +25,13 @@ class Stacked(NamedTuple):
 
     name: str
     like_gpt_oss: bool = False
+    bare: bool = False  # its name has no `.weight`
 
 
-type Modules = Mapping[str, str | tuple[str, ...] | Stacked]
+type Pieces = Mapping[
+    str, tuple[Any, ...]
+]  # each tensor, with the slices of our weight in its rows
+type Modules = Mapping[str, str | tuple[str, ...] | Stacked | Pieces]
 
 LLAMA_MODULES: Modules = {
     "attention_norm": "input_layernorm",
@@ -56,6 +61,7 @@ class Family:
         write: From a `Config` to further values of config.json.
         modules: Hugging Face's name for a module or a lone weight of a layer. Several names are
             the parts of a matrix along its first axis, and `{}` stands for an expert's index.
+            It may be a function of the config.
         activations: The values of `hidden_act` that the family's MLP computes.
         multimodal: The `model_type` and architecture of a model that has this as its text model.
         shipped_code: The module in `auto_map` that is a copy of what transformers has too.
@@ -66,10 +72,15 @@ class Family:
     defaults: Values = dataclasses.field(default_factory=dict)
     read: Callable[[Values], dict[str, Any]] = lambda values: {}
     write: Callable[[Config], dict[str, Any]] = lambda config: {}
-    modules: Modules = dataclasses.field(default_factory=dict)
+    modules: Modules | Callable[[Config], Modules] = dataclasses.field(default_factory=dict)
     activations: tuple[str, ...] = ("silu", "swish")
     multimodal: tuple[str, str] | None = None
     shipped_code: str | None = None
+
+
+def fixed(values: Values, **settings: Any) -> Values:
+    """For settings that a family shares with another, but that transformers does not read in it."""
+    return collections.ChainMap(settings, values)  # type: ignore[arg-type]
 
 
 def read_biases(values: Values) -> dict[str, Any]:
@@ -92,13 +103,17 @@ def write_experts(config: Config) -> dict[str, Any]:
 
 
 def read_windows(values: Values, by_default: Callable[[int], bool]) -> list[bool]:
-    """Whether each layer has a window: as `layer_types` says, or else `by_default(index)`."""
+    return read_layer_types(values, SLIDING, by_default)
+
+
+def read_layer_types(values: Values, other: str, by_default: Callable[[int], bool]) -> list[bool]:
+    """Whether each layer is of the `other` type: as `layer_types` says, or else `by_default`."""
     count = arguments.integer("num_hidden_layers", values["num_hidden_layers"])
     if (kinds := values.get("layer_types")) is None:
         return list(map(by_default, range(count)))
     if not isinstance(kinds, list | tuple) or len(kinds) != count:
         raise ValueError(f"layer_types must list {count} layers, not {arguments.brief(kinds)}")
-    return [arguments.choice("a layer's type", kind, (FULL, SLIDING)) == SLIDING for kind in kinds]
+    return [arguments.choice("a layer's type", kind, (FULL, other)) == other for kind in kinds]
 
 
 def write_windows(config: Config) -> dict[str, Any]:

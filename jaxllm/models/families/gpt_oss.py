@@ -46,7 +46,7 @@ GPT_OSS = Family(
         "attention.sinks": "self_attn.sinks",
         "mlp.router": "mlp.router.weight",
         "mlp.router_bias": "mlp.router.bias",
-        "mlp.experts_gate_up": Stacked("mlp.experts.gate_up_proj", like_gpt_oss=True),
-        "mlp.experts_down": Stacked("mlp.experts.down_proj", like_gpt_oss=True),
+        "mlp.experts_gate_up": Stacked("mlp.experts.gate_up_proj", like_gpt_oss=True, bare=True),
+        "mlp.experts_down": Stacked("mlp.experts.down_proj", like_gpt_oss=True, bare=True),
     },
 )

@@ -181,8 +181,7 @@ class LearnedDrafter(Drafter):
         def choose(logits: Logits, first: int) -> Array:
             return text[:, 1 + first :][:, : logits.shape[1]]
 
-        forgets = len(target.config.windowed_layers) == target.config.num_hidden_layers
-        reach = target.config.window_left if forgets else len(slots)
+        reach = len(slots) if target.config.full_layers else target.config.window_left
         past = InRows(anchors, features, keys, values, reach)
         logits, _ = self.predict(net, past, text[:, 0], self.num_drafts, choose)
         return logits.reshape(*anchors.shape, *logits.shape[1:])

@@ -1,0 +1,138 @@
+"""Layers that keep a state, beside `forward`, in the core and in the engine."""
+
+import dataclasses
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxllm
+from jaxllm import LayerSpec
+from jaxllm.engine.options import EngineOptions
+from jaxllm.engine.sizing import choose_limits
+from tests import models
+from tests.models import exhaustive, slow
+
+TOKENS = np.array(models.prompts(40, 40)) % 64
+SIZES = {"page_size": 4, "num_pages": 64, "max_batch_size": 4, "max_num_tokens": 32}
+GREEDY = {"max_new_tokens": 6, "temperature": 0, "ignore_eos": True}
+
+
+class MovingAverage(jaxllm.Block):
+    @nn.compact
+    def __call__(self, x, norm, residual, recur):
+        width = self.config.hidden_size // self.config.num_shards
+
+        def step(mean, value):
+            mean = 0.9 * mean + 0.1 * value
+            return mean, mean
+
+        y = recur.scan(
+            step, jnp.zeros(width, "float32"), self.linear("state_in", 1, width)(x, norm)
+        )
+        out = self.linear("state_out", self.config.hidden_size, row_parallel=True)
+        return out(y.astype(x.dtype), residual=residual)
+
+
+def model(name):
+    if name == "own":
+        return models.tiny(layers=[LayerSpec(recurrent=True, attention=MovingAverage), LayerSpec()])
+    if name == "windows":
+        layers = [LayerSpec(windowed=True), LayerSpec(recurrent=True, attention=MovingAverage)]
+        return models.tiny(layers=layers, sliding_window=6)
+    if name == "mesh":
+        mesh = jax.make_mesh((2,), ("model",), devices=jax.devices()[:2])
+        return jaxllm.load(models.REFERENCE / "models/qwen3_5", dtype="float32", mesh=mesh)
+    return models.reference(name)[0]
+
+
+def assert_close(found, expected):
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", [slow("qwen3_5"), "own", *map(exhaustive, ["lfm2", "mesh", "windows"])]
+)
+def test_drafts_and_forks_in_the_core(name):
+    params, rows = model(name), np.arange(2)
+    expected = np.asarray(jaxllm.forward(params, TOKENS))
+    cache = jaxllm.KVCache.create(params, 2, 40, page_size=4)
+    _, cache = jaxllm.prefill(params, cache, TOKENS[:, :9], at := np.array([9, 2]))
+    for nodes, counts in (4, [3, 0]), (1, [0, 1]), (4, [4, 1]):
+        columns = at[:, None] + np.arange(nodes)
+        logits, cache = jaxllm.verify(params, cache, TOKENS[rows[:, None], columns])
+        assert_close(logits, expected[rows[:, None], columns])
+        cache, at = jaxllm.rewind(cache, nodes, columns - at[:, None], counts), at + counts
+
+    # Drafts that nobody takes back are kept.
+    _, cache = jaxllm.verify(params, cache, TOKENS[rows[:, None], at[:, None] + np.arange(4)])
+    rows = np.array([1, 0, 1])
+    cache, at = cache.fork(rows, max_new_tokens=4), at[rows] + 4
+    for _ in range(2):
+        logits, cache = jaxllm.decode_step(params, cache, TOKENS[rows, at])
+        assert_close(logits, expected[rows, at])
+        at += 1
+
+
+def test_what_a_state_cannot_do_is_refused():
+    params = model("own")
+    cache = jaxllm.KVCache.create(params, 2, 40, page_size=4)
+    _, cache = jaxllm.prefill(params, cache, TOKENS[:, :9], [9, 2])
+    with pytest.raises(ValueError, match="recurrent layers verifies chains only"):
+        jaxllm.verify(params, cache, TOKENS[:, :3], [-1, 0, 0])
+    with pytest.raises(ValueError, match="recurrent layers verifies chains only"):
+        jaxllm.Engine(params, draft=jaxllm.DraftModel(models.tiny(), tree=(2, 1)))
+    with pytest.raises(ValueError, match="0 of those wait, not 1"):
+        jaxllm.rewind(cache, 1, [[0], [0]], [0, 0])
+    with pytest.raises(ValueError, match="recurrent layers only if that has"):
+        jaxllm.Engine(models.tiny(), draft=jaxllm.DraftModel(params))
+    with pytest.raises(ValueError, match="a recurrent state or shared keys"):
+        jaxllm.KVCache.create(params, 1, 8, sparse=jaxllm.KVzip())
+    with pytest.raises(ValueError, match="other kinds or sizes of layer"):
+        jaxllm.decode_step(models.tiny(), cache, [1, 2])
+    with pytest.raises(ValueError, match="at least one layer that is not recurrent"):
+        dataclasses.replace(params.config, layers=params.config.layers[:1])
+
+
+@pytest.mark.parametrize("name", [slow("own"), *map(exhaustive, ["mesh", "windows"])])
+def test_snapshots_lie_where_prompts_end_and_branch(name):
+    params, text = model(name), TOKENS[0].tolist()
+    engine = jaxllm.Engine(params, **SIZES)
+
+    def cached(*prompts):
+        models.assert_greedy(params, done := engine.generate(list(prompts), **GREEDY))
+        return [one.cached_tokens for one in done]
+
+    assert cached(text[:22]) == [0]
+    assert cached(text[:22], text[:30]) == [20, 20]
+    # The first finds keys and no state where it branches, and the others wait for its snapshot.
+    assert cached(*([*text[:13], *[end] * 6] for end in range(3))) == [0, 12, 12]
+    engine.update_params(params)
+    assert cached(text[:22]) == [0]
+
+
+@pytest.mark.exhaustive
+def test_questions_share_a_cut_and_the_states_there():
+    params, context = model("qwen3_5"), TOKENS[0, :23].tolist()
+    policy = jaxllm.SnapKV(prompt_budget=8, window_size=2, kernel_size=1)
+    engine, options = jaxllm.Engine(params, sparse=policy, **SIZES), GREEDY | {"evict_at": 23}
+    engine.generate([context], **options)
+    shared, alone = (
+        engine.generate([[*context, 5, 6]], cache_salt=salt, logprobs=True, **options)[0]
+        for salt in (None, "alone")
+    )
+    assert (shared.cached_tokens, alone.cached_tokens) == (23, 0)
+    assert_close(shared.logprobs, alone.logprobs)
+
+
+def test_states_take_at_most_half_of_the_cache(monkeypatch):
+    monkeypatch.setattr(jaxllm.memory, "memory_bytes", lambda: 40 * 2**30)
+    params = models.abstract(jaxllm.Config.named("qwen3.5-9b"))
+    limits = choose_limits(params, EngineOptions(kv_cache_fraction=0.9))
+    spec = EngineOptions().cache_specs(params)[0]
+    pages, states = map(spec.nbytes, limits.groups, limits.pool_sizes)
+    assert spec.nbytes(spec.recurrent, 1) == 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)
+    assert 5 * 2**30 < states < 11 * 2**30 and pages + states < 22 * 2**30
+    assert limits.pool_sizes[1] < limits.max_batch_size
