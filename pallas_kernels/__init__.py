@@ -19,15 +19,15 @@ from pallas_kernels.recurrent import StateSlots, causal_conv, gated_delta_decode
 from pallas_kernels.sparse import score_summaries, sparse_decode, top_k
 
 __all__ = [
-    "StateSlots",
-    "causal_conv",
-    "gated_delta_decode",
-    "gated_delta_rule",
     "Norm",
     "QuantizedWeight",
+    "StateSlots",
     "apply_rope",
     "cascade_decode",
+    "causal_conv",
     "fused_experts",
+    "gated_delta_decode",
+    "gated_delta_rule",
     "matmul",
     "merge_attention",
     "mla_decode",

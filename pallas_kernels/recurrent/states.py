@@ -43,7 +43,7 @@ def checked_slots(
 
 
 def read_states(
-    pool: Shaped[Array, "slots *state"], slots: Int[Array, "*batch"]
+    pool: Shaped[Array, "slots ..."], slots: Int[Array, "*batch"]
 ) -> Shaped[Array, "..."]:
     found = pool.at[slots].get(mode="fill", fill_value=0, wrap_negative_indices=False)
     # If XLA fused this read into the write that follows, it would copy the whole pool.
@@ -51,9 +51,9 @@ def read_states(
 
 
 def write_states(
-    pool: Shaped[Array, "slots *state"],
+    pool: Shaped[Array, "slots ..."],
     slots: Int[Array, "*batch"],
     new: Shaped[Array, "..."],
-) -> Shaped[Array, "slots *state"]:
+) -> Shaped[Array, "slots ..."]:
     where = jnp.where(slots < 0, len(pool), slots)
     return pool.at[where].set(new.astype(pool.dtype), mode="drop", unique_indices=True)

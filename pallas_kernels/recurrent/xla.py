@@ -33,7 +33,7 @@ class _Chunk(NamedTuple):
 
 @jax.jit
 def from_zeros(tokens: Tokens, starts: Int[Array, " batch+1"]) -> Float[Array, "tokens heads d"]:
-    """Chunks take no heed of the sequences' bounds, so their number is fixed and it has a gradient."""
+    """Chunks ignore the sequences' bounds, so their number is fixed and it has a gradient."""
     count, (heads, value_d) = len(tokens.v), tokens.v.shape[1:]
     rows = jnp.arange(count + -count % CHUNK).reshape(-1, CHUNK)
     resets = jnp.zeros(rows.size, bool).at[starts].set(True, mode="drop").reshape(rows.shape)

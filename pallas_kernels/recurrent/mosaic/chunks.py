@@ -2,10 +2,10 @@
 
 Grid: (sequence, value head, 64 of its channels), one warpgroup each, which keeps its tile of the
 state in registers. A chunk may begin at any row, so the warpgroup loads it through its registers,
-zeroes the rows past its end, and stores the outputs into a chunk of their own, where XLA finds them.
+zeroes the rows past its end, and stores the outputs into a chunk of their own for XLA to gather.
 
-There is no barrier but the fence after each store to shared memory. Every matmul and copy is awaited
-before the buffers that it reads are written again.
+There is no barrier but the fence after each store to shared memory. Every matmul and copy is
+awaited before the buffers that it reads are written again.
 """
 
 import functools
@@ -62,7 +62,8 @@ def gated_delta_rule(
 
     q, k, v, *gates = (jnp.pad(x, [(0, CHUNK)] + [(0, 0)] * (x.ndim - 1)) for x in tokens)
     shared = _Buffers(
-        *[operand((CHUNK, d), dtype)] * 2,
+        q=operand((CHUNK, d), dtype),
+        k=operand((CHUNK, d), dtype),
         state=operand((ROWS, d), dtype),
         values=[operand((CHUNK, ROWS), dtype)] * 3,
         inverse=[operand(SQUARE, jnp.float16)] * 2,
@@ -123,7 +124,7 @@ def _chunk(
 
     def loaded(ref: Ref) -> _Tile:
         x = plgpu.load(ref, layout=plgpu.Layout.WGMMA, optimized=False).astype(jnp.float32)
-        return jnp.where(iota(x.shape, 0) < live, x, 0.0)
+        return jnp.where(iota((CHUNK, x.shape[1]), 0) < live, x, 0.0)
 
     def with_scale(ref: Ref, buffer: Ref) -> tuple[Ref, Float32[Array, " chunk"]]:
         """The factors that give unit length are applied after each matmul, to save a rounding."""
@@ -163,7 +164,7 @@ def _chunk(
 
 
 def _inverse(system: Float[Array, "chunk chunk"], buffers: list[Ref]) -> _Tile:
-    """Of the identity plus the part below the diagonal. Each round joins pairs of inverted blocks."""
+    """Of the identity plus the part below the diagonal. A round joins pairs of inverted blocks."""
 
     def between_blocks(level: Scalar | int) -> Float[Array, "chunk chunk"]:
         row, column = (x >> level for x in indices(0, 0, CHUNK))
