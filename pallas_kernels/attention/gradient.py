@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Float32, Int
 from pallas_kernels.attention.dispatch import dispatch_attention, shapes_unsupported
 from pallas_kernels.attention.operands import Attended, Cotangents, PagedKV
 from pallas_kernels.attention.options import Call
-from pallas_kernels.attention.support import with_score_mod
+from pallas_kernels.attention.support import backward_unsupported, with_score_mod
 from pallas_kernels.backends import backend_without_triton
 from pallas_kernels.dispatch import implementation
 from pallas_kernels.promotion import standard_promotion
@@ -48,9 +48,7 @@ def _backward(saved: tuple[_Inputs, Any], cotangents: Attended) -> tuple[Any, ..
     delta = products if d_lse is None else products - d_lse
     lse = jnp.where(lse == -jnp.inf, NO_KEYS, lse)
 
-    unsupported = shapes_unsupported(q, keys, config.out_dtype)._replace(
-        triton="it has no gradient"
-    )
+    unsupported = backward_unsupported(shapes_unsupported(q, keys, config.out_dtype), q.shape[2])
     if call.has_own_score_mod:
         unsupported = with_score_mod(unsupported, config.score_mod, backward=True)
     run = implementation(

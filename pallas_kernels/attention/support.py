@@ -5,6 +5,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.attention.score_mod import TracedScoreMod
 from pallas_kernels.backends import Unsupported, unsupported_head_size, unsupported_type
 
+HEAD_SIZES = (64, 96, 128, 256, 512, (192, 128))
 MLA_KEY, MLA_VALUE = 576, 512
 
 
@@ -17,10 +18,14 @@ def paged_unsupported(
 ) -> Unsupported:
     types = unsupported_type(dtype) or unsupported_type(out_dtype)
     sizes = head_dim if value_dim in (None, head_dim) else (head_dim, value_dim)
-    mosaic = unsupported_head_size(sizes, (64, 96, 128, 256, (192, 128))) or _unsupported_page_size(
-        page_size
-    )
+    mosaic = unsupported_head_size(sizes, HEAD_SIZES) or _unsupported_page_size(page_size)
     return Unsupported(types or mosaic, types or unsupported_head_size(sizes, (32, 64, 128, 256)))
+
+
+def backward_unsupported(forward: Unsupported, head_dim: int) -> Unsupported:
+    """The kernel holds four tiles of whole heads in shared memory."""
+    wide = f"the gradient needs heads of up to 256, not {head_dim}" if head_dim > 256 else None
+    return Unsupported(forward.mosaic or wide, "it has no gradient")
 
 
 def latent_unsupported(

@@ -10,7 +10,7 @@ REWIND_BYTES = 224 * 1024  # of shared memory, for one sequence's accepted rows
 
 def fuses_rope(head_dim: int, pairs: int) -> bool:
     """The kernel rotates whole heads, with an equal part of each in every thread."""
-    return head_dim in (64, 128, 256) and head_dim == 2 * pairs
+    return head_dim in (64, 128, 256, 512) and head_dim == 2 * pairs
 
 
 def copies_pages(shape: tuple[int, ...]) -> bool:
@@ -29,8 +29,11 @@ def rewind_unsupported_reason(
     kv_heads: int, head_dim: int, dtype: DTypeLike, moves: int
 ) -> str | None:
     row = head_dim * jnp.dtype(dtype).itemsize
-    if row % 16 or head_dim > 256:
-        return f"they move heads of up to 256 values and a multiple of 16 bytes, not {row} bytes"
+    if row % 16 or (head_dim > 256 and head_dim != 512):
+        return (
+            "they move heads of 512 values, or of up to 256 and a multiple of 16 bytes, "
+            f"not {head_dim} values in {row} bytes"
+        )
     if not rewind_heads(kv_heads, head_dim, dtype, moves):
         return (
             f"a sequence might accept {moves} rows, more than shared memory holds; "

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -12,12 +13,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.mosaic.softmax import ROWS, iota
+from pallas_kernels.mosaic.softmax import ROWS, WIDEST, iota
 
 type Ref = Any  # Pallas has no public type that covers references and their views
 type Scalar = Int[Array, ""]
 
 TILE_ROWS = 8  # copies to and from an operand buffer start at multiples of this
+LONGEST_COPY = 256  # along any axis of a buffer of plain rows
 STRIP = 128  # a wider buffer of plain rows takes room, and JAX 0.12.1 never infers its layout
 
 
@@ -34,9 +36,16 @@ def strips(out: Float[Array, "rows d"], ref: Ref, width: int = STRIP) -> list[tu
     """Cuts an output, and the last axis of its target, into the widths that are staged at once."""
     if out.shape[1] <= width:
         return [(out, ref)]
-    rest = (slice(None),) * (len(ref.shape) - 1)
     firsts = range(0, out.shape[1], width)
-    return [(out[:, i : i + width], ref.at[*rest, pl.ds(i, width)]) for i in firsts]
+    return [(out[:, i : i + width], channels(ref, i // width, width)) for i in firsts]
+
+
+def channels(ref: Ref, part: Scalar | int, width: int) -> Ref:
+    """One of the equal parts of a reference's last axis."""
+    if width == ref.shape[-1]:
+        return ref
+    first = part * width if isinstance(part, int) else pl.multiple_of(part * width, width)
+    return ref.at[*(slice(None),) * (len(ref.shape) - 1), pl.ds(first, width)]
 
 
 def is_fp8(pool: Ref) -> bool:
@@ -64,11 +73,13 @@ def row_tiles(rows: Float[Array, "batch heads rows d"]) -> Float[Array, "batch h
 
 def unpack(source: Ref, target: Ref, tiled: bool = True) -> None:
     """Moves a block into an operand buffer, a few registers at a time, and widens fp8."""
-    for first in range(0, source.shape[0], ROWS):
-        part = source.at[pl.ds(first, ROWS)]
+    height, d = source.shape
+    width = d if d <= WIDEST else STRIP
+    for row, channel in itertools.product(range(0, height, ROWS), range(0, d, width)):
+        part = pl.ds(row, ROWS), pl.ds(channel, width)
         # Each thread takes eight neighbours, so that loads and stores are wide.
-        values = plgpu.load(part, layout=plgpu.Layout.WGMMA_UPCAST_4X, optimized=tiled)
-        target[pl.ds(first, ROWS)] = values.astype(target.dtype)
+        values = plgpu.load(source.at[part], layout=plgpu.Layout.WGMMA_UPCAST_4X, optimized=tiled)
+        target[part] = values.astype(target.dtype)
     plgpu.commit_smem()
 
 

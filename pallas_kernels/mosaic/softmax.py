@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int, Shaped
 from pallas_kernels.masks import visible
 
 ROWS = 64  # the height of a wgmma
+WIDEST = 256  # the channels of an output that one warpgroup's registers hold
 LOG2_E = math.log2(math.e)
 # A finite first maximum keeps `score - row_max` from being inf - inf in a row that sees nothing.
 LOWEST_MAX = -1e30
@@ -45,6 +46,19 @@ def scale_rows(
     x: Float[Array, "rows columns"], factors: Float[Array, " rows"]
 ) -> Float[Array, "rows columns"]:
     return x * lax.broadcast_in_dim(factors, x.shape, [0])
+
+
+def scores_of(
+    q: Any, keys: Any, meanwhile: Callable[[], None] = lambda: None
+) -> Float[Array, "rows block"]:
+    """A block's unscaled scores. Its keys have been read when it returns."""
+
+    def matmul(acc: Any) -> Float[Array, "rows block"]:
+        plgpu.wgmma(acc, q, keys.transpose((1, 0)))
+        meanwhile()
+        return acc[...]
+
+    return pl.run_scoped(matmul, plgpu.ACC((ROWS, keys.shape[0]), jnp.float32))
 
 
 def accumulate_values(

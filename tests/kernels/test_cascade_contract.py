@@ -86,6 +86,8 @@ CASES = {
     "odd heads": {"heads": (9, 3), "layout": "NHD", "traced": True, "out_scale": 0.5},
     "a tile of two": {"q_len": 3, "heads": (7, 1), "d": 96, "dtype": "float16"},
     "wide heads": {"d": 256, "causal": False, "with_sinks": True, "return_lse": True},
+    "heads of 512": {"d": 512, "heads": (4, 1), "page_size": 64, "return_lse": True},
+    "heads of 512 in fp8": {"d": 512, "heads": (16, 1), "pool_dtype": "float8_e4m3fn"},
     "latent": LATENT | {"with_sinks": True},
     "latent in fp8": LATENT | {"pool_dtype": "float8_e4m3fn", "q_len": 2},
     "alibi": {"with_alibi": True},

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import pytest
 from jax.tree_util import Partial
 
 import pallas_kernels
+from pallas_kernels import backends
 from tests.kernels.problems import TOLERANCE, Problem, packed
 from tests.models import exhaustive
 
@@ -194,6 +196,18 @@ def test_it_lowers_for_hopper(sizes):
     score_mod = functools.partial(learned, {"bias": jnp.ones(4), "gain": 1.2})
     traced = of_ones("mosaic", 256, *sizes, score_mod=score_mod, logits_soft_cap=3.0)
     assert "keys_gradient" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.slow
+def test_heads_of_512_leave_only_the_backward_pass_to_xla(monkeypatch):
+    with pytest.raises(ValueError, match="the gradient needs heads of up to 256, not 512"):
+        of_ones("mosaic", 256, 512, 512)
+    h100 = types.SimpleNamespace(platform="gpu", compute_capability="9.0", core_count=132)
+    monkeypatch.setattr(backends, "default_device", lambda: h100)
+    backends._warn_once.cache_clear()
+    with pytest.warns(UserWarning, match="runs in XLA.* the gradient needs"):
+        text = of_ones("auto", 256, 512, 512).lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("@mosaic_gpu") == 1
 
 
 @pytest.mark.slow

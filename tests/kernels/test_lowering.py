@@ -49,6 +49,7 @@ def lower_paged(op, q_shape, dtype="bfloat16", page_size=64, batch=4, stored=Non
         ("bfloat16", 128, 64),
         slow("float16", 64, 16),
         slow("bfloat16", 96, 64),
+        slow("bfloat16", 512, 64),
         exhaustive("float16", 128, 32),
         exhaustive("bfloat16", 64, 128),
     ],
@@ -72,6 +73,7 @@ def test_decode_rows(q_len, q_heads):
         exhaustive("float8_e5m2", 128, 16),
         exhaustive("float8_e4m3fn", 96, 64),
         ("float8_e4m3fn", 128, 4096),
+        slow("float8_e4m3fn", 512, 16),
     ],
 )
 def test_fp8_pools(stored, d, page_size):
@@ -85,13 +87,20 @@ def test_fp8_pools_under_many_queries():
     lower_paged(pallas_kernels.paged_prefill, (2048, 32, 128), stored="float8_e4m3fn")
 
 
+@pytest.mark.parametrize("stored", [slow("bfloat16"), exhaustive("float8_e4m3fn")])
+def test_drafts_and_cascades_with_heads_of_512(stored):
+    options = {"stored": stored, "mask": jnp.ones((4, 9, 9), bool)}
+    lower_paged(pallas_kernels.paged_decode, (4, 9, 128, 512), **options)
+    lower_paged(pallas_kernels.cascade_decode, (4, 1, 32, 512), stored=stored)
+
+
 def test_window():
     lower_paged(pallas_kernels.paged_decode, (4, 1, 32, 128), window_left=99)
     lower_paged(pallas_kernels.paged_prefill, (5, 32, 128), window_left=99)
 
 
 @pytest.mark.parametrize(
-    ("kv_heads", "d"), [(8, 64), slow(1, 128), slow(2, 256), exhaustive(3, 64)]
+    ("kv_heads", "d"), [(8, 64), slow(1, 128), slow(2, 256), slow(1, 512), exhaustive(3, 64)]
 )
 def test_rope_and_append(kv_heads, d):
     def run():
@@ -157,12 +166,19 @@ def test_trees(q_len, window_left):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "heads", "d"), [("bfloat16", 8, 128), ("float8_e4m3fn", 3, 64), ("float32", 3, 64)]
+    ("dtype", "heads", "d"),
+    [("bfloat16", 8, 128), ("float8_e4m3fn", 3, 64), ("float32", 3, 64)],
 )
 def test_rewind(dtype, heads, d):
     pool = ((512, heads, 64, d), dtype)
     indices = [(shape, "int32") for shape in ((64, 32), (64,), (65,), (256,), (64,))]
     lower(pallas_kernels.rewind, pool, pool, *indices)
+
+
+def test_rewind_of_heads_of_512():
+    pool = ((512, 2, 64, 512), "bfloat16")
+    indices = [(shape, "int32") for shape in ((64, 32), (64,), (65,), (256,))]
+    lower(pallas_kernels.rewind, pool, pool, *indices, num_drafts=16)
 
 
 EVERYTHING = {"return_lse": True, "sinks": jnp.zeros(32), "out_scale": jnp.float32(2)}
@@ -174,6 +190,7 @@ ALIBI = {"alibi_slopes": jnp.ones(32), "logits_soft_cap": 50.0}
     [
         slow(128, None, EVERYTHING | ALIBI | {"window_left": 99}),
         slow(64, "float8_e5m2", {"causal": False, "layout": "NHD", "out_dtype": "nvfp4"}),
+        exhaustive(512, None, EVERYTHING | ALIBI | {"layout": "NHD", "window_left": 99}),
         exhaustive(256, None, EVERYTHING | {"layout": "NHD"}),
         exhaustive(256, "float8_e4m3fn", EVERYTHING | {"window_left": 99}),
     ],
@@ -193,6 +210,7 @@ def test_options(d, stored, options):
         (192, 128, "bfloat16"),
         slow(256, 256, "float8_e4m3fn"),
         exhaustive(128, 128, "bfloat16"),
+        exhaustive(512, 512, "bfloat16"),
         exhaustive(192, 128, "float8_e4m3fn"),
     ],
 )
@@ -262,7 +280,11 @@ def test_triton_fits_older_cards_and_each_extra_assembles_it(triton_kernels, tmp
 
 @pytest.mark.parametrize(
     ("d", "stored", "page_size", "reduce"),
-    [slow(128, "bfloat16", 64, "sum"), slow(256, "float8_e4m3fn", 16, "max")],
+    [
+        slow(128, "bfloat16", 64, "sum"),
+        slow(256, "float8_e4m3fn", 16, "max"),
+        exhaustive(512, "float8_e4m3fn", 64, "sum"),
+    ],
 )
 def test_received_attention(d, stored, page_size, reduce):
     shape = jax.ShapeDtypeStruct

@@ -63,10 +63,46 @@ def test_alibi_in_a_tree_follows_the_depth():
     problem.check(problem.decode("xla"))
 
 
-def test_heads_of_512():
-    problem = Problem([3, 150], [2, 2], d=512)
-    problem.check(problem.decode("xla"))
-    problem.check(problem.prefill("xla"))
+OF_512 = {
+    "plain": {"with_sinks": True, "return_lse": True},
+    "fp8": {"pool_dtype": E4M3, "heads": (4, 2), "layout": "NHD", "page_size": 64},
+    "a window, alibi and a cap": {"window_left": 70, "with_alibi": True, "logits_soft_cap": 1.5},
+    "full": {"causal": False, "dtype": "float16", "traced": True, "out_scale": 0.5},
+}
+
+
+@pytest.mark.parametrize("options", OF_512.values(), ids=OF_512)
+def test_heads_of_512(backend, options):
+    problem = Problem([0, 2, 290], [3] * 3, d=512, **options)
+    problem.check(problem.decode(backend))
+    problem = Problem([0, 5, 150], [2, 9, 130], d=512, **options)
+    problem.check(problem.prefill(backend, before=3, after=2))
+
+
+@pytest.mark.parametrize("options", OF_512.values(), ids=OF_512)
+@pytest.mark.interpreted(0)
+@pytest.mark.slow
+def test_heads_of_512_over_packed_keys(backend, options):
+    problem = Problem([21, 0, 150], [21, 2, 70], d=512, **options)
+    problem.check(problem.ragged(backend, before=4, after=61))
+
+
+@pytest.mark.parametrize(("heads", "lens"), [((16, 1), [5, 290]), ((8, 2), [9, 70])], ids=str)
+@pytest.mark.interpreted(0)
+@pytest.mark.slow
+def test_trees_with_heads_of_512(backend, heads, lens):
+    """Two tiles of rows in several splits, and one tile in one split."""
+    problem = Problem(lens, [5, 5], heads, 512, mask=tree_mask(np.random.default_rng(0), 2, 5))
+    problem.check(problem.decode(backend))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pool_dtype", [None, E4M3])
+@pytest.mark.parametrize("heads", [(16, 1), (8, 2)], ids=str)
+def test_long_sequences_with_heads_of_512(heads, pool_dtype):
+    options = {"heads": heads, "d": 512, "page_size": 64, "pool_dtype": pool_dtype}
+    problem = Problem([5000, 77, 1300, 900], [1, 77, 1100, 1], **options)
+    problem.check(problem.mixed("mosaic", after=11))
 
 
 def drawn(seed):

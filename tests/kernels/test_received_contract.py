@@ -28,6 +28,7 @@ def expected(problem, reduce):
         ("max", {"causal": False, "pool_dtype": "float8_e4m3fn", "page_size": 64}),
         ("max", {"d": 128, "dtype": "float16", "page_size": 128}),
         ("sum", {"d": 256, "causal": False}),
+        ("sum", {"d": 512, "pool_dtype": "float8_e4m3fn"}),
     ],
     ids=str,
 )

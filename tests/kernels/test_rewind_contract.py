@@ -49,6 +49,7 @@ def test_across_pages(backend):
         ("float8_e4m3fn", 1, 8, 128, 3, False),
         ("uint8", 1, 3, 64, 128, True),
         ("float32", 1, 32, 256, 5, False),
+        ("bfloat16", 1, 2, 512, 16, False),
     ],
 )
 @pytest.mark.interpreted(2)

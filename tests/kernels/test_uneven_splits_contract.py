@@ -14,7 +14,7 @@ cut = uneven_splits.cut
 def cuts(monkeypatch):
     """The batches that are cut, on a GPU so small that a few sequences fill it."""
     made = []
-    monkeypatch.setattr(launch, "multiprocessors", lambda: 3)
+    monkeypatch.setattr(launch, "multiprocessors", lambda: 4)
     monkeypatch.setattr(uneven_splits, "cut", lambda *a, **k: made.append(a) or cut(*a, **k))
     return made
 
@@ -23,6 +23,7 @@ CASES = {
     "sinks": {"with_sinks": True, "return_lse": True},
     "fp8": {"pool_dtype": "float8_e4m3fn", "window_left": 4100},
     "tree": {"mask": tree_mask(np.random.default_rng(0), 4, 3)},
+    "heads of 512": {"d": 512},
     "latent": {"d": 576, "value_d": 512, "heads": (16, 1), "scale": 0.07},
 }
 

@@ -41,6 +41,7 @@ def normalized(x, norm):
         (8, 4, 64, "bfloat16"),
         (2, 1, 256, "float16"),
         (3, 2, 64, "float16"),
+        (2, 4, 512, "bfloat16"),
     ],
 )
 @pytest.mark.interpreted(2)
@@ -62,7 +63,8 @@ def test_only_the_named_slots_change(backend, kv_heads, group, d, dtype):
 
 
 @pytest.mark.parametrize(
-    ("kv_heads", "group", "d", "offset"), [(4, 8, 128, 0), (8, 2, 256, 1), (1, 3, 64, 0)]
+    ("kv_heads", "group", "d", "offset"),
+    [(4, 8, 128, 0), (8, 2, 256, 1), (1, 3, 64, 0), (1, 16, 512, 0)],
 )
 def test_the_norms_come_before_rope(backend, kv_heads, group, d, offset):
     half, heads = jnp.dtype("float16"), new_heads(3, kv_heads, group, d, "float16")
@@ -123,7 +125,8 @@ def test_the_last_page_of_a_pool_above_two_billion_elements():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kv_heads", "group", "d", "normed"), [(2, 2, 128, True), (8, 3, 64, False), (3, 1, 256, True)]
+    ("kv_heads", "group", "d", "normed"),
+    [(2, 2, 128, True), (8, 3, 64, False), (3, 1, 256, True), (2, 4, 512, True)],
 )
 def test_heads_apart_and_their_gradient(backend, kv_heads, group, d, normed):
     heads, rng = new_heads(11, kv_heads, group, d, "float16"), np.random.default_rng(1)

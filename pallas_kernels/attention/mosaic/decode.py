@@ -10,10 +10,11 @@ the next block's keys during its weighing.
 
 A split of several sequences needs their queries one below the other. No copy can lay them out so
 for wgmma, so they land in a plain buffer first, and pass through the registers.
+
+For heads of 512, two thread blocks compute the same scores, and each weighs half of the values.
 """
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -39,16 +40,18 @@ from pallas_kernels.masks import Tree
 from pallas_kernels.mosaic import softmax
 from pallas_kernels.mosaic.launch import RESIDENT, make_kernel
 from pallas_kernels.mosaic.pages import (
+    LONGEST_COPY,
     Blocks,
     Ref,
     Scalar,
+    channels,
     clear_tail,
     operand,
     rem,
     strips,
     unpack,
 )
-from pallas_kernels.mosaic.softmax import ROWS, Softmax
+from pallas_kernels.mosaic.softmax import ROWS, WIDEST, Softmax
 
 type _State = tuple[Softmax, Float[Array, "rows d"]]
 type _Source = tuple[Ref, Ref, Ref]  # a pool, the stages that it fills, and their barriers
@@ -70,7 +73,7 @@ def paged_decode(
         return make_kernel(
             functools.partial(_kernel, plan, stages),
             out_type=plan.out_types(height, keys.value_size, uneven),
-            grid=plan.grid,
+            grid=plan.launch_grid,
             grid_names=AXES,
             name="paged_decode",
             interpret=interpret,
@@ -88,6 +91,8 @@ def plan_cascade(q: Float[Array, "batch q_len q_heads d"], keys: PagedKV) -> Une
 def _stages_and_resident(keys: PagedKV) -> tuple[int, int]:
     if keys.k.shape[3] <= 128:
         return 2, RESIDENT
+    if keys.k.shape[3] > WIDEST:
+        return 1, 1
     if Blocks(BLOCK, keys.page_size, keys.pages).needs_unpacking(keys.k):
         return 2, 1  # the buffers to unpack into leave no room for another thread block
     return 1, RESIDENT  # a second thread block hides more than a second stage
@@ -95,15 +100,16 @@ def _stages_and_resident(keys: PagedKV) -> tuple[int, int]:
 
 def _kernel(plan: Plan, stages: int, work: Work, out_ref: Ref, lse_ref: Ref = None) -> None:
     def run(split: Split) -> None:
-        running, out = _attend(split, stages, out_ref.shape[-1])
+        running, out = _attend(split, stages, out_ref.shape[-1] // plan.value_parts)
         _store(split, running, out, out_ref, lse_ref)
 
     for_each_split(plan, work, run)
 
 
-def _attend(split: Split, stages: int, d: int) -> _State:
+def _attend(split: Split, stages: int, value_d: int) -> _State:
     work, blocks, steps = split.work, split.plan.blocks, split.steps
-    k_ref, v_ref = work.keys.k, work.keys.v
+    k_ref, v_ref = work.keys.k, channels(work.keys.v, split.value_part, value_d)
+    d = k_ref.shape[3]
 
     def attend(
         q: Ref, q_ready: Ref, k: Ref, v: Ref, k_ready: Ref, v_ready: Ref, *unpacked: Ref
@@ -149,10 +155,10 @@ def _attend(split: Split, stages: int, d: int) -> _State:
                 )
 
             if unpacked:
-                running, weights, rescale = add(_scores(q, keys, meanwhile=take_values))
+                running, weights, rescale = add(softmax.scores_of(q, keys, take_values))
                 return running, softmax.accumulate_values(out, rescale, weights, values, look_ahead)
             plgpu.barrier_wait(k_ready.at[stage])
-            scores = _scores(q, keys)
+            scores = softmax.scores_of(q, keys)
             refill(of_keys)
             running, weights, rescale = add(scores)
             take_values()
@@ -162,7 +168,7 @@ def _attend(split: Split, stages: int, d: int) -> _State:
 
         if unpacked:
             unpack_keys(jnp.int32(0))
-        return lax.fori_loop(0, steps, fold, (split.begin(), softmax.zeros(d)))
+        return lax.fori_loop(0, steps, fold, (split.begin(), softmax.zeros(value_d)))
 
     def with_queries(q: Ref, q_ready: Ref) -> _State:
         fetch = functools.partial(split.fetch_queries, q, q_ready)
@@ -170,13 +176,14 @@ def _attend(split: Split, stages: int, d: int) -> _State:
             lax.cond(split.span.members > 1, lambda: _stack_queries(split, q, q_ready), fetch)
         else:
             fetch()
+        unpacked = (d, value_d) if blocks.needs_unpacking(k_ref) else ()
         return pl.run_scoped(
             functools.partial(attend, q, q_ready),
             blocks.ring(stages, k_ref),
             blocks.ring(stages, v_ref),
             blocks.barriers(stages),
             blocks.barriers(stages),
-            *[operand((BLOCK, d), work.q.dtype)] * (2 if blocks.needs_unpacking(k_ref) else 0),
+            *(operand((BLOCK, width), work.q.dtype) for width in unpacked),
         )
 
     return pl.run_scoped(with_queries, operand((ROWS, d), work.q.dtype), plgpu.Barrier())
@@ -186,25 +193,32 @@ def _stack_queries(split: Split, into: Ref, ready: Ref) -> None:
     """The rings take the landing buffer's place next, so `unpack` ends with a fence."""
     q_ref: Ref = split.work.q
     (height, d), capacity = q_ref.shape[3:], split.capacity
+    width = min(d, LONGEST_COPY)
 
     def through(landing: Ref, landed: Ref) -> None:
+        for part in range(d // width):
+            stack(channels(q_ref, part, width), channels(into, part, width), landing, landed)
+        plgpu.barrier_arrive(ready)
+
+    def stack(source: Ref, target: Ref, landing: Ref, landed: Ref) -> None:
         @pl.loop(0, capacity)
         def _(member: Scalar) -> None:
             sequence = jnp.minimum(split.sequence + member, q_ref.shape[0] - 1)
             rows = landing.at[pl.ds(member * member_rows(q_ref), height)]
-            plgpu.copy_gmem_to_smem(q_ref.at[sequence, split.head, 0], rows, landed)
+            plgpu.copy_gmem_to_smem(source.at[sequence, split.head, 0], rows, landed)
 
         plgpu.barrier_wait(landed)
-        unpack(landing, into, tiled=False)
-        plgpu.barrier_arrive(ready)
+        unpack(landing, target, tiled=False)
 
-    pl.run_scoped(through, plgpu.SMEM((ROWS, d), q_ref.dtype), plgpu.Barrier(num_arrivals=capacity))
+    landing = plgpu.SMEM((ROWS, width), q_ref.dtype)
+    pl.run_scoped(through, landing, plgpu.Barrier(num_arrivals=capacity))
 
 
 def _store(
     split: Split, running: Softmax, out: Float[Array, "rows d"], out_ref: Ref, lse_ref: Ref
 ) -> None:
     out, height = running.normalise(out, split.out_scale).astype(out_ref.dtype), split.plan.height
+    out_ref = channels(out_ref, split.value_part, out.shape[1])
 
     def through(*buffers: Ref) -> None:
         for staging, (strip, _) in zip(buffers, strips(out, out_ref), strict=True):
@@ -222,21 +236,14 @@ def _store(
         else:
             send(0)
         if lse_ref is not None:
-            lse_ref[split.here] = running.lse()
+
+            @pl.when(split.value_part == 0)
+            def _() -> None:
+                lse_ref[split.here] = running.lse()
+
         plgpu.wait_smem_to_gmem(0)
 
     pl.run_scoped(through, *(plgpu.SMEM(x.shape, x.dtype) for x, _ in strips(out, out_ref)))
-
-
-def _scores(
-    q: Ref, keys: Ref, meanwhile: Callable[[], None] = lambda: None
-) -> Float[Array, "rows block"]:
-    def matmul(acc: Ref) -> Float[Array, "rows block"]:
-        plgpu.wgmma(acc, q, keys.transpose((1, 0)))
-        meanwhile()
-        return acc[...]
-
-    return pl.run_scoped(matmul, plgpu.ACC((ROWS, BLOCK), jnp.float32))
 
 
 def _masked(

@@ -8,6 +8,9 @@ sequence's real blocks, and the splits are then merged by their softmax denomina
 If the table has room for long sequences and the batch leaves each few splits, the grid's first
 axis runs over the splits of `uneven_splits.py` instead. So it does in a cascade, where the rows of
 a split may be those of several sequences, one below the other.
+
+Values that are too wide for a warpgroup's registers are cut into parts. The last axis then has a
+place for each part of each tile, so the thread blocks that read the same keys start together.
 """
 
 from collections.abc import Callable
@@ -33,7 +36,7 @@ from pallas_kernels.mosaic.pages import (
     split_range,
     top_rows,
 )
-from pallas_kernels.mosaic.softmax import ROWS, Softmax
+from pallas_kernels.mosaic.softmax import ROWS, WIDEST, Softmax
 from pallas_kernels.slots import usable_lens
 
 BLOCK = 64
@@ -57,6 +60,11 @@ class Plan(NamedTuple):
     out_dtype: Any
     writes_lse: bool
     whole_tiles: bool  # a split stores all its 64 rows as one output, and takes a place of its own
+    value_parts: int
+
+    @property
+    def launch_grid(self) -> tuple[int, ...]:
+        return *self.grid[:3], self.grid[3] * self.value_parts
 
     @property
     def height(self) -> int:
@@ -70,6 +78,11 @@ class Plan(NamedTuple):
             outs = (uneven.most_partials, *self.grid[2:])
         out = jax.ShapeDtypeStruct((*outs, height, value_size), self.out_dtype)
         return [out] + [jax.ShapeDtypeStruct((*lses, ROWS), jnp.float32)] * self.writes_lse
+
+
+def value_parts(keys: PagedKV) -> int:
+    """The latent kernel parts its values within a thread block."""
+    return 1 if keys.v is None else pl.cdiv(keys.value_size, WIDEST)
 
 
 def member_rows(q: Float[Array, "batch kv_heads tiles height d"]) -> int:
@@ -109,11 +122,16 @@ class Split:
 
     Attributes:
         here: Where its LSE goes.
+        value_part: Which part of the values' channels it takes.
     """
 
     def __init__(self, plan: Plan, work: Work, own: tuple[Scalar, Span] | None = None) -> None:
         self.plan, self.work, blocks, keys = plan, work, plan.blocks, work.keys
-        self.here = place, self.nth, self.head, self.tile = tuple(map(lax.axis_index, AXES))
+        place, self.nth, self.head, self.tile = map(lax.axis_index, AXES)
+        self.value_part: Scalar | int = 0
+        if (parts := plan.value_parts) > 1:
+            self.tile, self.value_part = div(self.tile, parts), rem(self.tile, parts)
+        self.here: tuple[Scalar, ...] = place, self.nth, self.head, self.tile
         self.sequence, self.span, self.capacity = place, None, 1
         if keys.splits is not None:
             place, self.span = own or (place, _span(keys.splits.spans, place))

@@ -120,12 +120,7 @@ def _kernel(
         def fold(step: Scalar, state: _State) -> _State:
             running, out = state
             rows = shared.rows.acquire(step)
-
-            def score(acc: Ref) -> Float[Array, "rows block"]:
-                plgpu.wgmma(acc, shared.q, rows.transpose((1, 0)))
-                return acc[...]
-
-            scores = pl.run_scoped(score, plgpu.ACC((ROWS, BLOCK), jnp.float32))
+            scores = softmax.scores_of(shared.q, rows)
             scores = split.masked(split.modified(scores, step), step)
             running, weights, rescale = running.add(scores, split.softmax_scale)
             out = softmax.accumulate_values(out, rescale, weights, rows.at[:, own])

@@ -17,6 +17,11 @@ Barriers:
 - The consumers pass a `turn` back and forth and issue matmuls only while they hold it, so one's
   softmax overlaps the other's matmuls. Consumer 0 goes first, so the rows of values that it clears
   outside the sequence are clear for consumer 1 too.
+
+Heads of 512 are wide: their output does not fit in a warpgroup's registers. A tile then has 64
+queries, both consumers compute all its scores, and each weighs half of the values' channels. Keys
+and values alternate in one ring, so one arrives while the other is read. There is no `turn`, since
+each consumer clears only the channels that it reads itself.
 """
 
 import functools
@@ -35,7 +40,7 @@ from pallas_kernels.attention.mosaic.score_mod import for_kernel
 from pallas_kernels.attention.mosaic.widen import with_widened_pages
 from pallas_kernels.attention.operands import Attended, AttentionConfig, PagedKV, as_operand
 from pallas_kernels.attention.tiles import plan_tiles
-from pallas_kernels.masks import first_visible
+from pallas_kernels.masks import first_visible, visible
 from pallas_kernels.mosaic import softmax
 from pallas_kernels.mosaic.launch import make_kernel
 from pallas_kernels.mosaic.pages import (
@@ -43,6 +48,7 @@ from pallas_kernels.mosaic.pages import (
     Blocks,
     Ref,
     Scalar,
+    channels,
     clear_head,
     clear_tail,
     div,
@@ -51,24 +57,33 @@ from pallas_kernels.mosaic.pages import (
     unpack,
 )
 from pallas_kernels.mosaic.ring import Ring
-from pallas_kernels.mosaic.softmax import ROWS, Softmax
+from pallas_kernels.mosaic.softmax import ROWS, WIDEST, Softmax
 
 CONSUMERS = 2
-TILE = CONSUMERS * ROWS
 BLOCK = 128
 STAGES = 2
+CLEARED = 64  # the channels of wide values that a consumer has the registers to clear at once
 
 
 class _PrefillBuffers(NamedTuple):
     q: Ring
-    k: Ring
-    v: Ring
+    kv: tuple[Ring, ...]  # one for the keys and one for the values, or one for both
     turn: Ref
     out: list[Ref]
     landing: tuple[list[Ref], Ref] | None  # where fp8 keys and values arrive, and their barriers
 
+    def fill(self, which: int, block: Scalar) -> tuple[Ring, Scalar]:
+        """Where a block's keys (0) or values (1) go."""
+        return (self.kv[which], block) if len(self.kv) == 2 else (self.kv[0], 2 * block + which)
 
-type _State = tuple[Softmax, Float[Array, "rows block"], Float[Array, "rows d"]]
+
+type _Block = Float[Array, "rows block"]
+type _State = tuple[Softmax, _Block, Float[Array, "rows d"]]
+type _Result = tuple[Softmax, Float[Array, "rows d"]]
+
+
+def _tile_height(d: int) -> int:
+    return ROWS if d > WIDEST else CONSUMERS * ROWS
 
 
 @jax.jit(static_argnames="interpret")
@@ -93,9 +108,9 @@ def _launch(
 ) -> Attended:
     tokens, q_heads, d = q.shape
     blocks = Blocks(BLOCK if d <= 128 else BLOCK // 2, keys.page_size, keys.pages, keys.layout)
-    q = schedule.padded_rows(as_operand(q, keys.k), TILE)
+    q = schedule.padded_rows(as_operand(q, keys.k), _tile_height(d))
 
-    tiles, count = plan_tiles(q_starts, keys.lens, tokens, TILE, align=TILE_ROWS)
+    tiles, count = plan_tiles(q_starts, keys.lens, tokens, _tile_height(d), align=TILE_ROWS)
     first_query, stop = (tiles.slot + row - tiles.row for row in (tiles.start, tiles.stop))
     first_key = first_visible(first_query, config.window_left)
     if keys.firsts is not None:
@@ -135,11 +150,11 @@ def _shared(blocks: Blocks, q: Array, keys: PagedKV, config: AttentionConfig) ->
         return Ring(operand((stages, rows, width), q.dtype), ready, free)
 
     landing = [operand((blocks.size, width), keys.k.dtype) for width in (d, value_d)]
+    k = ring(1 if fp8 and d > 192 else STAGES, blocks.size, d, copied=not fp8)
     return _PrefillBuffers(
-        q=ring(1 if fp8 or d > 128 else STAGES, TILE, d, copied=False),
-        k=ring(1 if fp8 and d > 192 else STAGES, blocks.size, d, copied=not fp8),
-        v=ring(STAGES, blocks.size, value_d, copied=not fp8),
-        turn=plgpu.Barrier(num_barriers=CONSUMERS),
+        q=ring(1 if fp8 or d > 128 else STAGES, _tile_height(d), d, copied=False),
+        kv=(k,) if d > WIDEST else (k, ring(STAGES, blocks.size, value_d, copied=not fp8)),
+        turn=None if d > WIDEST else plgpu.Barrier(num_barriers=CONSUMERS),
         out=schedule.staging(CONSUMERS, value_d, config.out_dtype),
         landing=(landing, blocks.barriers(2)) if fp8 else None,
     )
@@ -157,35 +172,38 @@ def _kernel(
     *,
     shared: _PrefillBuffers,
 ) -> None:
-    warpgroup, q_heads = lax.axis_index("warpgroup"), q_ref.shape[1]
+    warpgroup, (_, q_heads, d) = lax.axis_index("warpgroup"), q_ref.shape
+    wide = d > WIDEST
 
     def load(job: Job) -> None:
-        rows = pl.ds(pl.multiple_of(job.tile.row, TILE_ROWS), TILE)
+        rows = pl.ds(pl.multiple_of(job.tile.row, TILE_ROWS), _tile_height(d))
         plgpu.copy_gmem_to_smem(q_ref.at[rows, job.head], *shared.q.claim(job.lap))
         _load_blocks(shared, blocks, keys, div(job.head, q_heads // keys.heads), job)
 
     def work(job: Job) -> None:
-        running, out = _attend(shared, warpgroup, job, keys, config)
+        running, out = (_attend_wide if wide else _attend)(shared, warpgroup, job, keys, config)
         out = running.normalise(out, config.scales()[1])
         if lse_ref is not None:
             lse_ref[job.place, job.head, warpgroup] = running.lse()
-        schedule.store(shared.out, job, out, out_ref)
+        schedule.store(shared.out, job, out, out_ref, wide)
 
     @pl.when(warpgroup == CONSUMERS)
     def _producer() -> None:
         plgpu.set_max_registers(40, action="decrease")
         laps, fills = jobs.for_each_job(q_heads, grid, load)
         shared.q.drain(laps)
-        shared.k.drain(fills)
-        shared.v.drain(fills)
+        for ring in shared.kv:
+            ring.drain(2 * fills if wide else fills)
 
     @pl.when(warpgroup < CONSUMERS)
     def _consumer() -> None:
         plgpu.set_max_registers(232, action="increase")
-        pl.when(warpgroup == 1)(lambda: plgpu.barrier_arrive(shared.turn.at[0]))
+        if not wide:
+            pl.when(warpgroup == 1)(lambda: plgpu.barrier_arrive(shared.turn.at[0]))
         jobs.for_each_job(q_heads, grid, work)
         plgpu.wait_smem_to_gmem(0)
-        pl.when(warpgroup == 0)(lambda: plgpu.barrier_wait(shared.turn.at[0]))
+        if not wide:
+            pl.when(warpgroup == 0)(lambda: plgpu.barrier_wait(shared.turn.at[0]))
 
 
 def _load_blocks(
@@ -196,17 +214,20 @@ def _load_blocks(
     job: Job,
 ) -> None:
     """The producer's part of a job: its keys and values, into the rings."""
-    rings, pools = (shared.k, shared.v), (keys.k, keys.v)
+    pools = keys.k, keys.v
     table_ref: Ref = keys.table
 
     def locate(step: Scalar | int) -> list[tuple[Scalar, Scalar]]:
         table = table_ref.at[job.tile.sequence]
         return blocks.locate(table, job.first + step * blocks.size, job.tile.kv_len)
 
+    def claim(which: int, step: Scalar) -> tuple[Ref, Ref]:
+        return Ring.claim(*shared.fill(which, job.fills + step))
+
     def direct(step: Scalar) -> None:
         runs = locate(step)
-        for pool, ring in zip(pools, rings, strict=True):
-            blocks.fetch(pool, head, runs, *ring.claim(job.fills + step))
+        for which, pool in enumerate(pools):
+            blocks.fetch(pool, head, runs, *claim(which, step))
 
     if shared.landing is None:
         pl.loop(0, job.steps)(direct)
@@ -221,45 +242,97 @@ def _load_blocks(
 
     @pl.loop(0, job.steps)
     def _widened(step: Scalar) -> None:
-        for which, ring in enumerate(rings):
-            buffer, ready = ring.claim(job.fills + step)
+        for which in (0, 1):
+            buffer, ready = claim(which, step)
             plgpu.barrier_wait(landed.at[which])
             unpack(landing[which], buffer)
             plgpu.barrier_arrive(ready)
             pl.when(step + 1 < job.steps)(functools.partial(land, which, step + 1))
 
 
-def _attend(
-    shared: _PrefillBuffers,
-    consumer: Scalar,
-    job: Job,
-    keys: PagedKV,
-    config: AttentionConfig,
-) -> tuple[Softmax, Float[Array, "rows d"]]:
-    """One consumer's half of a job."""
-    fills = job.fills
-    q = shared.q.acquire(job.lap).at[pl.ds(pl.multiple_of(consumer * ROWS, ROWS), ROWS)]
-    lead = job.tile.slot + consumer * ROWS - job.first
-    _, size, value_d = shared.v.buffers.shape
-    scores_type = plgpu.ACC((ROWS, size), jnp.float32)
-    live, window_left = job.tile.kv_len - job.first, config.window_left
-    scale, softmax_scale = config.score_scales()
+class _Scores:
+    """What becomes of the scores of a job's 64 queries from `offset` on, in blocks of `size`."""
 
-    def mask(scores: Float[Array, "rows block"], step: Scalar | int) -> Float[Array, "rows block"]:
-        if config.causal:
-            return softmax.mask(scores, lead - step * size, window_left)
-        return softmax.mask_from(scores, live - step * size)
+    def __init__(
+        self, job: Job, offset: Scalar | int, size: int, keys: PagedKV, config: AttentionConfig
+    ) -> None:
+        self.job, self.size, self.keys, self.config = job, size, keys, config
+        self.lead, self.live = job.tile.slot + offset - job.first, job.tile.kv_len - job.first
+        self.scale, self.softmax_scale = config.score_scales()
 
-    def modified(
-        scores: Float[Array, "rows block"], step: Scalar | int
-    ) -> Float[Array, "rows block"]:
-        if config.score_mod is None:
+    def begin(self) -> Softmax:
+        if (sinks := self.config.sinks) is None:
+            return Softmax.empty()
+        return Softmax.of_sinks(softmax.column(sinks[self.job.head]))
+
+    def masked(self, scores: _Block, step: Scalar | int) -> _Block:
+        if self.config.causal:
+            return softmax.mask(scores, self.lead - step * self.size, self.config.window_left)
+        return softmax.mask_from(scores, self.live - step * self.size)
+
+    def modified(self, scores: _Block, step: Scalar | int) -> _Block:
+        """It comes before any mask, since a cap would make -inf finite."""
+        job, size = self.job, self.size
+        if self.config.score_mod is None:
             return scores
-        origins, first = keys.origins_of(job.tile.sequence), job.first + step * size
-        query, key = softmax.indices(job.first + lead - origins[0], first - origins[1], size)
-        return config.score_mod(
-            scores, scale, query, key, lambda table: jnp.full((ROWS, size), table[job.head])
+        origins, first = self.keys.origins_of(job.tile.sequence), job.first + step * size
+        query, key = softmax.indices(job.first + self.lead - origins[0], first - origins[1], size)
+        return self.config.score_mod(
+            scores, self.scale, query, key, lambda table: jnp.full((ROWS, size), table[job.head])
         )[0]
+
+
+def _attend_wide(
+    shared: _PrefillBuffers, consumer: Scalar, job: Job, keys: PagedKV, config: AttentionConfig
+) -> _Result:
+    """One consumer's half of a job's channels."""
+    q, (ring,) = shared.q.acquire(job.lap), shared.kv
+    _, size, d = ring.buffers.shape
+    rows, half = _Scores(job, 0, size, keys, config), d // CONSUMERS
+    start = None if keys.firsts is None else keys.firsts[job.tile.sequence] - job.first
+
+    def masked(scores: _Block, step: Scalar) -> _Block:
+        """Over narrow indices, since the registers have no room for those of `rows.masked`."""
+        query, key = softmax.indices(rows.lead, step * size, size)
+        seen = visible(query, key, config.window_left) if config.causal else key < rows.live
+        return jnp.where(seen if start is None else seen & (key >= start), scores, -jnp.inf)
+
+    def clear(v: Ref, step: Scalar) -> None:
+        @pl.loop(0, half // CLEARED)
+        def _(part: Scalar) -> None:
+            strip = channels(v, part, CLEARED)
+            if start is not None:
+                clear_head(strip, start - step * size)
+            clear_tail(strip, rows.live - step * size)
+
+    def fold(step: Scalar, state: _Result) -> _Result:
+        running, out = state
+        of_keys, of_values = (shared.fill(which, job.fills + step)[1] for which in (0, 1))
+        scores = softmax.scores_of(q, ring.acquire(of_keys))
+        ring.release(of_keys)
+        scores = masked(rows.modified(scores, step), step)
+        running, weights, rescale = running.add(scores, rows.softmax_scale)
+        v = channels(ring.acquire(of_values), consumer, half)
+        pl.when((step == 0) | (step == job.steps - 1))(functools.partial(clear, v, step))
+        out = softmax.accumulate_values(out, rescale, weights, v)
+        ring.release(of_values)
+        return running, out
+
+    result = lax.fori_loop(jnp.int32(0), job.steps, fold, (rows.begin(), softmax.zeros(half)))
+    shared.q.release(job.lap)
+    return result
+
+
+def _attend(
+    shared: _PrefillBuffers, consumer: Scalar, job: Job, keys: PagedKV, config: AttentionConfig
+) -> _Result:
+    """One consumer's half of a job's rows."""
+    fills, (k_ring, v_ring) = job.fills, shared.kv
+    q = shared.q.acquire(job.lap).at[pl.ds(pl.multiple_of(consumer * ROWS, ROWS), ROWS)]
+    _, size, value_d = v_ring.buffers.shape
+    scores_type = plgpu.ACC((ROWS, size), jnp.float32)
+    rows = _Scores(job, consumer * ROWS, size, keys, config)
+    lead, live, window_left = rows.lead, rows.live, config.window_left
 
     def take_turn() -> None:
         plgpu.barrier_wait(shared.turn.at[consumer])
@@ -267,8 +340,8 @@ def _attend(
     def pass_turn() -> None:
         plgpu.barrier_arrive(shared.turn.at[1 - consumer])
 
-    def first_scores(acc: Ref) -> Float[Array, "rows block"]:
-        k = shared.k.acquire(fills)
+    def first_scores(acc: Ref) -> _Block:
+        k = k_ring.acquire(fills)
         take_turn()
         plgpu.wgmma(acc, q, k.transpose((1, 0)))
         pass_turn()
@@ -276,9 +349,9 @@ def _attend(
 
     def fold(step: Scalar, state: _State, masked: bool) -> _State:
         running, weights, out = state
-        k, v = shared.k.acquire(fills + step), shared.v.buffer(fills + step - 1)
+        k, v = k_ring.acquire(fills + step), v_ring.buffer(fills + step - 1)
 
-        def next_scores(out_acc: Ref, acc: Ref) -> Float[Array, "rows block"]:
+        def next_scores(out_acc: Ref, acc: Ref) -> _Block:
             take_turn()
             plgpu.wgmma(acc, q, k.transpose((1, 0)))
             plgpu.wgmma(out_acc, weights, v)
@@ -289,33 +362,31 @@ def _attend(
         def overlap(refs: tuple[Ref, Ref]) -> None:
             out_acc, results = refs
             scores = pl.run_scoped(functools.partial(next_scores, out_acc), scores_type)
-            shared.k.release(fills + step)
-            scores = modified(scores, step)
+            k_ring.release(fills + step)
+            scores = rows.modified(scores, step)
             if masked:
-                scores = mask(scores, step)
-            values = lax.optimization_barrier(running.add(scores, softmax_scale))
+                scores = rows.masked(scores, step)
+            values = lax.optimization_barrier(running.add(scores, rows.softmax_scale))
             # ptxas would hoist that final wait above the softmax, but not across a barrier.
-            shared.v.acquire(fills + step)
+            v_ring.acquire(fills + step)
             for ref, value in zip(jax.tree.leaves(results), jax.tree.leaves(values), strict=True):
                 ref[...] = value
 
         blank = (running, softmax.zeros(size), running.row_sum)
         out, (updated, new_weights, rescale) = pl.run_state(overlap)((plgpu.ACC.init(out), blank))
-        shared.v.release(fills + step - 1)
+        v_ring.release(fills + step - 1)
         return updated, new_weights.astype(q.dtype), softmax.scale_rows(out, rescale)
 
     scores = pl.run_scoped(first_scores, scores_type)
-    shared.k.release(fills)
-    v = shared.v.buffer(fills)
-    scores = modified(scores, 0)  # before any mask, since a cap would make -inf finite
+    k_ring.release(fills)
+    v = v_ring.buffer(fills)
+    scores = rows.modified(scores, 0)
     if keys.firsts is not None:  # the first block may begin with another sequence's keys
         start = keys.firsts[job.tile.sequence] - job.first
         scores = softmax.mask_before(scores, start)
-    sinks = None if config.sinks is None else softmax.column(config.sinks[job.head])
-    running = Softmax.empty() if sinks is None else Softmax.of_sinks(sinks)
-    running, weights, _ = running.add(mask(scores, 0), softmax_scale)
+    running, weights, _ = rows.begin().add(rows.masked(scores, 0), rows.softmax_scale)
     state = (running, weights.astype(q.dtype), softmax.zeros(value_d))
-    shared.v.acquire(fills)
+    v_ring.acquire(fills)
     if keys.firsts is not None:
         pl.when(consumer == 0)(functools.partial(clear_head, v, start))
 
@@ -334,7 +405,7 @@ def _attend(
     shared.q.release(job.lap)
 
     last = job.steps - 1
-    v = shared.v.buffer(fills + last)
+    v = v_ring.buffer(fills + last)
     pl.when(consumer == 0)(lambda: clear_tail(v, live - last * size))
 
     def last_values(acc: Ref) -> None:
@@ -343,5 +414,5 @@ def _attend(
         pass_turn()
 
     out = pl.run_state(last_values)(plgpu.ACC.init(out))
-    shared.v.release(fills + last)
+    v_ring.release(fills + last)
     return running, out

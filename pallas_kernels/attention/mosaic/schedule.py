@@ -19,7 +19,17 @@ from jaxtyping import Array, Float, Float32, Int
 from pallas_kernels.attention.tiles import FEW, Tiles, count_up_to
 from pallas_kernels.backends import multiprocessors
 from pallas_kernels.mosaic import softmax
-from pallas_kernels.mosaic.pages import STRIP, TILE_ROWS, Ref, Scalar, div, operand, rem, strips
+from pallas_kernels.mosaic.pages import (
+    STRIP,
+    TILE_ROWS,
+    Ref,
+    Scalar,
+    channels,
+    div,
+    operand,
+    rem,
+    strips,
+)
 from pallas_kernels.mosaic.softmax import ROWS
 
 RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # JAX 0.12.2 moved it
@@ -108,22 +118,25 @@ def staging(consumers: int, d: int, dtype: DTypeLike) -> list[Any]:
     return [RefUnion(plgpu.SMEM(*strip), operand(*strip)) for _ in range(consumers)]
 
 
-def store(buffers: Sequence[Ref], job: Job, out: Float[Array, "rows d"], out_ref: Ref) -> None:
-    """Writes this consumer's part of a job's output."""
+def store(
+    buffers: Sequence[Ref], job: Job, out: Float[Array, "rows d"], out_ref: Ref, wide: bool = False
+) -> None:
+    """Writes this consumer's part of a job's output: its rows, or if `wide` its channels."""
     out, warpgroup = out.astype(out_ref.dtype), lax.axis_index("warpgroup")
-    if padding := out_ref.shape[2] - out.shape[1]:
+    if padding := stored_size(out.shape[1]) - out.shape[1]:
         out = jnp.concatenate([out, softmax.zeros(padding).astype(out.dtype)], axis=1)
     for consumer, buffer in enumerate(buffers):
-        write = functools.partial(_store_strip, buffer, job.tile, consumer)
-        for strip, target in strips(out, out_ref.at[:, job.head], buffer[0].shape[1]):
+        write = functools.partial(_store_strip, buffer, job.tile, 0 if wide else consumer * ROWS)
+        own = channels(out_ref.at[:, job.head], consumer, out.shape[1])
+        for strip, target in strips(out, own, buffer[0].shape[1]):
             pl.when(warpgroup == consumer)(functools.partial(write, strip, target))
 
 
 def _store_strip(
-    buffer: Ref, tile: Tiles, consumer: int, out: Float[Array, "rows d"], out_ref: Ref
+    buffer: Ref, tile: Tiles, offset: int, out: Float[Array, "rows d"], out_ref: Ref
 ) -> None:
     """Writes the rows that the tile owns: all at once, or one by one at a sequence's ends."""
-    (in_rows, in_tiles), row = buffer, pl.multiple_of(tile.row + consumer * ROWS, TILE_ROWS)
+    (in_rows, in_tiles), row = buffer, pl.multiple_of(tile.row + offset, TILE_ROWS)
     start, stop = jnp.maximum(tile.start, row), jnp.minimum(tile.stop, row + ROWS)
 
     def stage(into: Ref) -> None:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention.merge import merge
 from pallas_kernels.attention.mosaic import prefixes, uneven_splits
-from pallas_kernels.attention.mosaic.grid import BLOCK, Plan, Work, member_rows
+from pallas_kernels.attention.mosaic.grid import BLOCK, Plan, Work, member_rows, value_parts
 from pallas_kernels.attention.mosaic.merge import (
     can_merge,
     merge_splits,
@@ -75,6 +75,7 @@ def decode_in_splits(
         out_dtype=jnp.float32 if merges else config.out_dtype,
         writes_lse=merges or config.return_lse,
         whole_tiles=whole_tiles,
+        value_parts=value_parts(keys),
     )
 
     def by_row(of_heads: Array) -> Array:
@@ -129,7 +130,7 @@ def cascade_splits(
     before_queries = jnp.where(keys.lens > 0, jnp.maximum(keys.lens - q_len, 0), slots)
     common = prefixes.common_slots(keys.table, before_queries, keys.page_size) // BLOCK
     segments = prefixes.segments(pl.cdiv(keys.lens, jnp.int32(BLOCK)), common, capacity)
-    at_once = split_count(keys.heads, batch * uneven_splits.MOST, resident)
+    at_once = split_count(keys.heads * value_parts(keys), batch * uneven_splits.MOST, resident)
     return uneven_splits.cut(segments, keys.lens, at_once, capacity)
 
 
@@ -144,8 +145,9 @@ def _splits(
     batch, slots, blocks = len(keys.lens), keys.table.shape[1] * keys.page_size, _blocks(keys)
     # Tiny pages need many copies for each block, so even one block is worth a split.
     fewest = FEWEST_BLOCKS if blocks.tiled else 1
-    splits = split_count(batch * keys.heads * tiles, slots // (fewest * BLOCK), resident)
-    at_once = split_count(keys.heads * tiles, batch * uneven_splits.MOST, resident)
+    each = keys.heads * tiles * value_parts(keys)  # the thread blocks of a split
+    splits = split_count(batch * each, slots // (fewest * BLOCK), resident)
+    at_once = split_count(each, batch * uneven_splits.MOST, resident)
     may_be_long = slots > LONG and not 0 <= config.window_left < LONG
     if not may_be_long or splits >= min(at_once, ENOUGH_SPLITS):
         return splits, None

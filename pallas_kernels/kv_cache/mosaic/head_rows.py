@@ -18,6 +18,7 @@ from pallas_kernels.mosaic.pages import Ref, Scalar, div, rem
 from pallas_kernels.mosaic.softmax import scale_rows
 
 WARPS, LANES = 4, 32
+VECTOR = 4  # the most float32 values that a thread loads or stores at once
 
 type Row = Float[Array, "heads d"]  # the same one of each KV head
 
@@ -33,7 +34,7 @@ class HeadRows(NamedTuple):
 
     @property
     def layout(self) -> Any:
-        return _warp_for_each_row(self.heads, self.d // 2)
+        return _warp_for_each_row(self.heads, min(self.d // 2, LANES * VECTOR))
 
     def blocks(self, tokens: int) -> int:
         return tokens * self.kv_heads // self.heads

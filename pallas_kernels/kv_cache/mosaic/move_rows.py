@@ -3,6 +3,7 @@
 Grid: (sequence, pool, group of KV heads), one warpgroup each; one launch serves `POOLS` pools.
 A warpgroup copies its source rows into shared memory, waiting for each, and only then copies
 them to their targets. No other warpgroup touches those rows, so overlapping ranges are safe.
+A row that is too long for one copy's last axis moves as several shorter ones.
 """
 
 import functools
@@ -16,7 +17,7 @@ from jaxtyping import Array, Int, Shaped
 
 from pallas_kernels.kv_cache.support import rewind_heads
 from pallas_kernels.mosaic.launch import as_one_op, make_kernel
-from pallas_kernels.mosaic.pages import Ref, Scalar, div, rem
+from pallas_kernels.mosaic.pages import LONGEST_COPY, Ref, Scalar, div, rem
 
 POOLS = 16  # each takes a copy descriptor among the launch's parameters
 
@@ -40,10 +41,12 @@ def _launch(
     targets: Int[Array, "batch moves"],
     interpret: bool,
 ) -> list[Shaped[Array, "pages kv_heads page_size d"]]:
-    (batch, moves), (_, kv_heads, _, d), dtype = sources.shape, pools[0].shape, pools[0].dtype
+    (batch, moves), shape, dtype = sources.shape, pools[0].shape, pools[0].dtype
+    pages, kv_heads, _, d = shape
     heads = rewind_heads(kv_heads, d, dtype, moves)
-    row = d * dtype.itemsize
-    held = (moves, math.lcm(heads * row, 128) // row, 1, d)  # a copy starts at a multiple of 128
+    row, width = d * dtype.itemsize, min(d, LONGEST_COPY)
+    # A copy starts at a multiple of 128 bytes.
+    held = (moves, math.lcm(heads * row, 128) // row, d // width, width)
     kernel = make_kernel(
         functools.partial(_kernel, heads),
         out_type=(),
@@ -56,9 +59,9 @@ def _launch(
 
     @as_one_op
     def run(pools: list[Array], *moves: Array) -> list[Array]:
-        refs = [jax.new_ref(pool) for pool in pools]
+        refs = [jax.new_ref(pool.reshape(pages, kv_heads, -1, width)) for pool in pools]
         kernel(refs, *moves)
-        return [jax.freeze(ref) for ref in refs]
+        return [jax.freeze(ref).reshape(shape) for ref in refs]
 
     return run(pools, sources, targets)
 
@@ -67,12 +70,13 @@ def _kernel(
     heads: int, pool_refs: list[Ref], sources_ref: Ref, targets_ref: Ref, held: Ref, arrived: Ref
 ) -> None:
     sequence, which, group = map(lax.axis_index, ("sequence", "pool", "heads"))
-    moves, held = held.shape[0], held.at[:, pl.ds(0, heads)]
+    (moves, _, pieces, _), held = held.shape, held.at[:, pl.ds(0, heads)]
 
     def move(pool: Ref) -> None:
         def rows(entry: Scalar) -> Ref:
-            page, row = div(entry, pool.shape[2]), rem(entry, pool.shape[2])
-            return pool.at[page, pl.ds(group * heads, heads), pl.ds(row, 1)]
+            first = entry if pieces == 1 else entry * pieces
+            page, row = div(first, pool.shape[2]), rem(first, pool.shape[2])
+            return pool.at[page, pl.ds(group * heads, heads), pl.ds(row, pieces)]
 
         @pl.loop(0, moves)
         def _read(index: Scalar) -> None:
