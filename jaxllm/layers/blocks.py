@@ -72,10 +72,9 @@ class Attention(Block):
             qkv = jnp.concatenate([q, k, v], axis=-2)
         attended = attend(qkv, norms=norms).reshape(*x.shape[:-1], -1)
         out = self.linear("out", config.hidden_size, bias=config.out_bias, row_parallel=True)
-        return out(
-            attended if gates is None else attended * gates.reshape(attended.shape),
-            residual=residual,
-        )
+        if gates is not None:
+            attended *= gates.reshape(attended.shape)
+        return out(attended, residual=residual)
 
     @property
     def group(self) -> int:

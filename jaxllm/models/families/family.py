@@ -28,9 +28,7 @@ class Stacked(NamedTuple):
     bare: bool = False  # its name has no `.weight`
 
 
-type Pieces = Mapping[
-    str, tuple[Any, ...]
-]  # each tensor, with the slices of our weight in its rows
+type Pieces = Mapping[str, tuple[Any, ...]]  # each tensor, with the slices of our weight in it
 type Modules = Mapping[str, str | tuple[str, ...] | Stacked | Pieces]
 
 LLAMA_MODULES: Modules = {
