@@ -94,9 +94,9 @@ def test_attention_that_mosaic_cannot_serve_leaves_it_the_other_ops(monkeypatch)
     h100 = types.SimpleNamespace(platform="gpu", compute_capability="9.0", core_count=132)
     monkeypatch.setattr(backends, "default_device", lambda: h100)
     config = dataclasses.replace(
-        jaxllm.Config.named("qwen3-30b-a3b"), num_hidden_layers=1, head_dim=512
+        jaxllm.Config.named("qwen3-30b-a3b"), num_hidden_layers=1, head_dim=80
     )
-    with pytest.warns(UserWarning, match="runs in XLA.* not 512"):
+    with pytest.warns(UserWarning, match="runs in XLA.* not 80"):
         arguments = abstract_step(config, 256, 8, None, backend="auto")
     found = kernels_in(*arguments)
     assert found >= {"matmul", "grouped_matmul", "thresholds"} and "paged_decode" not in found

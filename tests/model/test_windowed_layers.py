@@ -89,7 +89,7 @@ def test_a_policy_acts_on_the_full_layers(mixed, every):
 
 
 def test_budgets_are_for_the_full_layers(mixed):
-    with pytest.raises(ValueError, match="has 1 layers without a window"):
+    with pytest.raises(ValueError, match="has 1 layers that cache the whole text"):
         jaxllm.KVCache.create(mixed, 1, 8, sparse=jaxllm.KeyNorm(prompt_budget=(4, 4, 4)))
 
 

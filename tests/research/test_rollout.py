@@ -220,8 +220,8 @@ def test_samples_share_their_prompts_pages(params):
     ],
 )
 def test_the_pools_hold_little_more_than_what_runs(params, batch, options, slots, monkeypatch):
-    def allocate(layout, allocate=rollout_loop.PageLayout.allocate):
-        raise StopIteration(len(jax.eval_shape(lambda: allocate(layout))[0].pools[0].stored_k) * 64)
+    def allocate(*args, allocate=rollout_loop.PageLayout.allocate):
+        raise StopIteration(len(jax.eval_shape(lambda: allocate(*args))[0].pools[0].stored_k) * 64)
 
     monkeypatch.setattr(rollout_loop.PageLayout, "allocate", allocate)
     with pytest.raises(StopIteration, match=rf"^{slots}\b"):
