@@ -58,7 +58,7 @@ def abstract_step(
     sizes = {"max_batch_size": rows, "max_seq_len": 2048, "max_num_tokens": 8192}
     limits = Limits(groups=spec.groups, pool_sizes=(pages,) * len(spec.groups), **sizes)
     arrays = jax.eval_shape(lambda: empty_arrays(None, specs=(spec,), limits=limits))
-    return Model(params), *arrays, launch.inputs_of(Bucket(rows, tokens), limits, {}, 1)
+    return Model(params), *arrays, launch.no_inputs(Bucket(rows, tokens), limits)
 
 
 def traced(arguments, compiler_options=()):
