@@ -133,6 +133,7 @@ def _read_hf(folder: Folder, values: dict[str, Any], check: Check) -> _Model:
     types, label = tensor_files.QUANTIZED_TYPES if stored_as else tensor_files.TYPES, folder.label
     tensors = hf_weights.under_usual_names(_read_tensors(folder, "model", types), label)
     tensors = hf_weights.without_unread_keys(tensors, config)
+    config = hf_config.tied_as_stored(config, values, has_head=hf_layout.HEAD in tensors)
     if values.get("num_nextn_predict_layers") or values.get("num_mtp_layers"):
         tensors = hf_weights.without_later_layers(tensors, config)
     tensors = fused_experts.unfused(tensors, config, label)
@@ -211,7 +212,9 @@ def _read_generation(folder: Folder, config_values: dict[str, Any]) -> Generatio
                 f"because {GENERATION} holds the generation settings.",
                 stacklevel=4,
             )
-    ids = {name: config_values[name] for name in SPECIAL_IDS if config_values.get(name) is not None}
+    with _blame(folder, HF_CONFIG):
+        levels = hf_config.text_config(config_values), config_values
+    ids = {name: own[name] for own in levels for name in SPECIAL_IDS if own.get(name) is not None}
     with _blame(folder, f"{HF_CONFIG} or {GENERATION}"):
         if isinstance(values.get("do_sample"), str):
             raise ValueError("do_sample must be true or false, without quotes")

@@ -23,7 +23,7 @@ OUT_OF_REACH = {
 def from_hf(file: Values) -> Config:
     family = _family(file)
     if family.model_type != file["model_type"]:
-        file = {n: file[n] for n in ["tie_word_embeddings"] if n in file} | _text_config(file)
+        file = {n: file[n] for n in ["tie_word_embeddings"] if n in file} | text_config(file)
     values = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False, **family.defaults, **file}
     if missing := [name for name in SIZES if name not in values]:
         raise ValueError(f"it lacks {', '.join(missing)}")
@@ -53,6 +53,16 @@ def from_hf(file: Values) -> Config:
     return config
 
 
+def tied_as_stored(config: Config, file: Values, has_head: bool) -> Config:
+    """A multimodal model has `tie_word_embeddings` on two levels, each with a default of its own.
+    Unless both say the same, the tensors decide."""
+    outer, inner = (own.get("tie_word_embeddings") for own in (file, text_config(file)))
+    if config.model_type == file["model_type"] or (outer is not None and outer == inner):
+        return config
+    tied = not has_head or (config.tie_word_embeddings and outer is not False)
+    return dataclasses.replace(config, tie_word_embeddings=tied)
+
+
 def to_hf(config: Config) -> dict[str, Any]:
     """As the first family that fits, in transformers 4's spelling, which version 5 reads too."""
     for family in sorted(FAMILIES.values(), key=lambda f: f.model_type != config.model_type):
@@ -80,7 +90,7 @@ def _family(values: Values) -> Family:
     kind, named = values.get("model_type"), values.get("architectures")
     for family in FAMILIES.values():
         kinds = dict(filter(None, [(family.model_type, family.architecture), family.multimodal]))
-        of_text = _text_config(values).get("model_type", family.model_type)
+        of_text = text_config(values).get("model_type", family.model_type)
         another = (
             kind != family.model_type and of_text != family.model_type and of_text in list(FAMILIES)
         )
@@ -102,7 +112,7 @@ def _family(values: Values) -> Family:
     return family
 
 
-def _text_config(values: Values) -> dict[str, Any]:
+def text_config(values: Values) -> dict[str, Any]:
     if not isinstance(text := values.get("text_config") or {}, dict):
         raise ValueError(f"text_config must be an object, not {arguments.brief(text)}")
     return text
@@ -114,7 +124,7 @@ def _refuse_family(values: Values) -> NoReturn:
         raise ValueError(
             "it is a learned drafter, which jaxllm.drafters.load(params, source) reads"
         )
-    values = {**values, **_text_config(values)}
+    values = {**values, **text_config(values)}
     signs = {name for name, value in values.items() if value}
     if isinstance(kinds := values.get("layer_types"), list):
         signs |= set(map(str, kinds))

@@ -33,6 +33,11 @@ def ignored(name: str) -> bool:
     return bool(IGNORED.search(name))
 
 
+def spellings(module: str) -> tuple[str, ...]:
+    """A module's name, and those that it has inside a multimodal model."""
+    return module, module.replace("model.", "model.language_model.", 1), f"language_model.{module}"
+
+
 def without_later_layers(tensors: Mapping[str, Tensor], config: Config) -> dict[str, Tensor]:
     """DeepSeek-V3 has a layer after its last, for drafting, which transformers skips too."""
     layers = {name: re.match(r"model\.layers\.(\d+)\.", name) for name in tensors}

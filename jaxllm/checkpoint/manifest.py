@@ -14,7 +14,7 @@ from jaxllm import arguments
 from jaxllm.checkpoint import tensor_files
 from jaxllm.checkpoint.tensor_files import Tensor
 from jaxllm.config.layer_spec import LayerSpec
-from jaxllm.config.model import BLOCKS, Config
+from jaxllm.config.model import BLOCK_CONFIGS, Config
 from jaxllm.models.params import KVScales
 from jaxllm.models.weight_layout import weight_shapes
 from jaxllm.quant import leaves, rounding
@@ -23,14 +23,14 @@ from pallas_kernels.gemm import FP8
 
 NEWEST_VERSION = 3
 # Fields that 0.2 lacks. They are written only if set, so that it can read the other models.
-NEWER: tuple[str, ...] = (
+NEWER = (
     "delta_net",
     "attention_gate",
     "query_scaling",
     "layer_embedding_size",
     "layer_gains",
+    "shared_gate",
 )
-NEWER += ("shared_gate",)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +71,9 @@ class Manifest:
                 "upgrade jaxllm"
             )
         layers = [LayerSpec.from_dict(spec) for spec in values["config"].get("layers", ())]
-        blocks = {n: kind(**own) for n, kind in BLOCKS.items() if (own := values["config"].get(n))}
+        blocks = {
+            n: kind(**own) for n, kind in BLOCK_CONFIGS.items() if (own := values["config"].get(n))
+        }
         config = Config(**values["config"] | {"layers": layers} | blocks)
         quantize = rounding.checked(values.get("quantize"))
         if version < 3:
@@ -114,7 +116,7 @@ def _as_json(config: Config) -> dict[str, Any]:
 
     return {
         **fields(config),
-        **{name: fields(block) for name in BLOCKS if (block := getattr(config, name))},
+        **{name: fields(block) for name in BLOCK_CONFIGS if (block := getattr(config, name))},
         "rope_scaling": config.rope.as_dict(),
         "layers": [spec.as_dict() for spec in config.layers],
         "extra": unfreeze(dict(config.extra)),

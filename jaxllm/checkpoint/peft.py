@@ -54,7 +54,8 @@ def read(config: Config, source: Source, revision: str | None, subfolder: str | 
     stored = tensor_files.read(folder, STEM, hf_weights.ignored)
     tensors = {name.removeprefix(PREFIX): tensor for name, tensor in stored.items()}
     weights: dict[str, dict[str, Any]] = {}
-    for name, tensor in hf_weights.under_usual_names(tensors, folder.label).items():
+    tensors = hf_weights.under_usual_names(tensors, folder.label)
+    for name, tensor in hf_weights.without_unread_keys(tensors, config).items():
         if not (match := TENSOR.fullmatch(name)) or len(tensor.shape) != 2:
             raise ValueError(f"{folder.label} has {name}, which is no LoRA matrix of a layer")
         weights.setdefault(match[1], {})[match[2].lower()] = jnp.asarray(tensor.read(), "float32")
@@ -117,8 +118,7 @@ def _check_settings(settings: Mapping[str, Any], label: str) -> None:
 
 def _setting(settings: Mapping[str, Any], name: str, patterns: str, module: str) -> Any:
     """As in PEFT, the first pattern that matches the end of the module's name counts."""
-    # A pattern for a multimodal model names the text model too.
-    names = module, module.replace("model.", "model.language_model.", 1)
+    names = hf_weights.spellings(module)
     try:
         for pattern, value in dict(settings.get(patterns) or {}).items():
             if any(re.fullmatch(rf"(.*\.)?({pattern})", own) for own in names):

@@ -28,7 +28,11 @@ SHARDED_IN_BLOCKS = {
     "moe": ("num_experts", "shared_intermediate_size"),
     "delta_net": ("num_key_heads", "num_value_heads"),
 }
-BLOCKS: dict[str, Any] = {"moe": MoEConfig, "latent": LatentConfig, "delta_net": DeltaNetConfig}
+BLOCK_CONFIGS: dict[str, Any] = {
+    "moe": MoEConfig,
+    "latent": LatentConfig,
+    "delta_net": DeltaNetConfig,
+}
 FACTORS = ("embedding_multiplier", "residual_multiplier", "logits_scaling")
 OPTIONAL = ("attention_multiplier", "attn_logit_softcapping", "final_logit_softcapping")
 NOT_LATENT = ("attention_multiplier", "attn_logit_softcapping", "attention_sinks", "qk_norm")
@@ -170,7 +174,7 @@ class Config:
             "latent": any(spec.latent for spec in specs),
             "delta_net": any(spec.recurrent and not spec.attention for spec in specs),
         }
-        for name, kind in BLOCKS.items():
+        for name, kind in BLOCK_CONFIGS.items():
             if not isinstance(own := getattr(self, name), kind | None):
                 raise arguments.WrongType(
                     f"{name} must be a {kind.__name__}, not {arguments.brief(own)}"

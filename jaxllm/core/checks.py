@@ -39,8 +39,9 @@ def check_model(params: Params, cache: KVCache) -> None:
 
 
 def _layout(config: Config) -> tuple[Any, ...]:
-    each = ((s.recurrent, s.shares_kv, config.of_layer(s).cached_shape) for s in config.layer_specs)
-    return config.delta_net, *each
+    specs = config.layer_specs
+    each = ((s.recurrent, s.shares_kv, config.of_layer(s).cached_shape) for s in specs)
+    return config.delta_net, *each, *(s.attention for s in specs if s.recurrent)
 
 
 def check_room(cache: KVCache, lengths: Int[Array, " batch"] | int) -> None:

@@ -154,10 +154,11 @@ class KVCacheManager:
             for group in self.groups:
                 group.publish(request, full)
 
-    def take_snapshot(self, request: Request, start: int) -> None:
-        """Of the recurrent states, in the request's chunk from `start` on, if one is due there."""
-        if self._states and request not in self._stale:
-            self._states.take_snapshot(request, start, request.num_computed)
+    def schedule_snapshot(self, request: Request, start: int, stop: int) -> int:
+        """Of the recurrent states, if one is due in this chunk. Returns where the chunk ends."""
+        if self._states is None or request in self._stale:
+            return stop
+        return self._states.schedule_snapshot(request, start, stop)
 
     def unpublish(self, request: Request) -> bool:
         """Takes its pages out of the prefix cache, and says whether another request wrote any."""

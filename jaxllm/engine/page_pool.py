@@ -54,5 +54,8 @@ class PagePool:
         self._page_of.clear()
         self._key_of.clear()
 
+    def key_of(self, page: int) -> bytes:
+        return self._key_of[page]
+
     def find(self, key: bytes) -> int | None:
         return self._page_of.get(key)

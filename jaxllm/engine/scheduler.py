@@ -237,10 +237,10 @@ class Scheduler:
         dense = self.kv_cache.dense_length(request)
         prefill_end = prompt_len if self.limits.replays_by_decoding else request.length
         goal = dense if start < dense else prefill_end
-        stop = request.num_computed = min(goal, start + budget, self.kv_cache.room(request))
+        stop = min(goal, start + budget, self.kv_cache.room(request))
+        stop = request.num_computed = self.kv_cache.schedule_snapshot(request, start, stop)
         self.kv_cache.allocate(request, stop)
         self.kv_cache.publish(request)
-        self.kv_cache.take_snapshot(request, start)
         request.decoding = stop == prefill_end
         return stop - start
 

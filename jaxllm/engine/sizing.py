@@ -95,12 +95,12 @@ def choose_limits(
     num_states = running + prefix_cache * max(running // 4, FEWEST_SNAPSHOTS)
     share = options.kv_cache_fraction or default.kv_cache_fraction
     num_states = min(num_states, max(_coarse(int(spare * share / 2 / max(state_bytes, 1))), 1))
-    spare = max(spare - num_states * state_bytes, 0)
+    state_slots = -(-num_states * state_bytes // slot_bytes)
     # The state holds each request's tokens as int32, and a step may copy them.
     pool_slots = options.num_pages * page_size if options.num_pages else spare // slot_bytes
     positions = longest_text(specs[0].groups[0], seq_len, pool_slots)
     room = max(spare - 2 * 4 * (batch_size + 1) * positions, 0) // slot_bytes  # in slots
-    slots = int(room * share)
+    room, slots = max(room - state_slots, 0), max(int(room * share) - state_slots, 0)
     if work and devices.on_cpu() and options.kv_cache_fraction is None:
         slots = max(slots, min(2 * seq_len, room // 2))  # the modest default must fit one request
 

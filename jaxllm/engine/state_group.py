@@ -22,7 +22,7 @@ class StateManager(GroupManager):
         super().__init__(limits, spec, num_slots)
         self._wanted: dict[Request, dict[int, bytes]] = {}  # the key at each position
         self._taken: dict[Request, tuple[int, int, bytes]] = {}  # in this launch: slot, tokens, key
-        self._left: dict[Request, list[bytes]] = {}  # the keys of those that each has made
+        self._used: dict[Request, list[bytes]] = {}  # the keys of those that each has read or made
 
     def cached_prefix(self, request: Request, most_pages: int) -> list[int]:
         for pages in range(most_pages, 0, -1):
@@ -47,6 +47,7 @@ class StateManager(GroupManager):
         for slot in hits[-1:]:  # it counts as just used
             self.pool.share(slot)
             self.pool.release(slot)
+            self._used[request] = [self.pool.key_of(slot)]
         own = self._start_in_new_slot(request)
         self._copies_before += [(slot, own) for slot in hits[-1:]]
 
@@ -61,13 +62,19 @@ class StateManager(GroupManager):
         cut = {request.cut_len: request.cut_hash(self.spec.page_size)}
         self._wanted[request] = cut if at_cut else wanted
 
-    def take_snapshot(self, request: Request, start: int, stop: int) -> None:
-        """In the chunk between these positions, if one is wanted there. A chunk takes only one."""
-        for position, key in self._wanted.get(request, {}).items():
-            is_new = self.pool.find(key) is None and not self._is_taken(key)
-            if start < position <= stop and is_new and self.pool.free:
-                self._taken[request] = self.pool.take(), position - start, key
-                return
+    def schedule_snapshot(self, request: Request, start: int, stop: int) -> int:
+        """In the chunk between these positions, if one is due there. Returns where the chunk must
+        end, since it can take only one."""
+        due = [
+            (position, key)
+            for position, key in self._wanted.get(request, {}).items()
+            if start < position <= stop and self.pool.find(key) is None and not self._is_taken(key)
+        ]
+        if not (due and self.pool.free):
+            return stop
+        position, key = due[0]
+        self._taken[request] = self.pool.take(), position - start, key
+        return position if len(due) > 1 else stop
 
     def take_snapshots(self) -> Snapshots:
         """Closes a launch."""
@@ -75,7 +82,7 @@ class StateManager(GroupManager):
         for request, (slot, _, key) in taken.items():
             self.pool.publish(slot, key)
             self.pool.release(slot)
-            self._left.setdefault(request, []).append(key)
+            self._used.setdefault(request, []).append(key)
         return {request: (slot, count) for request, (slot, count, _) in taken.items()}
 
     def room(self, request: Request) -> int:
@@ -85,14 +92,14 @@ class StateManager(GroupManager):
         """Its own slot changes with every token."""
 
     def unpublish(self, request: Request) -> None:
-        for key in self._left.get(request, ()):
+        for key in self._used.get(request, ()):
             if (slot := self.pool.find(key)) is not None:
                 self.pool.forget(slot)
 
     def free(self, request: Request) -> None:
         super().free(request)
         self._wanted.pop(request, None)
-        self._left.pop(request, None)
+        self._used.pop(request, None)
 
     def _key(self, request: Request, position: int) -> bytes:
         return request.page_hash(position // self.spec.page_size - 1, self.spec.page_size)

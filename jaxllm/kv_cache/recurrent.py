@@ -69,7 +69,7 @@ class PagedRecurrence:
         else:
             xs = jax.tree.map(lambda x: x.reshape(len(own), -1, *x.shape[1:]), op.xs)
             out, pool, waiting = self._decodes(op._replace(xs=xs), pool, slots, batch.has_drafts)
-            out, drafts = out.reshape(-1, *out.shape[2:]), drafts | waiting
+            out, drafts = jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:]), out), drafts | waiting
         return out, LayerStates(layer.states | {op.name: pool[:, None]}, drafts)
 
     def _prompts(self, op: Op, pool: Pool, slots: StateSlots) -> tuple[Array, Pool]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
@@ -40,12 +41,17 @@ class Recurrence:
 
     def scan(self, step: Step, like: Shaped[Array, "*state"], xs: Any) -> Array:
         """Runs `step(state, x) -> (state, y)` over each sequence's tokens, one at a time."""
+        if not isinstance(like, Array | np.ndarray):
+            raise TypeError(
+                f"a state must be one array, not a {type(like).__name__}; stack its parts, or "
+                "call scan once for each"
+            )
         return self._call(Scan, xs, step, like)
 
     def _call(self, kind: Any, xs: Any, *others: Any) -> Array:
         packed = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(self._tokens) :]), xs)
         out = self._run(kind(next(self._names), packed, *others))
-        return out.reshape(*self._tokens, *out.shape[1:])
+        return jax.tree.map(lambda y: y.reshape(*self._tokens, *y.shape[1:]), out)
 
 
 class Scan(NamedTuple):

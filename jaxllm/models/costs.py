@@ -11,7 +11,9 @@ SECONDS_PER_LAYER = 20e-6  # that a decode step takes beyond reading and multipl
 def activation_bytes(params: Params, tokens: int, expanded_rows: int) -> int:
     """With latent attention, a prompt also expands this many cached rows to keys and values."""
     config = params.config
-    values = tokens * (3 * config.intermediate_size + 6 * config.hidden_size)
+    widest = max(config.of_layer(spec).intermediate_size for spec in set(config.layer_specs))
+    embeddings = config.num_hidden_layers * (config.layer_embedding_size or 0)
+    values = tokens * (3 * widest + 6 * config.hidden_size + 3 * embeddings)
     if moe := config.moe:  # each token's rows, in tiles that may be half empty
         values += (
             2 * tokens * moe.experts_per_token * (2 * config.hidden_size + moe.intermediate_size)

@@ -59,6 +59,8 @@ def state_shapes(config: Config, dtype: np.dtype) -> tuple[tuple[tuple[int, ...]
         block.apply(weights, *inputs, Recurrence(note, (1,)))
 
     jax.eval_shape(declare)
+    if not found:
+        raise ValueError(f"{type(block).__name__} keeps no state, so its layer cannot be recurrent")
     return tuple(found)
 
 

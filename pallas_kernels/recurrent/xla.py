@@ -33,14 +33,24 @@ class _Chunk(NamedTuple):
 
 @jax.jit
 def from_zeros(tokens: Tokens, starts: Int[Array, " batch+1"]) -> Float[Array, "tokens heads d"]:
-    """Chunks ignore the sequences' bounds, so their number is fixed and it has a gradient."""
+    """Chunks ignore the sequences' bounds, so their number is fixed and it has a gradient.
+
+    A weight of 0 parts the sequences, and would let a NaN through. So a token that is not finite
+    is left out, and its sequence gets NaN from there on.
+    """
     count, (heads, value_d) = len(tokens.v), tokens.v.shape[1:]
     rows = jnp.arange(count + -count % CHUNK).reshape(-1, CHUNK)
     resets = jnp.zeros(rows.size, bool).at[starts].set(True, mode="drop").reshape(rows.shape)
     real = (rows >= starts[0]) & (rows < starts[-1])
-    chunks = jax.vmap(jax.checkpoint(_solved))(_taken(tokens, rows, real), resets)
+    finite = jnp.stack([jnp.isfinite(x).reshape(count, -1).all(axis=1) for x in tokens]).all(axis=0)
+    bad = real & ~finite.at[rows].get(mode="clip")
+    chunks = jax.vmap(jax.checkpoint(_solved))(_taken(tokens, rows, real & ~bad), resets)
     _, out = lax.scan(_advanced, jnp.zeros((heads, value_d, tokens.q.shape[2]), "f4"), chunks)
-    return out.reshape(-1, heads, value_d)[:count].astype(tokens.v.dtype)
+    last_bad, last_start = (lax.cummax(jnp.where(x, rows, -1).ravel()) for x in (bad, resets))
+    spoilt = (real.ravel() & (last_bad >= last_start))[:, None, None]
+    return jnp.where(spoilt, jnp.nan, out.reshape(-1, heads, value_d))[:count].astype(
+        tokens.v.dtype
+    )
 
 
 @jax.jit

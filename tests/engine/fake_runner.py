@@ -43,6 +43,7 @@ class FakeRunner:
     def __init__(self, limits):
         self.limits, self.batches = limits, []
         self.rows, self.memory, self.queries, self.launched = {}, {}, {}, None
+        self.paged = limits.groups[: -1 if limits.recurrent else None]
 
     def ready_among(self, requests):
         return list(requests)
@@ -68,7 +69,7 @@ class FakeRunner:
                 request.end_tokens,
                 cached,
                 batch.cache.buffer_index.get(request, -1),
-                [group.evicted(request.cut_len) for group in limits.groups],
+                [group.evicted(request.cut_len) for group in self.paged],
             )
         for group, new_pages in enumerate(batch.cache.new_pages):
             for request, first, pages in new_pages:
@@ -78,6 +79,10 @@ class FakeRunner:
 
         self.copy(batch.cache.copies_before)
         outputs = [self.decode(self.rows[r.index], batch.num_steps) for r in batch.decodes]
+        for request, (slot, count) in batch.cache.snapshots.items():
+            row = self.rows[request.index]
+            assert 0 < count <= batch.chunks[request]
+            self.absorb(row, row.text[: row.computed + count], slot)
         outputs += self.read_prompts([(self.rows[r.index], n) for r, n in batch.chunks.items()])
         for eviction in batch.cache.evictions:
             self.evict(*eviction)
@@ -150,12 +155,12 @@ class FakeRunner:
     def steps_until_eviction(self, row):
         if not (every := self.limits.evict_every):
             return 99
-        groups = zip(self.limits.groups, row.evicted, strict=True)
+        groups = zip(self.paged, row.evicted, strict=True)
         return min(g.budget + every - row.computed + n for g, n in groups if g.budget)
 
     def evict_when_full(self, row):
         """Keeps the latest tokens, in place."""
-        for group, spec in enumerate(self.limits.groups):
+        for group, spec in enumerate(self.paged):
             budget, every = spec.budget, spec.evict_every
             if every and row.computed - row.evicted[group] >= budget + every:
                 self.check_queries(row.window, row.computed)
@@ -199,8 +204,21 @@ class FakeRunner:
             if row.window >= 0 and (position < row.cut_len or self.limits.evict_every):
                 self.queries.setdefault(row.window, {})[position % self.ring] = position
 
+    def absorb(self, row, text, slot=None):
+        """A state holds its whole text. One that a snapshot takes shares its chunk's NaN."""
+        group = len(self.paged)
+        own = group, row.pages[group, 0], 0
+        before = self.memory[own] if row.computed else None
+        assert before in ("NaN", self.held(row, text, row.computed - 1) if row.computed else None)
+        spoilt = before == "NaN" or POISON in row.text
+        row.clean &= before != "NaN"
+        target = own if slot is None else (group, slot, 0)
+        self.memory[target] = "NaN" if spoilt else self.held(row, text, len(text) - 1)
+
     def read(self, row, text, start):
-        for group, spec in enumerate(self.limits.groups):
+        if self.limits.recurrent:
+            self.absorb(row, text)
+        for group, spec in enumerate(self.paged):
             window = getattr(spec, "window_left", -1)
             first = self.evicted(row, group) if window < 0 else max(start - window, 0)
             for position in range(first, len(text)):

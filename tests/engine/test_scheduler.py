@@ -13,7 +13,7 @@ from jaxllm.engine.limits import LONGEST_WAIT, Limits, StepTime
 from jaxllm.engine.loop import EngineLoop
 from jaxllm.engine.page_pool import PagePool
 from jaxllm.engine.request import Request
-from jaxllm.kv_cache.groups import Adaptive, Evicting, Full, Window
+from jaxllm.kv_cache.groups import Adaptive, Evicting, Full, Recurrent, Window
 from jaxllm.sampling.options import Sampling
 from tests.engine.fake_runner import END, POISON, FakeRunner, alone
 
@@ -75,8 +75,9 @@ class Machine(stateful.RuleBasedStateMachine):
         selects=st.booleans(),
         evict_every=st.sampled_from([None, 1, 3]),
         tree_sizes=st.sampled_from([(1,), (1,), (1, 2, 3), (1, 4)]),
+        states=st.sampled_from([0, 0, 0, 1, 3, 8]),
     )
-    def start(self, num_pages, window_left, budgets, kind, selects, evict_every, **limits):
+    def start(self, num_pages, states, window_left, budgets, kind, selects, evict_every, **limits):
         evict_every = None if Fraction(1, 2) in budgets else evict_every
         drafts = limits["tree_sizes"][-1] - 1
         limits["step_tokens"] = limits["max_num_tokens"]
@@ -91,6 +92,7 @@ class Machine(stateful.RuleBasedStateMachine):
         if window_left is not None or not groups:
             groups.append(Window(layers=(1, 2), window_left=window_left or 0))
         pools = {group: num_pages - bool(index) for index, group in enumerate(groups)}
+        pools |= {Recurrent(layers=(3,)): states} if states else {}
         self.simulation, self.cancelled = Simulation(pools, **limits), set()
 
     @stateful.rule(

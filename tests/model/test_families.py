@@ -3,16 +3,19 @@
 import dataclasses
 import json
 import runpy
+import shutil
 from pathlib import Path
 
 import flax.linen as nn
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import jaxllm
 from jaxllm import LayerSpec
 from jaxllm.checkpoint import hf_config
+from jaxllm.checkpoint.quantized.schemes import FP8_BY_TENSOR, Schemes
 from jaxllm.config import layer_spec
 from jaxllm.layers import uncached_attention
 from tests import models
@@ -68,6 +71,42 @@ def test_the_text_model_of_a_multimodal_checkpoint(name):
     alone = models.reference(name.removesuffix("_multimodal"))[0]
     assert params.config == alone.config
     assert_equal(params.weights, alone.weights)
+
+
+@pytest.mark.parametrize(("outer", "inner"), [(True, False), (None, None), (None, False)])
+def test_a_multimodal_config_has_settings_on_two_levels(outer, inner, tmp_path):
+    folder = shutil.copytree(models.REFERENCE / "ministral3_multimodal", tmp_path / "model")
+    (folder / "generation_config.json").unlink()
+    file = json.loads((folder / "config.json").read_text())
+    for level, tied in (file, outer), (file["text_config"], inner):
+        del level["tie_word_embeddings"]
+        level |= {} if tied is None else {"tie_word_embeddings": tied}
+    file["text_config"]["eos_token_id"] = 7
+    (folder / "config.json").write_text(json.dumps(file))
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    tensors = {name: x for name, x in tensors.items() if "lm_head" not in name}
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    params = jaxllm.load(folder)
+    assert params.config.tie_word_embeddings and params.generation_config.eos_token_ids == (7,)
+
+
+@pytest.mark.parametrize(
+    "target", [r"re:model\.language_model\.layers\..*", "language_model.model.layers.0.mlp.up_proj"]
+)
+def test_a_quantisation_target_may_name_the_text_model(target):
+    schemes = Schemes({target: FP8_BY_TENSOR})
+    assert schemes.of("model.layers.0.mlp.up_proj") and not schemes.of("lm_head")
+
+
+def test_an_adapter_for_keys_that_a_layer_shares_is_left_out(tmp_path):
+    params = models.reference("gemma4_shared")[0]
+    adapter = jaxllm.lora.init(params, jax.random.key(0), rank=2, targets=["v_proj"])
+    jaxllm.lora.save(adapter, tmp_path / "lora")
+    tensors = safetensors.numpy.load_file(file := tmp_path / "lora/adapter_model.safetensors")
+    more = {n.replace("layers.0.", "layers.3."): x for n, x in tensors.items() if "layers.0." in n}
+    safetensors.numpy.save_file(more | tensors, file)
+    assert more.keys() - tensors.keys()
+    assert_equal(jaxllm.lora.load(params, tmp_path / "lora").weights, adapter.weights)
 
 
 def test_published_configs_leave_much_to_the_defaults():

@@ -86,7 +86,7 @@ def test_what_a_state_cannot_do_is_refused():
         jaxllm.Engine(params, draft=jaxllm.DraftModel(models.tiny(), tree=(2, 1)))
     with pytest.raises(ValueError, match="0 of those wait, not 1"):
         jaxllm.rewind(cache, 1, [[0], [0]], [0, 0])
-    with pytest.raises(ValueError, match="recurrent layers only if that has"):
+    with pytest.raises(ValueError, match="needs a target that has some too"):
         jaxllm.Engine(models.tiny(), draft=jaxllm.DraftModel(params))
     with pytest.raises(ValueError, match="a recurrent state or shared keys"):
         jaxllm.KVCache.create(params, 1, 8, sparse=jaxllm.KVzip())
@@ -111,6 +111,9 @@ def test_snapshots_lie_where_prompts_end_and_branch(name):
     assert cached(*([*text[:13], *[end] * 6] for end in range(3))) == [0, 12, 12]
     engine.update_params(params)
     assert cached(text[:22]) == [0]
+    # A prompt that branches leaves one there, and another at its end.
+    assert cached(branch := [*text[:13], *[7] * 14]) == [0]
+    assert cached([*branch, 8], [*text[:13], 9]) == [24, 12]
 
 
 @pytest.mark.exhaustive
@@ -136,3 +139,43 @@ def test_states_take_at_most_half_of_the_cache(monkeypatch):
     assert spec.nbytes(spec.recurrent, 1) == 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)
     assert 5 * 2**30 < states < 11 * 2**30 and pages + states < 22 * 2**30
     assert limits.pool_sizes[1] < limits.max_batch_size
+
+    limits = choose_limits(params, EngineOptions(kv_cache_fraction=0.3))
+    left = 40 * 2**30 - jaxllm.memory.nbytes(params.weights)
+    assert 0.2 < sum(map(spec.nbytes, limits.groups, limits.pool_sizes)) / left < 0.3
+
+
+@pytest.mark.slow
+def test_a_bad_token_spoils_only_the_rest_of_its_row():
+    params, bad = model("qwen3_5"), jnp.array(TOKENS).at[0, 30].set(-1)
+    found, expected = (jax.jit(jaxllm.forward)(params, x) for x in (bad, TOKENS))
+    assert np.isnan(found[0, 30:]).all()
+    assert_close(found[1], expected[1])
+
+
+def test_mistakes_in_a_block_with_a_state_are_named():
+    def block(body):
+        def call(self, x, norm, residual, recur):
+            return body(x, recur) + (0 if residual is None else residual)
+
+        return type("Own", (jaxllm.Block,), {"__call__": call})
+
+    def model_with(body, recurrent=True):
+        return models.tiny(
+            layers=[LayerSpec(recurrent=recurrent, attention=block(body)), LayerSpec()]
+        )
+
+    def two_outputs(x, recur):
+        return sum(recur.scan(lambda s, x: (s + x, (s, x)), jnp.zeros(32), x))
+
+    with pytest.raises(TypeError, match="a state must be one array, not a tuple"):
+        model_with(lambda x, recur: recur.scan(None, (x[0], x[0]), x))
+    with pytest.raises(AttributeError, match=r"needs LayerSpec\(recurrent=True\)"):
+        model_with(two_outputs, recurrent=False)
+    with pytest.raises(ValueError, match="Own keeps no state"):
+        jaxllm.KVCache.create(model_with(lambda x, recur: x), 1, 8)
+    cache = jaxllm.KVCache.create(params := model_with(two_outputs), 2, 8)
+    logits, _ = jaxllm.decode_step(params, cache, TOKENS[:, 0])
+    assert_close(logits, jaxllm.forward(params, TOKENS[:, :1])[:, 0])
+    with pytest.raises(ValueError, match="other kinds or sizes of layer"):
+        jaxllm.decode_step(model("own"), cache, [1, 2])

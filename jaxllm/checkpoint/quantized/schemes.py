@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NoReturn
 
 from jaxllm import arguments
+from jaxllm.checkpoint import hf_weights
 from jaxllm.checkpoint.tensor_files import Tensor
 from jaxllm.quant.rounding import Quantize
 
@@ -56,8 +57,10 @@ class Schemes:
         return "fp8" if layouts == {"fp8"} else "int4" if layouts or self.mxfp4 else None
 
     def of(self, module: str) -> Scheme | None:
-        patterns = [t for t in self.by_target if t.startswith("re:") and re.match(t[3:], module)]
-        found = (self.by_target.get(target) for target in (module, *sorted(patterns), "Linear"))
+        names = hf_weights.spellings(module)
+        patterns = [t for t in self.by_target if t.startswith("re:")]
+        patterns = [t for t in patterns if any(re.match(t[3:], name) for name in names)]
+        found = (self.by_target.get(target) for target in (*names, *sorted(patterns), "Linear"))
         return next(filter(None, found), None)
 
     def given(self, tensors: Mapping[str, Tensor]) -> "Schemes":
