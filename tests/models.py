@@ -83,6 +83,14 @@ def with_fading(params, seed=0):
     return params.with_score_mod(jax.tree_util.Partial(fading, decay))
 
 
+def with_adapter(params):
+    """One that changes the model, as a new one does not."""
+    adapter = jaxllm.lora.init(params, jax.random.key(0), rank=4)
+    rng = np.random.default_rng(0)
+    shaken = jax.tree.map(lambda x: x + rng.normal(0, 0.05, x.shape).astype(x.dtype), adapter)
+    return params.with_adapter(shaken)
+
+
 def abstract(config):
     """A model in bfloat16, without its memory."""
     shapes = weight_shapes(config).items()

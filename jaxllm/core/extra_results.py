@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from jaxtyping import Array, Int
 
-from jaxllm.layers.lm_head import LMHead, Scores
-from jaxllm.layers.top_logprobs import TopLogprobs
+from jaxllm.layers.lm_head import LMHead
+from jaxllm.layers.logprobs import Scores, TopLogprobs
 
 
 class ExtraResults(NamedTuple):

@@ -17,6 +17,7 @@ from jaxllm.layers.lm_head import LMHead
 from jaxllm.layers.uncached_attention import Segments
 from jaxllm.models.params import Params
 from jaxllm.models.sharding import over_rows, tensor_parallel
+from pallas_kernels.invariance import batch_invariant
 
 MAX_NUM_TOKENS = 8192  # of a pass, where `n` is given without a size
 
@@ -105,8 +106,9 @@ def after_each_token(
         rows, following, segments = inputs
         segments = segments and jax.tree.map(lambda x: x[0], segments)
         each = zip((first, *others), settings, strict=True)
-        heads = [uncached.run(params, rows, own, segments) for params, own in each]
-        return read(heads, following, jnp.where(temperature == 0, 1, temperature), keeps)
+        with batch_invariant(settings[0].batch_invariant):
+            heads = [uncached.run(params, rows, own, segments) for params, own in each]
+            return read(heads, following, jnp.where(temperature == 0, 1, temperature), keeps)
 
     def run(rows: Rows, following: Tokens, segments: Segments | None) -> Any:
         return over_rows(on_shard, models[0], (rows, following, segments), models[1:], temperature)

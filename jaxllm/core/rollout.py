@@ -22,6 +22,7 @@ from jaxllm.core.state import Model
 from jaxllm.core.wants import Wants
 from jaxllm.kv_cache.groups import PAGE_SIZE
 from jaxllm.kv_cache.spec import checked_scales
+from jaxllm.models.invariance import invariant_backend
 from jaxllm.models.params import Params, cast, check_params, without_text
 from jaxllm.models.sharding import over_rows
 from jaxllm.programs.program import Program
@@ -64,6 +65,7 @@ def rollout(
     kv_cache_dtype: DTypeLike | None = None,
     kv_scales: ArrayLike | None = None,
     page_size: int = PAGE_SIZE,
+    batch_invariant: bool = False,
     backend: Backend = "auto",
     **options: Number | None,
 ) -> Rollout:
@@ -116,6 +118,9 @@ def rollout(
     tree = check_drafter(draft, policy)
     if max_batch_size is not None:
         max_batch_size = arguments.integer("max_batch_size", max_batch_size)
+    backend = arguments.choice("backend", backend, get_args(Backend))
+    if arguments.flag("batch_invariant", batch_invariant):
+        backend = invariant_backend(backend)
     plan = Plan(
         max_new_tokens=arguments.integer("max_new_tokens", max_new_tokens),
         wants=Wants(
@@ -131,7 +136,8 @@ def rollout(
         kv_scales=checked_scales(params, kv_scales, stored),
         page_size=arguments.integer("page_size", page_size),
         sparse=policy,
-        backend=arguments.choice("backend", backend, get_args(Backend)),
+        backend=backend,
+        batch_invariant=batch_invariant,
         lengths_vary=bool(ends or stops or draft or after),
     )
     processor = checked_processor(logits_processor)
@@ -152,9 +158,10 @@ def rollout(
     if not arguments.flag("prompt_logprobs", prompt_logprobs):
         return out
     prompts = out.sequences[:, : -plan.max_new_tokens], out.prompt_lengths
-    return dataclasses.replace(
-        out, prompt_logprobs=score(lax.stop_gradient(params), *prompts, dtype=dtype)
+    scores = score(
+        lax.stop_gradient(params), *prompts, dtype=dtype, batch_invariant=batch_invariant
     )
+    return dataclasses.replace(out, prompt_logprobs=scores)
 
 
 def _biases(biases: Mapping[int, Number], vocab_size: int) -> dict[int, Any]:

@@ -25,7 +25,7 @@ from jaxllm.kv_cache.cache import RING_SLACK
 from jaxllm.kv_cache.eviction import evict_all
 from jaxllm.kv_cache.groups import PAGE_SIZE
 from jaxllm.kv_cache.reconstruction import reconstruction_scores
-from jaxllm.layers.lm_head import Scores
+from jaxllm.layers.logprobs import Scores
 from jaxllm.models.params import KVScales
 from jaxllm.sampling.metadata import SamplingMetadata
 from jaxllm.sparse.policy import Policy
@@ -53,6 +53,7 @@ class Plan(NamedTuple):
     page_size: int = PAGE_SIZE
     sparse: Policy | None = None  # without its arrays
     backend: Backend = "auto"
+    batch_invariant: bool = False
     lengths_vary: bool = True  # if not, the batch need not be able to shrink
 
 
@@ -104,7 +105,7 @@ def run_samples(
 ) -> tuple[Int[Array, "samples positions"], Generated]:
     """Returns each sample's whole text too."""
     policy = plan.sparse and plan.sparse.with_arrays(model.policy_arrays)
-    stored = plan.kv_cache_dtype, plan.kv_scales, policy
+    stored = plan.kv_cache_dtype, plan.kv_scales, policy, plan.batch_invariant
     specs, count = cache_specs(model.params, model.drafter, *stored), len(prompts.tokens)
     rows = min(count * plan.n, plan.max_batch_size or count * plan.n)
     filling = math.ceil(rows / plan.n)  # prompts whose samples fill the rows

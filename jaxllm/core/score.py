@@ -23,6 +23,7 @@ from jaxllm.core.sparse_score import sparse_score
 from jaxllm.core.uncached import Settings, Tokens
 from jaxllm.layers.lm_head import LMHead
 from jaxllm.layers.uncached_attention import UncachedBackend
+from jaxllm.models.invariance import refuse
 from jaxllm.models.params import Params, check_params, without_text
 from jaxllm.programs.program import Program
 from jaxllm.sampling.metadata import as_setting
@@ -39,6 +40,7 @@ class _Options(uncached.Options, total=False):
     max_num_tokens: int | None
     n: int
     sparse: Policy | None
+    batch_invariant: bool
 
 
 @overload
@@ -88,6 +90,7 @@ def score(
     n: int = 1,
     loss: Loss | None = None,
     sparse: Policy | None = None,
+    batch_invariant: bool = False,
     remat: bool = False,
     dtype: DTypeLike | None = None,
     backend: UncachedBackend | Backend = "auto",
@@ -109,6 +112,7 @@ def score(
             row alone. The call then returns their sum, whose gradient runs each pass only once.
         sparse: Gives the logprobs of generation under this policy, by a decode step for each token.
             They have no gradient, and `backend` is then that of `rollout`.
+        batch_invariant: Gives the very bits of generation with this option, also under `grad`.
         return_entropy: Also returns the entropy of the distribution that each token is from.
         return_greedy: Also returns, next, whether each token was the likeliest.
         top_logprobs: Also returns, last, the `logprobs` and the `tokens` of this many likeliest.
@@ -124,6 +128,8 @@ def score(
         arguments.flag("return_greedy", return_greedy),
         arguments.integer("top_logprobs", top_logprobs, 0, params.config.vocab_size),
     )
+    if arguments.flag("batch_invariant", batch_invariant):
+        refuse({"a sparse policy": sparse, "segment_ids": segment_ids is not None})
     if policy := check_policy(sparse, params):
         if prompt_lengths is None and not (policy.evict_every or policy.topk):
             raise ValueError("this policy evicts only from a prompt, so score needs prompt_lengths")
@@ -137,17 +143,13 @@ def score(
         static = {"wants": wants, "policy": policy, "dtype": dtype, "backend": backend}
         found = sparse_score(without_text(params), texts[:3], divisor, arrays, **static)
     else:
-        found = _run(
-            wants,
-            (params,),
-            texts,
-            divisor,
-            packing,
-            loss,
-            remat=remat,
-            dtype=dtype,
-            backend=backend,
-        )
+        options = {
+            "remat": remat,
+            "dtype": dtype,
+            "backend": backend,
+            "batch_invariant": batch_invariant,
+        }
+        found = _run(wants, (params,), texts, divisor, packing, loss, **options)
     return found if loss or len(found) > 1 else found[0]
 
 

@@ -86,11 +86,11 @@ def cache_specs(
     dtype: DTypeLike | None,
     scales: ArrayLike | None,
     policy: Policy | None,
+    batch_invariant: bool,
 ) -> tuple[CacheSpec, ...]:
     """Those of `State.caches`, for a drafter that is ready for this target."""
-    target = CacheSpec.create(
-        params, dtype, scales, policy, drafter.shape.size - 1 if drafter else 0
-    )
+    max_drafts = drafter.shape.size - 1 if drafter else 0
+    target = CacheSpec.create(params, dtype, scales, policy, max_drafts, batch_invariant)
     if drafter and not drafter.shape.is_chain:
         target.check_trees()
     return target, *(drafter.cache_specs(target, dtype) if drafter else ())

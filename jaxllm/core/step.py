@@ -27,12 +27,14 @@ from jaxllm.kv_cache.eviction import evict_when_full, tokens_until_eviction
 from jaxllm.kv_cache.paged_cache import Caches
 from jaxllm.kv_cache.paged_model import run
 from jaxllm.kv_cache.rewind import keep_accepted
-from jaxllm.layers.lm_head import LMHead, Scores
+from jaxllm.layers.lm_head import LMHead
+from jaxllm.layers.logprobs import Scores
 from jaxllm.sampling import sampler
 from jaxllm.sampling.adjustments import History, Progress, token_counts
 from jaxllm.speculative.acceptance import Accepted, accept, on_path
 from jaxllm.speculative.drafter import NO_DRAFT, Context
 from jaxllm.speculative.tree import NO_TREE, DraftTree
+from pallas_kernels.invariance import batch_invariant
 
 BLOCK = 2048  # positions that the penalties look at in one go
 LONG_STEP = 2048  # tokens, from which `only_logits` is worth compiling one more kind of layer
@@ -111,7 +113,8 @@ def sample_tokens(
     else:
         allowed = logits if masks is None else _masked(logits, masks)
         how = wants.top_logprobs, spec.sampler_backend, wants.samples
-        accepted = accept(tree, outputs.drafts, allowed, state.requests.sampling, history, *how)
+        with batch_invariant(spec.batch_invariant):
+            accepted = accept(tree, outputs.drafts, allowed, state.requests.sampling, history, *how)
     counts = accepted.counts
     if masks is not None:  # a mask holds for one token, so further drafts do not count
         counts = jnp.where((masks == -1).all(axis=1), counts, 1)

@@ -14,6 +14,7 @@ from jaxllm.inputs import integers
 from jaxllm.layers.execution import ExecutionConfig
 from jaxllm.layers.lm_head import LMHead
 from jaxllm.layers.uncached_attention import Segments, UncachedAttention, choose_backend
+from jaxllm.models import invariance
 from jaxllm.models.params import Params, cast, check_params
 from jaxllm.models.sharding import run_model, tensor_parallel
 from pallas_kernels.backends import MOSAIC, Backend, default_device
@@ -33,14 +34,25 @@ class Settings(NamedTuple):
     dtype: np.dtype | None
     attention: Any  # its backend
     kernels: Backend  # that of the other ops whose kernels have gradients
+    batch_invariant: bool
 
     @classmethod
     def checked(
-        cls, params: Params, remat: bool, dtype: DTypeLike | None, backend: str, packed: bool
+        cls,
+        params: Params,
+        remat: bool,
+        dtype: DTypeLike | None,
+        backend: str,
+        packed: bool,
+        batch_invariant: bool = False,
     ) -> Self:
         check_params(params)
         cast_to = None if dtype is None else dtypes.float_type(dtype)
         dtype = params.dtype if cast_to is None else cast_to
+        if arguments.flag("batch_invariant", batch_invariant):
+            invariance.check_invariant_model(params)
+            if (backend := invariance.invariant_backend(backend)) in MOSAIC:
+                invariance.check_invariant_kernels(params.config, dtype)
         asked = {"packed": packed, "score_mod": params.score_mod is not None}
         attention = choose_backend(backend, params.config, dtype, **asked)
         on_hopper = getattr(default_device(), "compute_capability", None) == "9.0"
@@ -48,7 +60,7 @@ class Settings(NamedTuple):
             "mosaic" if backend == "auto" and on_hopper and dtype.itemsize == 2 else backend
         )
         kernels = kernels if kernels in MOSAIC else "xla"
-        return cls(arguments.flag("remat", remat), cast_to, attention, kernels)
+        return cls(arguments.flag("remat", remat), cast_to, attention, kernels, batch_invariant)
 
 
 class Rows(NamedTuple):
@@ -88,5 +100,8 @@ def run(params: Params, rows: Rows, settings: Settings, segments: Segments | Non
     layers = params.config.num_hidden_layers
     inputs = rows.tokens, rows.positions, rows.prompt_lens, attend, [None] * layers
     parallel = tensor_parallel(params)
-    execution = ExecutionConfig("xla", parallel, settings.remat, gradient_backend=settings.kernels)
+    matmuls = settings.kernels if settings.batch_invariant else "xla"
+    execution = ExecutionConfig(
+        matmuls, parallel, settings.remat, gradient_backend=settings.kernels
+    )
     return run_model(cast(params, settings.dtype), execution, *inputs)[0]

@@ -31,7 +31,7 @@ from jaxllm.engine.limits import MAX_STEPS, Limits
 from jaxllm.engine.request import Request
 from jaxllm.engine.state_group import Snapshots
 from jaxllm.kv_cache.paged_cache import Caches
-from jaxllm.layers.lm_head import Scores
+from jaxllm.layers.logprobs import Scores
 from jaxllm.sampling.sampler import Drawn
 from pallas_kernels.promotion import standard_promotion
 

@@ -11,6 +11,7 @@ from jaxllm import arguments, dtypes
 from jaxllm.core.state import cache_specs
 from jaxllm.engine.limits import MAX_STEPS
 from jaxllm.kv_cache.spec import CacheSpec
+from jaxllm.models.invariance import invariant_backend
 from jaxllm.models.params import Params
 from jaxllm.sampling.adjustments import checked_processor
 from jaxllm.sparse.policy import Policy, check_policy
@@ -38,6 +39,7 @@ class EngineOptions:
     draft: Drafter | None = None
     logits_processor: Callable[..., Any] | None = None
     mask_timeout: float | None = None
+    batch_invariant: bool = False
     backend: Backend = "auto"
     progress: bool | None = False
 
@@ -61,6 +63,8 @@ class EngineOptions:
             dtypes.cache_type("kv_cache_dtype", self.kv_cache_dtype)
         object.__setattr__(self, "logits_processor", checked_processor(self.logits_processor))
         arguments.choice("backend", self.backend, get_args(Backend))
+        if arguments.flag("batch_invariant", self.batch_invariant):
+            object.__setattr__(self, "backend", invariant_backend(self.backend))
         arguments.choice("cache_layout", self.cache_layout, ("paged", "contiguous"))
         for name in ("page_size", "num_pages", "prefix_cache"):
             if self.contiguous and getattr(self, name):
@@ -90,7 +94,7 @@ class EngineOptions:
 
     def cache_specs(self, params: Params) -> tuple[CacheSpec, ...]:
         """The target's, and a draft model's if there is one."""
-        stored = self.kv_cache_dtype, self.kv_scales, self.sparse
+        stored = self.kv_cache_dtype, self.kv_scales, self.sparse, self.batch_invariant
         return cache_specs(params, self.drafter(params), *stored)
 
 

@@ -74,7 +74,7 @@ class Runner:
         return self._model.drafter
 
     def set_params(self, params: Params, drafter: Drafter | None) -> None:
-        self._specs[0].check_score_mod(params)
+        self._specs[0].check_model(params)
         self.params = self._put(params)
         self._model = without_text(
             self._model._replace(params=self.params, drafter=self._put(drafter))

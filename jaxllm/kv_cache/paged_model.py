@@ -24,6 +24,7 @@ from jaxllm.layers.recurrence import Op
 from jaxllm.models.params import Params
 from jaxllm.models.sharding import as_shard, run_model, specs
 from jaxllm.sparse.policy import PolicyArrays
+from pallas_kernels.invariance import batch_invariant
 
 type Reader = PagedAttention | PagedRecurrence
 
@@ -42,7 +43,7 @@ def run[C: PagedCache](
     after every token.
     """
     spec, cache = cache.spec, recurrent.accepted(cache)
-    spec.check_score_mod(params)
+    spec.check_model(params)
     execution = ExecutionConfig(spec.backend, spec.parallel, only_logits=only_logits)
 
     def on_shard(
@@ -53,8 +54,10 @@ def run[C: PagedCache](
         rows = None if batch.decode_only else batch.last_rows
         where = batch.positions, batch.prompt_lens[batch.owners]
         inputs = batch.tokens, *where, jax.tree_util.Partial(_attend), states, rows
-        head, new = run_model(shard, execution, *inputs)
-        return read(head, given), *recurrent.without_drafts(tuple(layer for _, layer in new))
+        with batch_invariant(spec.batch_invariant):
+            head, new = run_model(shard, execution, *inputs)
+            found = read(head, given)
+        return found, *recurrent.without_drafts(tuple(layer for _, layer in new))
 
     weights, layout = (specs(params), cache.partition_specs()) if params.mesh else (P(), P())
     arguments = params, cache.pools, batch, cache.policy_arrays, given
@@ -81,7 +84,12 @@ def _readers(
         own = PagedAttention(batch.of_group(index), *backends, spec, arrays)
         layers, plans = [pools[n] for n in group.layers], list[Any]()
         # A plan for each of many budgets would not pay.
-        if layers and group.cascades and index == 0 and not params.score_mod:
+        if (
+            layers
+            and group.cascades
+            and index == 0
+            and not (params.score_mod or spec.batch_invariant)
+        ):
             plans = own.plans(layers, config.num_attention_heads)
         for n, topk, plan in itertools.zip_longest(group.layers, group.topks, plans):
             number = jnp.int32(n) if spec.policy and spec.policy.score_hidden else None

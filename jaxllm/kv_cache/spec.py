@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from jaxllm import arguments, dtypes
 from jaxllm.config.model import Config
 from jaxllm.kv_cache.groups import Adaptive, Evicting, Full, GroupSpec, Latent, Recurrent, Window
+from jaxllm.models import invariance
 from jaxllm.models.params import KVScales, Params
 from jaxllm.models.sharding import tensor_parallel
 from jaxllm.models.weight_layout import state_shapes
@@ -19,7 +20,13 @@ from jaxllm.parallel.tensor_parallel import TensorParallel
 from jaxllm.sparse.custom import for_draft_model
 from jaxllm.sparse.policy import Policy, PolicyArrays, check_policy, check_score_functions, share
 from pallas_kernels.attention import latent_unsupported, paged_unsupported
-from pallas_kernels.backends import Backend, Unsupported, backend_without_triton, choose_backend
+from pallas_kernels.backends import (
+    MOSAIC,
+    Backend,
+    Unsupported,
+    backend_without_triton,
+    choose_backend,
+)
 from pallas_kernels.sparse import selection_unsupported_reason
 
 
@@ -45,6 +52,7 @@ class CacheSpec:
     groups: tuple[GroupSpec, ...] = ()
     backend: Backend = "xla"
     asked: Backend = "xla"
+    batch_invariant: bool = False
 
     @classmethod
     def create(
@@ -54,6 +62,7 @@ class CacheSpec:
         scales: ArrayLike | None = None,
         policy: Policy | None = None,
         max_drafts: int = 0,
+        batch_invariant: bool = False,
     ) -> Self:
         """Its page size and its backends are yet to be chosen, by `resolve`."""
         config, windowed = params.config, params.config.windowed_layers
@@ -63,9 +72,10 @@ class CacheSpec:
         spec = cls(
             config, params.dtype, stored, scales, static, tensor_parallel(params), max_drafts
         )
+        spec = dataclasses.replace(spec, batch_invariant=batch_invariant)
         if policy:
             check_score_functions(policy, config, params.dtype, spec._all_kv_heads)
-        spec.check_score_mod(params)
+        spec.check_model(params)
         full = config.full_layers
         budgets = (policy and policy.budgets(len(full))) or (0,) * len(full)
         groups = [
@@ -85,12 +95,12 @@ class CacheSpec:
         windowed = config.windowed_layers if self.config.windowed_layers else ()
         policy = self.policy and for_draft_model(self.policy)
         if check_policy(policy, params) and config.windowed_layers != windowed:
-            raise ValueError("under a sparse policy it may have a sliding window only if that has")
+            raise ValueError("under a sparse policy its sliding window needs a target that has one")
         if config.recurrent_layers and not self.recurrent:
-            raise ValueError("it may have recurrent layers only if that has")
+            raise ValueError("it has recurrent layers, so it needs a target that has some too")
         spec = self.create(params, dtype, max_drafts=self.max_drafts)
         spec = dataclasses.replace(spec, policy=policy)
-        spec.check_score_mod(params)
+        spec.check_model(params)
         full = tuple(sorted({*config.full_layers, *config.windowed_layers} - {*windowed}))
 
         def beside(group: GroupSpec) -> GroupSpec:
@@ -143,6 +153,8 @@ class CacheSpec:
                 group = dataclasses.replace(group, selection_backend=selection)
             return dataclasses.replace(group, backend=choose(unsupported))
 
+        if self.batch_invariant and asked in MOSAIC:
+            invariance.check_invariant_kernels(self.config, self.model_dtype, page_size)
         groups = tuple(map(resolved, self.groups))
         backend = choose(Unsupported(None, None))
         return dataclasses.replace(self, groups=groups, backend=backend, asked=asked)
@@ -151,6 +163,7 @@ class CacheSpec:
         return self.policy and self.policy.with_arrays(arrays)
 
     def check_trees(self) -> None:
+        invariance.refuse({"a tree of drafts, whose keys lie out of order": self.batch_invariant})
         if self.policy:
             self.policy.check_trees()
         if self.recurrent and self.recurrent.layers:
@@ -159,7 +172,10 @@ class CacheSpec:
                 "would need a state of its own; draft a chain (in verify, with parents=None)"
             )
 
-    def check_score_mod(self, params: Params) -> None:
+    def check_model(self, params: Params) -> None:
+        if self.batch_invariant:
+            invariance.refuse({"a sparse policy": self.policy})
+            invariance.check_invariant_model(params)
         if params.score_mod and self.policy and self.policy.prompt_budget:
             raise ValueError(
                 "a score_mod cannot go with a policy that evicts, since the slots that it is given "
@@ -250,7 +266,8 @@ class CacheSpec:
         shapes = {config.of_layer(specs[n]).cached_shape for n in layers} or {config.cached_shape}
         if len(shapes) > 1:
             raise ValueError(
-                "its windowed layers may have heads of their own only if that has a window"
+                "its windowed and its full layers have heads of different sizes, so it needs a "
+                "target with a sliding window too"
             )
         heads, d, _ = shapes.pop()
         return {"layers": layers, "kv_heads": heads, "head_dim": d, "dtype": self.dtype}

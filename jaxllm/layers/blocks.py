@@ -16,6 +16,7 @@ from jaxllm.config.model import Config
 from jaxllm.layers.execution import ExecutionConfig
 from jaxllm.layers.linear import Linear
 from pallas_kernels.gemm import Norm
+from pallas_kernels.invariance import by_row, row_sum
 
 type Hidden = Float[Array, "*tokens hidden"]
 type Heads = Float[Array, "*tokens kv_heads group+2 d"]  # each KV head's queries, key and value
@@ -63,7 +64,7 @@ class Attention(Block):
         """`attend` applies the `norms`, RoPE and the config's settings for the scores."""
         config, qkv, gates = self.config, self.heads(x, norm), None
         if config.attention_gate:  # each query has its gate after it
-            gates = jax.nn.sigmoid(qkv[..., 1:-2:2, :])
+            gates = by_row(jax.nn.sigmoid, qkv[..., 1:-2:2, :])
             qkv = jnp.concatenate([qkv[..., :-2:2, :], qkv[..., -2:, :]], axis=-2)
         norms = self.head_norms() if config.qk_norm and not config.qk_norm_across_heads else None
         if config.qk_norm and config.qk_norm_across_heads:
@@ -96,10 +97,14 @@ class Attention(Block):
         self, name: str, x: Float[Array, "*tokens kv_heads n d"]
     ) -> Float[Array, "*tokens kv_heads n d"]:
         norm, parallel = self.norm(name, *x.shape[-3:]), self.execution.parallel
-        wide = x.astype(jnp.float32)
-        squares = parallel.all_reduce(jnp.mean(wide * wide, axis=(-3, -2, -1), keepdims=True))
-        wide *= lax.rsqrt(squares / parallel.num_shards + norm.epsilon)
-        return (wide * norm.gain).astype(x.dtype)
+
+        def normed(x: Array, gain: Array) -> Array:
+            wide = x.astype(jnp.float32)
+            squares = parallel.all_reduce(row_sum(wide * wide)) / (gain.size * parallel.num_shards)
+            return (wide * lax.rsqrt(squares + norm.epsilon) * gain).astype(x.dtype)
+
+        rows = x.reshape(*x.shape[:-3], -1)
+        return by_row(normed, rows, shared=(norm.gain.ravel(),)).reshape(x.shape)
 
 
 class MLP(Block):

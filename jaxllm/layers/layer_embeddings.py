@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxllm.layers.blocks import Block, Hidden
 from jaxllm.layers.linear import normal
+from pallas_kernels.invariance import by_row
 
 
 class LayerEmbeddings(Block):
@@ -24,8 +25,9 @@ class LayerEmbeddings(Block):
         shape = *tokens.shape, config.num_hidden_layers, size
         table = self.param("table", normal, (config.vocab_size, config.num_hidden_layers * size))
         projected = self.linear("projection", table.shape[1])(x) * config.hidden_size**-0.5
-        own = table.at[tokens].get(mode="clip").reshape(shape) * size**0.5
-        return (self.norm("norm", size)(projected.reshape(shape)) + own) * 0.5**0.5
+        own = table.at[tokens].get(mode="clip").reshape(shape)
+        projected = self.norm("norm", size)(projected.reshape(shape))
+        return by_row(lambda a, b: (a + b * size**0.5) * 0.5**0.5, projected, own)
 
 
 class AddEmbedding(Block):
@@ -33,6 +35,6 @@ class AddEmbedding(Block):
 
     @nn.compact
     def __call__(self, x: Hidden, embedding: Float[Array, "*tokens size"]) -> Hidden:
-        gate = jax.nn.gelu(self.linear("gate", embedding.shape[-1])(x))
+        gate = by_row(jax.nn.gelu, self.linear("gate", embedding.shape[-1])(x))
         y = self.linear("out", self.config.hidden_size)(gate * embedding)
-        return x + self.norm("norm", self.config.hidden_size)(y)
+        return by_row(jnp.add, x, self.norm("norm", self.config.hidden_size)(y))

@@ -14,6 +14,7 @@ from jaxllm.layers.execution import ExecutionConfig
 from jaxllm.quant.leaves import LORA
 from jaxllm.quant.slicing import own_inputs
 from pallas_kernels.gemm import Activation, Norm, QuantizedWeight, Weight, apply_gate, matmul
+from pallas_kernels.invariance import batch_invariant, by_row
 
 FEW_TOKENS = 512  # up to here, an adapter's first matmul is split along its inputs
 SPLIT = 512  # inputs in each part
@@ -87,7 +88,7 @@ class Linear(nn.Module):
             return multiply(residual=_sum(residual, adapted))
         if adapted is None:
             return multiply(gated=True, activation=gate, residual=residual)
-        return _sum(residual, apply_gate(multiply(residual=adapted), gate))
+        return _sum(residual, by_row(lambda y: apply_gate(y, gate), multiply(residual=adapted)))
 
     def _adapted(
         self, x: Float[Array, "*tokens inputs"], norm: Norm | None
@@ -95,7 +96,9 @@ class Linear(nn.Module):
         """What a LoRA adapter adds to the outputs."""
         if not (adapter := _adapter(self)):
             return None
-        a, b = adapter
+        (a, b), backend = adapter, self.execution.backend
+        if batch_invariant.value:
+            return matmul(matmul(x, a, norm=norm, backend=backend), b, backend=backend)
         return matmul(_shrunk(norm(x) if norm else x, a), b, backend="xla")
 
 

@@ -13,22 +13,17 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 
 from jaxllm.config.model import Config
 from jaxllm.layers.execution import ExecutionConfig
-from jaxllm.layers.top_logprobs import TopLogprobs, greatest
+from jaxllm.layers.logprobs import Scores, TopLogprobs, greatest, scores_of, shifted, tempered
 from jaxllm.quant.slicing import slices_of_outputs
 from pallas_kernels.backends import MOSAIC
 from pallas_kernels.gemm import Weight, logsumexp_unsupported, matmul, matmul_logsumexp
+from pallas_kernels.invariance import batch_invariant, by_row, with_tangent_of
 
 SLICES = 16  # of the vocabulary, of which `scores` holds one at a time
 ALIGNMENT = 16  # of a slice's size, without which cuBLAS is slow
 LOGITS = jnp.dtype("float32")
 
 type _Slice = Float32[Array, "*tokens slice"]
-
-
-class Scores(NamedTuple):
-    logprobs: Float32[Array, "*tokens"]  # NaN for a target outside the vocabulary
-    entropy: Float32[Array, "*tokens"] | None
-    top: TopLogprobs | None
 
 
 class LMHead(NamedTuple):
@@ -66,7 +61,31 @@ class LMHead(NamedTuple):
         keep_softmax: bool = False,
     ) -> Scores:
         """Of the token after every row. `keep_softmax` is that of `matmul_logsumexp`."""
+        usual = functools.partial(self._by_slices, targets, temperature, entropy, top, keep_softmax)
+        if not batch_invariant.value:
+            return usual()
+        exact = self._as_sampled(targets, temperature, entropy, top)
+        with batch_invariant(False):
+            return jax.tree.map(with_tangent_of, usual(), exact)
 
+    def _as_sampled(self, targets: Array, temperature: Any, entropy: bool, top: int) -> Scores:
+        """By the sampler's own steps, which need whole rows, and so for some rows at a time."""
+        x, head, temperature = lax.stop_gradient((self.hidden[-1], self.head, temperature))
+        count, height = targets.size, min(-(-targets.size // (SLICES * 128)) * 128, targets.size)
+
+        def of_rows(rows: tuple[Array, Array]) -> Scores:
+            logits = self._replace(sampled=rows[0], head=head).logits()
+            scaled = tempered(shifted(logits), jnp.full(1, temperature, jnp.float32))
+            return scores_of(scaled, rows[1], top, entropy)
+
+        places = jnp.arange(count + -count % height).clip(max=count - 1).reshape(-1, height)
+        found = lax.map(of_rows, (x.reshape(count, -1)[places], targets.ravel()[places]))
+        rows = jnp.arange(count).reshape(targets.shape)
+        return jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:])[rows], found)
+
+    def _by_slices(
+        self, targets: Array, temperature: Any, entropy: bool, top: int, keep_softmax: bool
+    ) -> Scores:
         def read(ids: Int[Array, " slice"], logits: _Slice) -> dict[str, Array]:
             real = ids >= 0
             found, weights = _softmax_parts(logits, real)
@@ -126,8 +145,9 @@ class LMHead(NamedTuple):
         return {"max": lse, "sum": jnp.ones_like(lse), "picked": picked}
 
     def _scaled(self, logits: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
-        logits, cap = logits / self.config.logits_scaling, self.config.final_logit_softcapping
-        return cap * jnp.tanh(logits / cap) if cap else logits
+        divisor, cap = self.config.logits_scaling, self.config.final_logit_softcapping
+        logits = logits if divisor == 1 else by_row(lambda x: x / divisor, logits)
+        return by_row(lambda x: cap * jnp.tanh(x / cap), logits) if cap else logits
 
 
 def _over_slices(read: Callable[..., Any], heads: list[LMHead], temperature: Any) -> Any:

@@ -11,6 +11,7 @@ import pallas_kernels
 from jaxllm.layers.blocks import MLP, Block, Hidden
 from jaxllm.layers.linear import Matrix, normal
 from pallas_kernels.gemm import Norm, matmul
+from pallas_kernels.invariance import by_row
 
 
 class MoE(Block):
@@ -27,7 +28,8 @@ class MoE(Block):
         if not moe.shared_gate:
             return shared(x, norm, y)
         router = self.param("shared_router", normal, (1, config.hidden_size))
-        return y + jax.nn.sigmoid(normed @ router.T) * shared(x, norm, None)
+        gate = matmul(normed, router, backend=self.execution.backend, only_if_faster=True)
+        return by_row(lambda y, own, z: y + jax.nn.sigmoid(z) * own, y, shared(x, norm, None), gate)
 
     def route(self, x: Hidden) -> tuple[Float32[Array, "tokens k"], Int[Array, "tokens k"]]:
         """Each token's weights and its experts, among those of all devices."""
@@ -43,7 +45,14 @@ class MoE(Block):
             vector("router_bias", moe.bias),
         )
         return pallas_kernels.route(
-            matmul(rows, router, bias=bias, out_dtype=jnp.float32, backend="xla"),
+            matmul(
+                rows,
+                router,
+                bias=bias,
+                out_dtype=jnp.float32,
+                backend=self.execution.backend,
+                only_if_faster=True,
+            ),
             moe.experts_per_token,
             scoring=moe.scoring,
             renormalize=moe.renormalize,

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Float32, Int
 from jaxllm.config.layer_spec import LayerSpec
 from jaxllm.config.model import Config
 from jaxllm.config.rope_scaling import RopeScaling
+from pallas_kernels.invariance import by_row
 
 
 class Rotation(NamedTuple):
@@ -36,10 +37,18 @@ def rotation(
     config: Config, positions: Int[Array, "*tokens"], prompt_lens: Int[Array, "*#tokens"]
 ) -> Rotation:
     """Where the kind follows a length, that is the prompt's, and `position + 1` after it."""
-    lengths = jnp.maximum(prompt_lens, positions + 1)[..., None]
-    angles = positions[..., None].astype(jnp.float32) * _frequencies(config, lengths)
-    gain = _gain(config.rope)
-    return Rotation(jnp.cos(angles) * gain, jnp.sin(angles) * gain)
+
+    def of_tokens(
+        lengths: Int[Array, "*tokens 1"], positions: Int[Array, "*#tokens 1"]
+    ) -> Rotation:
+        angles, gain = (
+            positions.astype(jnp.float32) * _frequencies(config, lengths),
+            _gain(config.rope),
+        )
+        return Rotation(jnp.cos(angles) * gain, jnp.sin(angles) * gain)
+
+    lengths = jnp.maximum(prompt_lens, positions + 1) if config.rope.follows_length else positions
+    return by_row(of_tokens, lengths[..., None], positions[..., None])
 
 
 def _frequencies(config: Config, lengths: Int[Array, "*tokens 1"]) -> Float32[Array, "... pairs"]:

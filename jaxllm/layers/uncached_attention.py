@@ -18,6 +18,7 @@ from jaxllm.layers.latent import LatentHeads
 from jaxllm.layers.recurrence import OPS, Op
 from pallas_kernels.attention import TracedScoreMod, paged_unsupported
 from pallas_kernels.backends import MOSAIC, Backend, default_device, is_ampere_or_later
+from pallas_kernels.invariance import batch_invariant
 
 UncachedBackend = Literal["auto", "mosaic", "cudnn", "xla", "interpret"]
 BLOCK = 256  # queries whose scores XLA holds at a time
@@ -61,7 +62,7 @@ class UncachedAttention:
         qkv = qkv[0], *(getattr(heads, "shared", None) or qkv[1:])
         if self.backend == "cudnn":
             return _in_cudnn(qkv, heads.window_left), qkv[1:]
-        if self.backend == "xla" and self.segments is None:
+        if self.backend == "xla" and self.segments is None and not batch_invariant.value:
             return _in_blocks(qkv, heads), qkv[1:]
         return _ragged(qkv, heads, self.segments, self.backend), qkv[1:]
 

@@ -29,6 +29,7 @@ from jaxllm.layers.rope import Rotation, rotations
 from jaxllm.parallel.tensor_parallel import TensorParallel
 from pallas_kernels.attention import ScoreMod
 from pallas_kernels.gemm import Norm
+from pallas_kernels.invariance import by_row
 
 # (heads or a recurrent op, a layer's state) -> (the output [*tokens, q_heads, d], its new state).
 # It must be a pytree, such as a `jax.tree_util.Partial`, because each layer is jitted.
@@ -85,14 +86,20 @@ class Layer(Block):
             return with_state(qkv.with_queries_times(factor * config.query_factor))
 
         mix = Recurrence(with_state, x.shape[:-1]) if spec.recurrent else attend
-        y, embedding = self._add(attention, x, mix), inputs.embedding
+        try:
+            y, embedding = self._add(attention, x, mix), inputs.embedding
+        except AttributeError as error:
+            if error.obj is attend:
+                error.add_note("A block that keeps a state needs LayerSpec(recurrent=True).")
+            raise
         if rows is not None:
             y, embedding = jax.tree.map(lambda x: x[rows], (y, embedding))
         y = self._add(mlp, y)
         if embedding is not None:
             y = AddEmbedding(config, self.execution, name="embedding")(y, embedding)
         if config.layer_gains:  # transformers does not train them
-            y *= jax.lax.stop_gradient(self.param("gain", nn.initializers.ones, (1,)))
+            gain = jax.lax.stop_gradient(self.param("gain", nn.initializers.ones, (1,)))
+            y = by_row(jnp.multiply, y, shared=(gain,))
         return y, state
 
     def _add(self, block: Any, x: Hidden, *inputs: Any) -> Hidden:
@@ -104,7 +111,7 @@ class Layer(Block):
         y = block(x, before, None, *inputs)
         if norms != "before":
             y = self.norm(f"{name}_out_norm", config.hidden_size)(y)
-        return x + y * config.residual_multiplier
+        return by_row(lambda x, y: x + y * config.residual_multiplier, x, y)
 
 
 def attention_block(spec: LayerSpec) -> Any:
@@ -149,13 +156,15 @@ class Decoder(nn.Module):
             x = tokens.astype(table.dtype)
         else:  # an id outside the vocabulary gives NaN, never another token's row
             x = table.at[tokens].get(mode="fill", wrap_negative_indices=False)
-            x *= config.embedding_multiplier
+            if config.embedding_multiplier != 1:
+                x = by_row(lambda x: x * config.embedding_multiplier, x)
 
         rotate, hidden, new_states = rotations(config, positions, prompt_lens), [], list[Any]()
         factor = embeddings = None
         if config.query_scaling:
             beta, period = config.query_scaling
-            factor = 1 + beta * jnp.log1p((positions // period).astype(jnp.float32))
+            periods = (positions // period).astype(jnp.float32)
+            factor = by_row(lambda n: 1 + beta * jnp.log1p(n), periods[..., None])[..., 0]
         if config.layer_embedding_size:
             embeddings = LayerEmbeddings(config, self.execution, name="embeddings")(tokens, x)
         run = _run_layer_with_remat if self.execution.remat else _run_layer

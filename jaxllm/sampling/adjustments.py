@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float32, Int
 
 from jaxllm import arguments
 from jaxllm.sampling.metadata import SamplingMetadata, cond
+from pallas_kernels.invariance import by_row
 
 type Logits = Float32[Array, "rows vocab"]
 
@@ -63,9 +64,8 @@ def adjusted(logits: Logits, sampling: SamplingMetadata, history: History) -> Lo
         return jnp.where(logits > 0, logits / factor, logits * factor)
 
     def less_presence_and_frequency(logits: Logits) -> Logits:
-        counts = history.counts(True)
-        logits -= counts * setting("frequency_penalty")
-        return logits - (counts > 0) * setting("presence_penalty")
+        penalties = setting("frequency_penalty"), setting("presence_penalty")
+        return by_row(_penalized, logits, history.counts(True), *penalties)
 
     for asked, stage in (
         (sampling.asks_for("num_biases", "min_new_tokens"), biased),
@@ -76,6 +76,10 @@ def adjusted(logits: Logits, sampling: SamplingMetadata, history: History) -> Lo
             asked, functools.partial(stage, logits), functools.partial(jnp.asarray, logits)
         )
     return logits
+
+
+def _penalized(logits: Logits, counts: Array, frequency: Array, presence: Array) -> Logits:
+    return logits - counts * frequency - (counts > 0) * presence
 
 
 def processed(logits: Logits, history: History) -> Logits:

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int
 
-from jaxllm.layers.lm_head import Scores
-from jaxllm.layers.top_logprobs import TopLogprobs, greatest
+from jaxllm.layers import logprobs
+from jaxllm.layers.logprobs import Scores
 from jaxllm.sampling.adjustments import History, Logits, adjusted, processed
 from jaxllm.sampling.metadata import ADJUSTMENTS, FILTERS, SamplingMetadata, cond
 from pallas_kernels.backends import Backend
+from pallas_kernels.invariance import row_sum
 from pallas_kernels.sampling import thresholds
 
 FLAT = 1e-4  # logits within this range, after the temperature, count as equally likely in top-p
@@ -30,19 +31,11 @@ class Distribution(NamedTuple):
 
 
 def scored(scaled: Logits, tokens: Int[Array, " rows"], top: int, entropy: bool = False) -> Drawn:
-    """The logprobs of `tokens` and of the `top` likeliest. Each row's greatest logit must be 0."""
-    total, best = jnp.log(jnp.exp(scaled).sum(axis=1)), None
-    if top:
-        values, likeliest = greatest(scaled, top)
-        best = TopLogprobs(values - total[:, None], likeliest)
-    spread = total - (jnp.exp(scaled - total[:, None]) * scaled).sum(axis=1) if entropy else None
-    chosen = jnp.take_along_axis(scaled, tokens[:, None], axis=1)[:, 0]
-    return Drawn(tokens, Scores(chosen - total, spread, best))
+    return Drawn(tokens, logprobs.scores_of(scaled, tokens, top, entropy))
 
 
 def greedy(logits: Logits, top: int) -> Drawn:
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    return scored(shifted, logits.argmax(axis=1).astype(jnp.int32), top)
+    return scored(logprobs.shifted(logits), logits.argmax(axis=1).astype(jnp.int32), top)
 
 
 def distribution(
@@ -60,7 +53,7 @@ def distribution(
     likeliest = jnp.arange(shifted.shape[1]) == shifted.argmax(axis=1, keepdims=True)
     kept = sampling.asks_for(*FILTERS) is False or _kept(shifted, sampling, backend)
     kept = jnp.where(sampling.get("temperature")[:, None] == 0, likeliest, kept)
-    scaled = tempered(shifted, sampling)
+    scaled = logprobs.tempered(shifted, sampling.get("temperature"))
     return Distribution(scaled, jnp.where(kept, scaled, -jnp.inf))
 
 
@@ -76,16 +69,10 @@ def noise(sampling: SamplingMetadata, positions: Int[Array, " rows"], vocab_size
     return jax.vmap(lambda key: jax.random.gumbel(key, (vocab_size,), jnp.float32))(keys)
 
 
-def tempered(logits: Logits, sampling: SamplingMetadata) -> Logits:
-    """A greedy row's temperature counts as 1."""
-    temperature = sampling.get("temperature")[:, None]
-    return logits / jnp.where(temperature == 0, 1, temperature)
-
-
 def _shifted(logits: Logits) -> Logits:
     """The logits less each row's greatest. The filters compare these with thresholds found among
     them, so XLA must not compute them a second time, with other rounding."""
-    return lax.optimization_barrier(logits - logits.max(axis=1, keepdims=True))
+    return lax.optimization_barrier(logprobs.shifted(logits))
 
 
 def _kept(
@@ -105,7 +92,8 @@ def _kept(
         return 1 / (1 - shifted)
 
     def probabilities(least_key: Float32[Array, " rows"]) -> Logits:  # relative to the greatest
-        return jnp.where(sort_keys() >= least_key[:, None], jnp.exp(tempered(shifted, sampling)), 0)
+        scaled = logprobs.tempered(shifted, sampling.get("temperature"))
+        return jnp.where(sort_keys() >= least_key[:, None], jnp.exp(scaled), 0)
 
     def top_k_threshold() -> Float32[Array, " rows"]:
         return thresholds(
@@ -114,7 +102,7 @@ def _kept(
 
     def top_p_threshold() -> Float32[Array, " rows"]:
         left = probabilities(least_key)
-        enough = jnp.where(top_p < 1, top_p * left.sum(axis=1), jnp.inf)
+        enough = jnp.where(top_p < 1, top_p * row_sum(left)[:, 0], jnp.inf)
         return thresholds(left, enough, False, backend=backend)
 
     least_key = lax.cond((top_k < vocab).any(), top_k_threshold, lambda: jnp.zeros_like(top_p))

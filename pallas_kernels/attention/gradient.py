@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels.attention.dispatch import dispatch_attention, shapes_unsupported
-from pallas_kernels.attention.operands import Attended, Cotangents, PagedKV
+from pallas_kernels.attention.operands import INVARIANT_BLOCK, Attended, Cotangents, PagedKV
 from pallas_kernels.attention.options import Call
 from pallas_kernels.attention.support import backward_unsupported, with_score_mod
 from pallas_kernels.backends import backend_without_triton
@@ -29,6 +29,8 @@ type _Inputs = tuple[Call, Float[Array, "tokens q_heads d"], PagedKV, Int[Array,
 def attend_packed(
     call: Call, q: Float[Array, "tokens q_heads d"], keys: PagedKV, q_starts: Int[Array, " batch+1"]
 ) -> Attended:
+    if call.config.batch_invariant:  # a block of keys must begin where it would in a cache
+        keys = keys.in_pages(INVARIANT_BLOCK)
     return dispatch_attention("paged_prefill", call, q, keys, q_starts, name="ragged_attention")
 
 

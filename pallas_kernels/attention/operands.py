@@ -9,9 +9,10 @@ import numpy as np
 from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels.quantize import saturate
-from pallas_kernels.slots import usable_lens
+from pallas_kernels.slots import sequence_of_rows, usable_lens
 
 PACKED_STEP = 128  # the page of packed keys is padded to a multiple of this
+INVARIANT_BLOCK = 64  # the keys that both kernels take at a time under batch invariance
 type Attended = tuple[Float[Array, "*rows value_d"], Float32[Array, "*rows"] | None]  # and its LSE
 type Gradients = tuple[Array, Array, Array, Any]  # of q, k, v and the `TracedScoreMod`
 
@@ -79,6 +80,19 @@ class PagedKV:
         )
         return dataclasses.replace(self, k=k, v=v, table=table, lens=lens, layout=layout)
 
+    def in_pages(self, page_size: int) -> Self:
+        """Copies packed keys to a pool, in which each sequence begins with a page of its own."""
+        assert self.firsts is not None and self.origins
+        lens, width = jnp.maximum(self.lens - self.firsts, 0), max(-(-len(self.k) // page_size), 1)
+        starts = jnp.pad(jnp.cumsum(-(-lens // page_size), dtype=jnp.int32), (1, 0))
+        owners = sequence_of_rows(starts, count := width + len(lens) - 1)
+        rows = self.firsts[owners] + (jnp.arange(count) - starts[owners]) * page_size
+        rows = rows[:, None] + jnp.arange(page_size)
+        k, v = jax.tree.map(lambda x: jnp.take(x, rows, axis=0, mode="clip"), (self.k, self.v))
+        table = starts[:-1, None] + jnp.arange(width, dtype=jnp.int32)
+        origins = self.origins[0] - self.firsts, self.origins[1] - self.firsts
+        return type(self)(k, v, table, lens, layout="NHD", origins=origins)
+
     def origins_of(self, sequence: Any) -> tuple[Any, Any]:
         return (self.origins[0][sequence], self.origins[1][sequence]) if self.origins else (0, 0)
 
@@ -101,6 +115,7 @@ class AttentionConfig:
     window_left: int = dataclasses.field(default=-1, metadata={"static": True})
     logits_soft_cap: float | None = dataclasses.field(default=None, metadata={"static": True})
     return_lse: bool = dataclasses.field(default=False, metadata={"static": True})
+    batch_invariant: bool = dataclasses.field(default=False, metadata={"static": True})
     traced_scales: Float32[Array, " 2"] | None = None
     sinks: Float32[Array, "..."] | None = None
     alibi_slopes: Float32[Array, "..."] | None = None

@@ -13,6 +13,7 @@ from pallas_kernels import checks
 from pallas_kernels.attention.operands import Attended, AttentionConfig
 from pallas_kernels.attention.score_mod import ScoreMod, TracedScoreMod
 from pallas_kernels.backends import Backend
+from pallas_kernels.invariance import batch_invariant
 from pallas_kernels.quantize import check_nvfp4, quantize_nvfp4, saturate
 
 NVFP4 = "nvfp4"
@@ -83,6 +84,7 @@ class Call:
             window_left=window_left,
             logits_soft_cap=cap,
             return_lse=checks.flag("return_lse", options.get("return_lse", False)),
+            batch_invariant=batch_invariant.value,
             traced_scales=None if fixed else _traced(*scales),
             sinks=sinks,
             alibi_slopes=slopes,

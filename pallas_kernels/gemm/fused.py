@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32
 
+from pallas_kernels.invariance import by_row, row_sum
+
 Activation = Literal["silu", "gelu_tanh"]
 
 
@@ -26,14 +28,18 @@ class Norm:
     def gain(self) -> Float[Array, " width"]:
         return self.scale.astype(jnp.float32) + self.offset if self.offset else self.scale
 
-    @jax.checkpoint  # or a backward pass would keep the rows in float32
     def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
-        wide = x.astype(jnp.float32)
-        return (wide * self.factors(wide) * self.gain).astype(x.dtype)
+        return by_row(_normed, x, shared=(self,))
 
     def factors(self, x: Float[Array, "*rows width"]) -> Float32[Array, "*rows 1"]:
         wide = x.astype(jnp.float32)
-        return lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
+        return lax.rsqrt(row_sum(wide * wide) / x.shape[-1] + self.epsilon)
+
+
+@jax.checkpoint  # or a backward pass would keep the rows in float32
+def _normed(x: Float[Array, "*rows width"], norm: Norm) -> Float[Array, "*rows width"]:
+    wide = x.astype(jnp.float32)
+    return (wide * norm.factors(wide) * norm.gain).astype(x.dtype)
 
 
 @jax.tree_util.register_dataclass

@@ -14,8 +14,14 @@ from pallas_kernels.backends import Backend, Unsupported
 from pallas_kernels.dispatch import implementation
 from pallas_kernels.gemm.checks import check_matmul
 from pallas_kernels.gemm.fused import Activation, Fused, Norm
-from pallas_kernels.gemm.support import kernel_is_faster, logsumexp_unsupported, unsupported_reason
+from pallas_kernels.gemm.support import (
+    invariant_unsupported,
+    kernel_is_faster,
+    logsumexp_unsupported,
+    unsupported_reason,
+)
 from pallas_kernels.gemm.weight import QuantizedWeight, Weight
+from pallas_kernels.invariance import batch_invariant
 from pallas_kernels.promotion import standard_promotion
 
 UNROUNDED_ROWS = 16  # up to here, reading the weights takes longer than a 16-bit matmul does
@@ -54,6 +60,11 @@ def matmul(
         # As a matrix, because XLA would otherwise transpose a fused weight at every step.
         op, weight = "gemm.matmul", weight.reshape(-1, weight.shape[-1])
 
+    if batch_invariant.value:
+        assert not isinstance(weight, QuantizedWeight), "their kernels follow the number of rows"
+        unsupported = Unsupported(invariant_unsupported(x, weight, fused))
+        run = implementation("gemm.invariant_matmul", backend, unsupported, x, weight)
+        return run(x, weight, fused, dtype)
     reason = unsupported_reason(x, weight, fused, dtype)
     if backend == "auto":
         on_hopper = getattr(backends.default_device(), "compute_capability", None) == "9.0"

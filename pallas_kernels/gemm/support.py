@@ -18,24 +18,24 @@ TILED_ROWS = 128  # of a tile of `tiled.py`
 GATED_WIDTHS = (128, 112, 96)  # of half a tile of `gated_matmul`
 
 
-def matmul_tiles(outputs: int, gated: bool) -> tuple[int, int]:
+def matmul_tiles(outputs: int, gated: bool, row_tiles: int = 1) -> tuple[int, int]:
     """The count and the width of `matmul`'s tiles: the narrowest that all run at once, if any do.
 
     The width need not divide the results.
     """
     results = outputs // (1 + gated)
-    width = min(-(-results // (16 * multiprocessors())) * 16, 128)
+    width = min(-(-results * row_tiles // (16 * multiprocessors())) * 16, 128, results)
     return -(-results // width), width
 
 
-def gated_width(rows: int, results: int) -> int:
+def gated_width(rows: int, results: int, widths: tuple[int, ...] = GATED_WIDTHS) -> int:
     """The width of `gated_matmul`'s tiles that ends soonest, or 0 if none divides the results."""
 
     def time(width: int) -> int:
         """The waves of tiles, times what a tile takes. Starting one costs about 8 columns."""
         return math.ceil(_waves(rows, results, width)) * (width + 8)
 
-    return min((width for width in GATED_WIDTHS if results % width == 0), key=time, default=0)
+    return min((width for width in widths if results % width == 0), key=time, default=0)
 
 
 def _waves(rows: int, results: int, width: int) -> float:
@@ -81,6 +81,14 @@ def unsupported_reason(
         or unsupported_type(x.dtype)
         or _unsupported_sizes(weight, 32 if fused.gated else 16, 64)
     )
+
+
+def invariant_unsupported(
+    x: Float[Array, "*rows inputs"], weight: Array, fused: Fused
+) -> str | None:
+    if any(y.dtype != x.dtype for y in jax.tree.leaves((weight, fused))):
+        return f"everything must have the type of x, {x.dtype}"
+    return unsupported_type(x.dtype)
 
 
 def logsumexp_unsupported(dtype: np.dtype, weight: Weight) -> str | None:

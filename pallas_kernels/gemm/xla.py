@@ -1,5 +1,6 @@
 """Matmuls, with their steps as separate operations."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -12,6 +13,7 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.gemm.fused import Fused
 from pallas_kernels.gemm.weight import FP8, QuantizedWeight
+from pallas_kernels.invariance import TILE, by_row
 
 # With 448 itself, many 16-bit values would land exactly between two of e4m3's, and which way they
 # round would depend on the last bit of a device's division.
@@ -25,6 +27,19 @@ def matmul(
     out_dtype: np.dtype,
 ) -> Float[Array, "*rows results"]:
     return fused.epilogue(_dot(fused.prologue(x), weight, out_dtype))
+
+
+def invariant_matmul(
+    x: Float[Array, "*rows inputs"],
+    weight: Float[Array, "outputs inputs"],
+    fused: Fused,
+    out_dtype: np.dtype,
+) -> Float[Array, "*rows results"]:
+    def of_rows(x: Array, residual: Array | None, weight: Array, fused: Fused) -> Array:
+        return matmul(x, weight, dataclasses.replace(fused, residual=residual), out_dtype)
+
+    shared = weight, dataclasses.replace(fused, norm=None, residual=None)
+    return by_row(of_rows, fused.prologue(x), fused.residual, shared=shared, height=TILE)
 
 
 def quantized_matmul(

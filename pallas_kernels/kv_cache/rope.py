@@ -7,6 +7,7 @@ from pallas_kernels import checks
 from pallas_kernels.backends import MOSAIC, Backend, Unsupported
 from pallas_kernels.dispatch import implementation
 from pallas_kernels.gemm import Norm
+from pallas_kernels.invariance import by_row
 from pallas_kernels.kv_cache.checks import check_rope
 from pallas_kernels.kv_cache.support import fuses_rope
 
@@ -55,4 +56,5 @@ def split_and_rotate(
     q, k = qkv[..., :-2, :].reshape(*tokens, kv_heads * (rows - 2), d), qkv[..., -2, :]
     if norms:
         q, k = norms[0](q), norms[1](k)
-    return apply_rope(q, cos, sin), apply_rope(k, cos, sin), qkv[..., -1, :]
+    q, k = (by_row(apply_rope, x, cos, sin, batch_axes=len(tokens)) for x in (q, k))
+    return q, k, qkv[..., -1, :]

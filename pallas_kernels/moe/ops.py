@@ -1,5 +1,6 @@
 """The experts' MLPs, as two grouped matmuls over tokens that are grouped by expert."""
 
+import functools
 from typing import get_args
 
 import jax
@@ -7,11 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import checks
-from pallas_kernels.backends import Backend, Unsupported
+from pallas_kernels.backends import MOSAIC, Backend, Unsupported
 from pallas_kernels.dispatch import implementation
 from pallas_kernels.gemm.checks import check_weight
 from pallas_kernels.gemm.fused import Activation
 from pallas_kernels.gemm.weight import Weight
+from pallas_kernels.invariance import batch_invariant, differentiated_as
 from pallas_kernels.moe.gate import Gate
 from pallas_kernels.moe.operands import Choices, Matrices
 from pallas_kernels.moe.support import unsupported_reason
@@ -51,19 +53,26 @@ def fused_experts(
     limit = None if swiglu_limit is None else float(checks.factor("swiglu_limit", swiglu_limit))
     gate = Gate(activation, limit)
     reason = unsupported_reason(x.dtype, gate_up) or unsupported_reason(x.dtype, down)
-    if fall_back and backend != "xla" and (reason or backend == "triton"):
+    if (
+        fall_back
+        and not batch_invariant.value
+        and backend != "xla"
+        and (reason or backend == "triton")
+    ):
         backend = "auto"
     run = implementation("moe.apply_experts", backend, Unsupported(reason), x)
     if not experts.size:
         return jnp.zeros_like(x)
     with jax.named_scope("experts"):
         held = (experts >= 0) & (experts < down.shape[0])
-        tiles = plan_tiles(jnp.where(held, experts, -1).astype(jnp.int32), down.shape[0])
+        fixed = batch_invariant.value and backend not in MOSAIC  # XLA's sums follow the height
+        tiles = plan_tiles(jnp.where(held, experts, -1).astype(jnp.int32), down.shape[0], fixed)
         choices = Choices(weights, held, tiles)
         if len(x) > 1:  # XLA would work these out again for every value that it gathers
             choices = jax.lax.optimization_barrier(choices)
         matrices = Matrices(gate_up, gate_up_bias), Matrices(down, down_bias)
-        return run(jnp.asarray(x), *matrices, choices, gate)
+        run, operands = functools.partial(run, gate=gate), (jnp.asarray(x), *matrices, choices)
+        return differentiated_as(run, run, *operands) if batch_invariant.value else run(*operands)
 
 
 def _check(

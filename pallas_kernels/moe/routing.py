@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels import checks
+from pallas_kernels.invariance import by_row, row_sum
 from pallas_kernels.promotion import standard_promotion
 
 Scoring = Literal["softmax", "sigmoid"]
@@ -44,9 +45,7 @@ def route(
         )
     if checks.static_int("k", k, least=1) > top_groups * size:
         raise ValueError(f"k is {k}, but a token can use only {top_groups * size} experts")
-    scores = (jax.nn.softmax if scoring == "softmax" else jax.nn.sigmoid)(
-        logits.astype(jnp.float32)
-    )
+    scores = by_row(_softmax if scoring == "softmax" else jax.nn.sigmoid, logits.astype("float32"))
     ranks = lax.stop_gradient(scores)
     if bias is not None:
         checks.check_shape("bias", bias, (experts,), "one for each expert")
@@ -61,5 +60,10 @@ def route(
     chosen = lax.top_k(ranks, k)[1]
     weights = jnp.take_along_axis(scores, chosen, axis=1)
     if checks.flag("renormalize", renormalize):
-        weights /= weights.sum(axis=1, keepdims=True) + 1e-20
+        weights = by_row(lambda weights: weights / (row_sum(weights) + 1e-20), weights)
     return weights, chosen
+
+
+def _softmax(logits: Float32[Array, "tokens experts"]) -> Float32[Array, "tokens experts"]:
+    weights = jnp.exp(logits - lax.stop_gradient(logits).max(axis=1, keepdims=True))
+    return weights / row_sum(weights, greatest=1)

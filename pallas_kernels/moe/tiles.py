@@ -18,11 +18,15 @@ class Tiles(NamedTuple):
     rows: Int[Array, "tokens k"]  # where each token's results lie among all tiles' rows
 
 
-def plan_tiles(chosen: Int[Array, "tokens k"], num_experts: int) -> Tiles:
-    """There are enough tiles for any choice, so no token is dropped. -1 chooses no expert."""
+def plan_tiles(chosen: Int[Array, "tokens k"], num_experts: int, fixed: bool = False) -> Tiles:
+    """There are enough tiles for any choice, so no token is dropped. -1 chooses no expert.
+
+    With `fixed`, their height does not follow the number of tokens.
+    """
     tokens, k = chosen.shape
     # Twice an expert's mean load, so that most experts need one tile and are read once.
-    height = next((h for h in HEIGHTS if h >= 2 * chosen.size / num_experts), HEIGHTS[-1])
+    wanted = 0 if fixed else 2 * chosen.size / num_experts
+    height = next((h for h in HEIGHTS if h >= wanted), HEIGHTS[-1])
     if tokens == 1:
         rows = jnp.arange(k, dtype=jnp.int32) * HEIGHTS[0]
         return Tiles(chosen[0], jnp.zeros((k, HEIGHTS[0]), jnp.int32), rows[None])

@@ -7,7 +7,7 @@ import pytest
 
 import jaxllm
 from jaxllm import Sampling
-from jaxllm.layers.top_logprobs import greatest
+from jaxllm.layers.logprobs import greatest
 from tests import models
 from tests.models import exhaustive
 

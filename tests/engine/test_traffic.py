@@ -10,11 +10,13 @@ import itertools
 import random
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxllm
 from jaxllm.engine import buckets, waiting
+from jaxllm.models.params import cast
 from tests import models
 from tests.models import exhaustive, slow
 
@@ -63,6 +65,10 @@ def with_stem(params, options):
     return params, options | sizes | {"stem": STEM}
 
 
+def invariant(params, options):
+    return cast(params, jnp.dtype("bfloat16")), options | {"batch_invariant": True}
+
+
 @pytest.fixture(autouse=True)
 def short_prefixes_count(monkeypatch):
     monkeypatch.setattr(waiting, "PREFIX_STEP", 8)
@@ -107,6 +113,15 @@ FORMS = {
     "shared keys, adaptive": lambda: (reference("gemma4_shared"), {"sparse": H2O}),
     "warm": lambda: (models.tiny(), {"warm": True}),
     "stem": lambda: with_stem(models.tiny(), {}),
+    "invariant": lambda: invariant(
+        *drafted(windows := reference("qwen2_mixed"), models.similar(windows), num_drafts=2)
+    ),
+    "invariant experts": lambda: invariant(
+        *with_stem(models.with_adapter(reference("qwen3_moe")), {"warm": True})
+    ),
+    "invariant on kernels": lambda: invariant(
+        *with_stem(*on_kernels(*drafted(models.with_adapter(for_kernels()), for_kernels())))
+    ),
     "cascade on kernels": lambda: with_stem(*on_kernels(for_kernels(), {})),
     "tree and cascade on kernels": lambda: with_stem(*FORMS["tree on kernels"]()),
     "latent cascade on kernels": lambda: with_stem(
@@ -228,6 +243,24 @@ def errors_beside_running_alone(engine, samples):
         yield np.abs(np.subtract(done.logprobs, expected.logprobs[:count])).max(initial=0)
 
 
+def errors_beside_score(params, samples, stem):
+    """Of the samples that suppress no token."""
+    for temperature in {sampling.temperature for sampling, *_ in samples}:
+        alike = [x for s, _, x in samples if s.temperature == temperature and not s.suppress_tokens]
+        for some in itertools.batched(alike, 16):
+            tokens = np.zeros((16, stem + LONGEST), np.int32)
+            for row, done in zip(tokens, some, strict=False):
+                text = done.prompt_token_ids + done.token_ids
+                row[: len(text)] = text
+            lengths, options = [tokens.shape[1]] * 16, {"temperature": temperature}
+            scores = np.asarray(
+                jaxllm.score(params, tokens, lengths, **options, batch_invariant=True)
+            )
+            for own, done in zip(scores, some, strict=False):
+                own = own[len(done.prompt_token_ids) - 1 :][: len(done.token_ids)]
+                yield np.abs(own - done.logprobs).max(initial=0)
+
+
 def check(form, num_samples, seed=0, tolerance=1e-4):
     params, options = FORMS[form]()
     stem, warm = options.pop("stem", 0), options.pop("warm", False)
@@ -240,11 +273,14 @@ def check(form, num_samples, seed=0, tolerance=1e-4):
     stats, reasons = engine.stats, {done.finish_reason for *_, done in samples}
     assert stats.preemptions and stats.prefix_hit_tokens and len(reasons) == 3
     assert stats.accepted_tokens or "draft" not in options
-    if "sparse" in options:
+    if options.get("batch_invariant"):
+        alone = errors_beside_running_alone(engine, samples)
+        errors, tolerance = np.array([*alone, *errors_beside_score(params, samples, stem)]), 0
+    elif "sparse" in options:
         errors = np.array(list(errors_beside_running_alone(engine, samples)))
     else:
         errors = np.array(list(errors_beside_forward(params, samples, stem)))
-    wrong = np.count_nonzero(~(errors < tolerance))
+    wrong = np.count_nonzero(~(errors <= tolerance))
     print(f"{form}: {wrong} of {len(samples)} wrong; the greatest error is {errors.max():.2g}")
     assert not wrong
     for sampling, _, done in samples:
@@ -256,10 +292,10 @@ def check(form, num_samples, seed=0, tolerance=1e-4):
     [
         "plain",
         *map(slow, ["some windows", "latent", "chain", "windowed tree", "warm"]),
-        *map(slow, ["selection and evict_every", "adaptive", "hybrid"]),
+        *map(slow, ["selection and evict_every", "adaptive", "hybrid", "invariant"]),
         *map(exhaustive, ["convolutions", "evicting hybrid", "hybrid dflash"]),
         *map(exhaustive, ["shared keys", "shared keys, adaptive"]),
-        *map(exhaustive, ["h2o", "kvzip"]),
+        *map(exhaustive, ["h2o", "kvzip", "invariant experts"]),
         *map(exhaustive, ["window", "ngram", "tree", "eviction", "stem"]),
         *map(exhaustive, ["score_mod", "latent score_mod", "eagle3", "dspark"]),
     ],

@@ -101,6 +101,8 @@ def _digests(
     settings: list[Any] = [sampling]
     if policy := engine.get("sparse"):
         settings.append(policies.describe(policy))
+    if engine.get("batch_invariant"):
+        settings.append("batch_invariant")
     if quantize := loading.get("quantize"):
         settings.append(quantize)
     if adapter := loading.get("adapter"):

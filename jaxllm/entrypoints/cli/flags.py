@@ -84,6 +84,12 @@ ENGINE = [
     Option(
         ["--num-drafts"], type=int, help="The most drafts in a step: 4, or a learned drafter's own."
     ),
+    Option(
+        ["--batch-invariant"],
+        is_flag=True,
+        default=None,
+        help="Give a request the same bits whatever runs beside it.",
+    ),
     Option(["--backend"], help="auto, mosaic, triton, xla or interpret."),
 ]
 

@@ -9,6 +9,8 @@ If the table has room for long sequences and the batch leaves each few splits, t
 axis runs over the splits of `uneven_splits.py` instead. So it does in a cascade, where the rows of
 a split may be those of several sequences, one below the other.
 
+Under batch invariance, a sequence's thread blocks take the splits of `fixed_splits.py` in turn.
+
 Values that are too wide for a warpgroup's registers are cut into parts. The last axis then has a
 place for each part of each tile, so the thread blocks that read the same keys start together.
 """
@@ -23,6 +25,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels.attention.mosaic.fixed_splits import SPLIT
 from pallas_kernels.attention.mosaic.uneven_splits import Span, UnevenSplits
 from pallas_kernels.attention.operands import AttentionConfig, PagedKV
 from pallas_kernels.masks import first_visible
@@ -61,6 +64,7 @@ class Plan(NamedTuple):
     writes_lse: bool
     whole_tiles: bool  # a split stores all its 64 rows as one output, and takes a place of its own
     value_parts: int
+    fixed_splits: int = 0  # the most that a sequence can have, if it can have several
 
     @property
     def launch_grid(self) -> tuple[int, ...]:
@@ -73,7 +77,8 @@ class Plan(NamedTuple):
     def out_types(
         self, height: int, value_size: int, uneven: UnevenSplits | None
     ) -> list[jax.ShapeDtypeStruct]:
-        outs = lses = (len(uneven.spans), *self.grid[2:]) if uneven else self.grid
+        even = self.grid[0], self.fixed_splits or self.grid[1]
+        outs = lses = *((len(uneven.spans),) if uneven else even), *self.grid[2:]
         if uneven and not self.whole_tiles:
             outs = (uneven.most_partials, *self.grid[2:])
         out = jax.ShapeDtypeStruct((*outs, height, value_size), self.out_dtype)
@@ -94,6 +99,8 @@ def member_rows(q: Float[Array, "batch kv_heads tiles height d"]) -> int:
 def for_each_split(plan: Plan, work: Work, body: Callable[["Split"], None]) -> None:
     """Inside a kernel: runs this thread block's splits. A cascade may have more splits than the
     grid has places, and then they are dealt out in serpentine order."""
+    if plan.fixed_splits:
+        return _for_each_fixed_split(plan, work, body)
     if work.keys.splits is None:
         return body(Split(plan, work))
     spans, place, places = work.keys.splits.spans, lax.axis_index(AXES[0]), plan.grid[0]
@@ -113,6 +120,17 @@ def for_each_split(plan: Plan, work: Work, body: Callable[["Split"], None]) -> N
     )
 
 
+def _for_each_fixed_split(plan: Plan, work: Work, body: Callable[["Split"], None]) -> None:
+    """An empty sequence has one too, which writes its zeros."""
+    place, first, step = *map(lax.axis_index, AXES[:2]), plan.grid[1]
+    kv_len = usable_lens(work.keys.lens[place], work.keys.table, plan.blocks.page_size)
+    count = div(jnp.maximum(kv_len, 1) + (SPLIT - 1), SPLIT)
+
+    @pl.loop(jnp.int32(0), div(count - first + (step - 1), step))
+    def _(lap: Scalar) -> None:
+        body(Split(plan, work, nth=first + lap * step))
+
+
 def _span(spans: Ref, index: Scalar) -> Span:
     return Span(*(spans[jnp.minimum(index, spans.shape[0] - 1), i] for i in range(spans.shape[1])))
 
@@ -125,9 +143,16 @@ class Split:
         value_part: Which part of the values' channels it takes.
     """
 
-    def __init__(self, plan: Plan, work: Work, own: tuple[Scalar, Span] | None = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        work: Work,
+        own: tuple[Scalar, Span] | None = None,
+        nth: Scalar | None = None,
+    ) -> None:
         self.plan, self.work, blocks, keys = plan, work, plan.blocks, work.keys
-        place, self.nth, self.head, self.tile = map(lax.axis_index, AXES)
+        place, even, self.head, self.tile = map(lax.axis_index, AXES)
+        self.nth = even if nth is None else nth
         self.value_part: Scalar | int = 0
         if (parts := plan.value_parts) > 1:
             self.tile, self.value_part = div(self.tile, parts), rem(self.tile, parts)
@@ -140,7 +165,12 @@ class Split:
         kv_len = self.span.kv_len if self.span else keys.lens[self.sequence]
         self.kv_len = usable_lens(kv_len, keys.table, blocks.page_size)
         origin = blocks.align(first_visible(self.kv_len - plan.q_len, work.config.window_left))
-        if self.span is None:
+        if work.config.batch_invariant:
+            origin = div(origin, BLOCK) * BLOCK
+        if plan.fixed_splits:
+            first_block = self.nth * (SPLIT // BLOCK)
+            self.steps = jnp.minimum(blocks.count(self.nth * SPLIT, self.kv_len), SPLIT // BLOCK)
+        elif self.span is None:
             count = blocks.count(origin, self.kv_len)
             first_block, self.steps = split_range(count, self.nth, plan.grid[1])
         else:

@@ -24,6 +24,7 @@ and values alternate in one ring, so one arrives while the other is read. There 
 each consumer clears only the channels that it reads itself.
 """
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -34,11 +35,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.attention.mosaic import schedule
+from pallas_kernels.attention.mosaic import fixed_splits, schedule
 from pallas_kernels.attention.mosaic.schedule import Job, Schedule
 from pallas_kernels.attention.mosaic.score_mod import for_kernel
 from pallas_kernels.attention.mosaic.widen import with_widened_pages
-from pallas_kernels.attention.operands import Attended, AttentionConfig, PagedKV, as_operand
+from pallas_kernels.attention.operands import (
+    INVARIANT_BLOCK,
+    Attended,
+    AttentionConfig,
+    PagedKV,
+    as_operand,
+)
 from pallas_kernels.attention.tiles import plan_tiles
 from pallas_kernels.masks import first_visible, visible
 from pallas_kernels.mosaic import softmax
@@ -95,8 +102,24 @@ def paged_prefill(
     *,
     interpret: bool,
 ) -> Attended:
-    launch = functools.partial(_launch, q, q_starts, for_kernel(config, q.shape[1]), interpret)
-    return with_widened_pages(launch, q, keys.as_pools(), q_starts)
+    keys, config = keys.as_pools(), for_kernel(config, q.shape[1])
+    in_splits = config.batch_invariant and fixed_splits.most_splits(keys, config) > 1
+    launch = functools.partial(_in_splits if in_splits else _launch, q, q_starts, config, interpret)
+    return with_widened_pages(launch, q, keys, q_starts)
+
+
+def _in_splits(
+    q: Array, q_starts: Array, config: AttentionConfig, interpret: bool, keys: PagedKV
+) -> Attended:
+    """One launch for each of the fixed splits. The first takes the sinks."""
+
+    @jax.jit
+    def split(n: Scalar) -> Attended:
+        sinks = jax.tree.map(lambda x: jnp.where(n == 0, x, -jnp.inf), config.sinks)
+        own = dataclasses.replace(config, out_dtype=jnp.dtype("f4"), return_lse=True, sinks=sinks)
+        return _launch(q, q_starts, own, interpret, keys, n)
+
+    return fixed_splits.in_order(split, keys, config)
 
 
 def _launch(
@@ -105,9 +128,11 @@ def _launch(
     config: AttentionConfig,
     interpret: bool,
     keys: PagedKV,
+    split: Scalar | None = None,
 ) -> Attended:
     tokens, q_heads, d = q.shape
-    blocks = Blocks(BLOCK if d <= 128 else BLOCK // 2, keys.page_size, keys.pages, keys.layout)
+    size = INVARIANT_BLOCK if config.batch_invariant else BLOCK if d <= 128 else BLOCK // 2
+    blocks = Blocks(size, keys.page_size, keys.pages, keys.layout)
     q = schedule.padded_rows(as_operand(q, keys.k), _tile_height(d))
 
     tiles, count = plan_tiles(q_starts, keys.lens, tokens, _tile_height(d), align=TILE_ROWS)
@@ -115,9 +140,12 @@ def _launch(
     first_key = first_visible(first_query, config.window_left)
     if keys.firsts is not None:
         first_key = jnp.maximum(first_key, keys.firsts[tiles.sequence])
-    first_key = blocks.align(first_key)
+    first_key, stop = blocks.align(first_key), stop if config.causal else tiles.kv_len
+    if split is not None:
+        first_key += split * fixed_splits.SPLIT
+        stop = jnp.minimum(stop, first_key + fixed_splits.SPLIT)
     # A tile without keys takes one step, all of it masked, and so writes its zeros.
-    steps = jnp.maximum(blocks.count(first_key, stop if config.causal else tiles.kv_len), 1)
+    steps = jnp.maximum(blocks.count(first_key, stop), 1)
     jobs, places = Schedule.longest_first(tiles, count, first_key, steps)
 
     out_shape = len(q), q_heads, schedule.stored_size(keys.value_size)

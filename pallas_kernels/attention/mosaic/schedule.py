@@ -114,7 +114,7 @@ def stored_size(d: int) -> int:
 def staging(consumers: int, d: int, dtype: DTypeLike) -> list[Any]:
     """For each consumer's output. The same memory serves as plain rows, which can leave one by
     one, and as tiles, which are faster to write."""
-    strip = (ROWS, math.gcd(stored_size(d), STRIP)), dtype
+    strip = (ROWS, math.gcd(stored_size(d), STRIP * 2 // jnp.dtype(dtype).itemsize)), dtype
     return [RefUnion(plgpu.SMEM(*strip), operand(*strip)) for _ in range(consumers)]
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention.merge import merge
-from pallas_kernels.attention.mosaic import prefixes, uneven_splits
+from pallas_kernels.attention.mosaic import fixed_splits, prefixes, uneven_splits
 from pallas_kernels.attention.mosaic.grid import BLOCK, Plan, Work, member_rows, value_parts
 from pallas_kernels.attention.mosaic.merge import (
     can_merge,
@@ -63,7 +64,8 @@ def decode_in_splits(
     ):
         raise ValueError(f"the plan was made for queries of another shape than {q.shape}")
     splits, uneven = (splits, None) if splits else _splits(keys, q_len, tiles, config, resident)
-    merges, whole_tiles = splits > 1 or uneven is not None, keys.v is None
+    fixed = fixed_splits.most_splits(keys, config) if config.batch_invariant else 1
+    merges, whole_tiles = max(splits, fixed) > 1 or uneven is not None, keys.v is None
     places = (
         batch if uneven is None else len(uneven.spans) if whole_tiles else batch + uneven.at_once
     )
@@ -76,6 +78,7 @@ def decode_in_splits(
         writes_lse=merges or config.return_lse,
         whole_tiles=whole_tiles,
         value_parts=value_parts(keys),
+        fixed_splits=fixed if fixed > 1 else 0,
     )
 
     def by_row(of_heads: Array) -> Array:
@@ -93,7 +96,9 @@ def decode_in_splits(
     out, *lse = launch(plan, work)
 
     height, size, dtype = plan.height, keys.value_size, config.out_dtype
-    if uneven:
+    if plan.fixed_splits:
+        out, *lse = _in_order(out[..., :height, :], lse[0][..., :height], keys, config)
+    elif uneven:
         sizes, wanted = (
             (mergeable_height(height, size), member_rows(rows)),
             (dtype, config.return_lse),
@@ -117,6 +122,16 @@ def decode_in_splits(
     return like_q(out.astype(dtype), size), like_q(lse[0]) if config.return_lse else None
 
 
+def _in_order(outs: Array, lses: Array, keys: PagedKV, config: AttentionConfig) -> Any:
+    """The kernel has left unwritten the splits that a sequence does not have."""
+
+    def split(n: Int[Array, ""]) -> fixed_splits.Partial:
+        written = (n == 0) | (n * fixed_splits.SPLIT < keys.lens)
+        return outs[:, n], jnp.where(written[:, None, None, None], lses[:, n], -jnp.inf)
+
+    return fixed_splits.in_order(split, keys, config)
+
+
 def cascade_splits(
     q: Float[Array, "batch q_len q_heads d"], keys: PagedKV, resident: int
 ) -> UnevenSplits | None:
@@ -138,14 +153,16 @@ def _splits(
     keys: PagedKV, q_len: int, tiles: int, config: AttentionConfig, resident: int
 ) -> tuple[int, UnevenSplits | None]:
     """The number of even splits of each sequence, or else the uneven ones."""
+    batch, slots, blocks = len(keys.lens), keys.table.shape[1] * keys.page_size, _blocks(keys)
+    each = keys.heads * tiles * value_parts(keys)  # the thread blocks of a split
+    if config.batch_invariant:
+        return split_count(batch * each, fixed_splits.most_splits(keys, config), resident), None
     # A window, a slot or a head would make the same key differ from one member to the next.
     alike = not config.score_mod or config.score_mod.reads_only_the_score
     if keys.splits and config.window_left < 0 and alike:
         return 1, keys.splits
-    batch, slots, blocks = len(keys.lens), keys.table.shape[1] * keys.page_size, _blocks(keys)
     # Tiny pages need many copies for each block, so even one block is worth a split.
     fewest = FEWEST_BLOCKS if blocks.tiled else 1
-    each = keys.heads * tiles * value_parts(keys)  # the thread blocks of a split
     splits = split_count(batch * each, slots // (fewest * BLOCK), resident)
     at_once = split_count(each, batch * uneven_splits.MOST, resident)
     may_be_long = slots > LONG and not 0 <= config.window_left < LONG

@@ -29,7 +29,8 @@ def attend(
     kv_heads, page_size, window_left = keys.heads, keys.page_size, config.window_left
     group, (scale, out_scale) = q_heads // kv_heads, config.scales()
     # A run is gathered whole: a page, or a part of one that is longer than a block.
-    run = page_size if page_size <= BLOCK else math.gcd(page_size, BLOCK)
+    whole_pages = page_size <= BLOCK and not config.batch_invariant
+    run = page_size if whole_pages else math.gcd(page_size, BLOCK)
     block = BLOCK // run * run
 
     stored, pools = keys.k.dtype, [keys.k] if keys.v is None else [keys.k, keys.v]
@@ -40,7 +41,8 @@ def attend(
     rows = rows.reshape(batch, kv_heads, q_len * group, d)
     query_slots = first_slots[:, None] + jnp.arange(q_len * group, dtype=jnp.int32) // group
     firsts = jnp.zeros_like(first_slots) if keys.firsts is None else keys.firsts
-    starts = jnp.maximum(first_visible(first_slots, window_left), firsts) // run * run
+    firsts = jnp.maximum(first_visible(first_slots, window_left), firsts)
+    starts = firsts - firsts % (block if config.batch_invariant else run)
 
     def gather(pool: Array, slots: Int[Array, "batch block"]) -> Float[Array, "batch h block d"]:
         origins = slots[:, ::run]

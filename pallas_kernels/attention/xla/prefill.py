@@ -1,12 +1,14 @@
 """Paged prefill in XLA: a loop over tiles of queries, each reading only the keys it sees."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels import invariance
 from pallas_kernels.attention.operands import Attended, AttentionConfig, PagedKV
 from pallas_kernels.attention.tiles import Tiles, plan_tiles
 from pallas_kernels.attention.xla.blocks import attend
@@ -22,10 +24,11 @@ def paged_prefill(
     config: AttentionConfig,
 ) -> Attended:
     tokens, keys = len(q), keys.as_pools()
-    height = min(TILE, tokens)
+    height = invariance.TILE if config.batch_invariant else min(TILE, tokens)
     tiles, count = plan_tiles(q_starts, keys.lens, tokens, height)
     plan = jnp.stack(tiles, axis=1)
     padded = jnp.pad(q, ((0, height), (0, 0), (0, 0)))
+    run = functools.partial(invariance.alone, attend) if config.batch_invariant else attend
 
     def write_tile(index: Int[Array, ""], results: Attended) -> Attended:
         tile = Tiles(*plan[index])
@@ -36,7 +39,7 @@ def paged_prefill(
         return jax.tree.map(
             lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part[0], tile.row, axis=0),
             results,
-            attend(rows[None], seen, tile.slot[None], config),
+            run(rows[None], seen, tile.slot[None], config),
         )
 
     out = jnp.zeros((*padded.shape[:2], keys.value_size), config.out_dtype)

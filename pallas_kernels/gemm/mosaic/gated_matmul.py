@@ -6,11 +6,11 @@ A tile of `tiled.py` has some of the gate's outputs, and those that they gate.
 import functools
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pallas_kernels.gemm import xla
-from pallas_kernels.gemm.fused import Activation, Fused, sigmoid_input
+from pallas_kernels.gemm.fused import Activation, Fused
+from pallas_kernels.gemm.mosaic import steps
 from pallas_kernels.gemm.mosaic.tiled import Columns, Tile, tiled_matmul
 from pallas_kernels.gemm.support import gated_width
 from pallas_kernels.mosaic.pages import Ref
@@ -27,8 +27,8 @@ def gated_matmul(
     width = gated_width(rows, results)
 
     def finish(tile: Tile, _: None, out_ref: Ref) -> None:
-        gate, up = tile.sums[:, :width], tile.sums[:, width:]
-        y = gate / (1 + jnp.exp(-sigmoid_input(gate, activation))) * up
+        halves = [tile.sums[:, :width], tile.sums[:, width:]]
+        y = steps.gated(halves, Fused(gated=True, activation=activation), [])
         tile.store(y, out_ref, tile.number * width)
 
     return tiled_matmul(

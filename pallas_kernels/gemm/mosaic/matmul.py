@@ -12,7 +12,8 @@ after a fence behind any reads into registers.
 The norm's scale multiplies x on its way to the wgmma, and the root mean square divides the sums.
 If x and the weights are in fp8, their scales multiply the sums.
 
-Above 64 rows only gated calls are served, and `gated_matmul.py` does those.
+Above 64 rows `matmul` serves only gated calls, and `gated_matmul.py` does those. For batch
+invariance, `in_row_tiles` takes any multiple of 64 rows, with a block for each 64 and each tile.
 """
 
 import dataclasses
@@ -28,12 +29,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.gemm.fused import Fused, sigmoid_input
+from pallas_kernels.gemm.fused import Fused
+from pallas_kernels.gemm.mosaic import steps
 from pallas_kernels.gemm.mosaic.gated_matmul import gated_matmul
 from pallas_kernels.gemm.support import matmul_tiles
 from pallas_kernels.mosaic import softmax
 from pallas_kernels.mosaic.launch import make_kernel
-from pallas_kernels.mosaic.pages import Ref, Scalar, operand, rem, top_rows
+from pallas_kernels.mosaic.pages import Ref, Scalar, div, operand, rem, top_rows
 from pallas_kernels.mosaic.softmax import ROWS
 
 STAGES = 4
@@ -63,8 +65,19 @@ def matmul(
         return y if fused.residual is None else fused.residual + y
     if x.dtype == jnp.float16:  # x times the scale could overflow
         x, fused = fused.prologue(x), dataclasses.replace(fused, norm=None)
-    results = len(weight) // (1 + fused.gated)
-    blocks, width = matmul_tiles(len(weight), fused.gated)
+    return in_row_tiles(x, weight, fused, out_dtype, scales, interpret)
+
+
+def in_row_tiles(
+    x: Float[Array, "rows inputs"],
+    weight: Float[Array, "outputs inputs"],
+    fused: Fused,
+    out_dtype: np.dtype,
+    scales: Scales | None,
+    interpret: bool,
+) -> Float[Array, "rows results"]:
+    results, row_tiles = len(weight) // (1 + fused.gated), pl.cdiv(len(x), ROWS)
+    blocks, width = matmul_tiles(len(weight), fused.gated, row_tiles)
     landing: Any = []
     if fused.residual is not None:
         landing = [plgpu.SMEM((ROWS, width), fused.residual.dtype), plgpu.Barrier()]
@@ -72,17 +85,25 @@ def matmul(
         functools.partial(_kernel, width),
         out_type=jax.ShapeDtypeStruct((len(x), results), out_dtype),
         scratch_types=landing,
-        grid=(blocks,),
-        grid_names=("tile",),
+        grid=(blocks * row_tiles,),
+        grid_names=("block",),
         prefetch=functools.partial(_prefetch, width),
         name="matmul",
         interpret=interpret,
     )(x, weight, fused, scales)
 
 
-def _tiles(width: int, weight_ref: Ref, gated: bool) -> list[pl.Slice]:
-    """The block's rows of the weights."""
-    results, first = weight_ref.shape[0] // (1 + gated), lax.axis_index("tile") * width
+def _place(x_ref: Ref) -> tuple[Scalar, pl.Slice | None]:
+    """The block's tile of outputs, and its rows if it has not all of them."""
+    block, count = lax.axis_index("block"), x_ref.shape[0] // ROWS
+    return (
+        (div(block, count), pl.ds(rem(block, count) * ROWS, ROWS)) if count > 1 else (block, None)
+    )
+
+
+def _tiles(number: Scalar, width: int, weight_ref: Ref, gated: bool) -> list[pl.Slice]:
+    """A tile's rows of the weights."""
+    results, first = weight_ref.shape[0] // (1 + gated), number * width
     if results % width:
         first = pl.multiple_of(jnp.minimum(first, results - width), 16)
     return [pl.ds(first + half * results, width) for half in range(1 + gated)]
@@ -90,7 +111,7 @@ def _tiles(width: int, weight_ref: Ref, gated: bool) -> list[pl.Slice]:
 
 def _prefetch(width: int, x_ref: Ref, weight_ref: Ref, fused: Fused, *_: Ref) -> None:
     """Brings the block's first weights into L2."""
-    tiles, inputs = _tiles(width, weight_ref, fused.gated), weight_ref.shape[1]
+    tiles, inputs = _tiles(_place(x_ref)[0], width, weight_ref, fused.gated), weight_ref.shape[1]
     budget = PREFETCH_BYTES if min(weight_ref.shape) > SMALL_SIDE else SMALL_PREFETCH_BYTES
     block = math.gcd(inputs, WIDEST_COPY)
     count = budget // (len(tiles) * width * block * weight_ref.dtype.itemsize)
@@ -109,9 +130,13 @@ def _kernel(
     residual: Ref = None,
     landed: Ref = None,
 ) -> None:
-    rows, results = out_ref.shape
-    tiles, overlap = _tiles(width, weight_ref, fused.gated), -results % width
+    number, own = _place(x_ref)
     residual_ref: Ref = fused.residual
+    if own is not None:
+        x_ref, out_ref = x_ref.at[own], out_ref.at[own]
+        residual_ref = None if residual is None else residual_ref.at[own]
+    rows, results = out_ref.shape
+    tiles, overlap = _tiles(number, width, weight_ref, fused.gated), -results % width
     if residual is not None:
         plgpu.copy_gmem_to_smem(residual_ref.at[:, tiles[0]], residual.at[pl.ds(0, rows)], landed)
     sums = _sums(x_ref, weight_ref, fused, tiles)
@@ -119,17 +144,13 @@ def _kernel(
     if scales:
         of_rows, of_outputs = softmax.load_column(scales.rows), scales.outputs
         halves = [
-            softmax.scale_rows(y, of_rows) * _row(of_outputs.at[t], y.shape)
+            softmax.scale_rows(y, of_rows) * steps.row(of_outputs.at[t], y.shape)
             for y, t in zip(halves, tiles, strict=True)
         ]
-    if (bias_ref := fused.bias) is not None:
-        halves = [y + _row(bias_ref.at[t], y.shape) for y, t in zip(halves, tiles, strict=True)]
-    y = halves[0]
-    if fused.gated:
-        y = y / (1 + jnp.exp(-sigmoid_input(y, fused.activation))) * halves[1]
+    y = steps.gated(halves, fused, tiles)
     if residual is not None:
         plgpu.barrier_wait(landed)
-        y += plgpu.load(residual, layout=plgpu.Layout.WGMMA, optimized=False)
+        y += steps.load(residual)
 
     def store(skipped: int) -> None:
         def through(staging: Ref) -> None:
@@ -142,7 +163,7 @@ def _kernel(
         pl.run_scoped(through, plgpu.SMEM((ROWS, width - skipped), out_ref.dtype))
 
     if overlap:
-        is_last = (lax.axis_index("tile") + 1) * width > results
+        is_last = (number + 1) * width > results
         lax.cond(is_last, lambda: store(overlap), lambda: store(0))
     else:
         store(0)
@@ -150,15 +171,15 @@ def _kernel(
 
 def _sums(x_ref: Ref, weight_ref: Ref, fused: Fused, tiles: list[pl.Slice]) -> Array:
     """The normalised rows times the weights' `tiles`, side by side."""
-    top = top_rows(x_ref.shape[0], lax.axis_index("tile"))
+    top = top_rows(x_ref.shape[0], lax.axis_index("block"))
     inputs, norm, width = x_ref.shape[1], fused.norm, int(tiles[0].size)
     scale_ref: Ref = norm and norm.scale
     columns = width * len(tiles)
     size = x_ref.dtype.itemsize
     block = math.gcd(inputs, (512 if columns <= 48 else 256) // size)
-    steps = inputs // block
+    count = inputs // block
     room = SHARED_BYTES - (0 if fused.residual is None else ROWS * width * 2)
-    stages = min(STAGES, steps, room // ((ROWS + columns) * block * size))
+    stages = min(STAGES, count, room // ((ROWS + columns) * block * size))
 
     def multiply(acc: Ref, xs: Ref, weights: Ref, scales: Ref, ready: Ref) -> Array:
         def fetch(step: Scalar | int, stage: Scalar | int) -> None:
@@ -176,21 +197,20 @@ def _sums(x_ref: Ref, weight_ref: Ref, fused: Fused, tiles: list[pl.Slice]) -> A
             right = weights.at[stage].transpose((1, 0))
             if norm:
                 x = plgpu.load(xs.at[stage], layout=plgpu.Layout.WGMMA)
-                scaled = x * _row(scales.at[stage], x.shape)
-                plgpu.wgmma(acc, scaled + x * norm.offset if norm.offset else scaled, right)
-                squares += jnp.square(x.astype(jnp.float32)).sum(axis=1)
+                plgpu.wgmma(acc, steps.times_gain(x, scales.at[stage], norm), right)
+                squares = steps.add_squares(squares, x)
                 plgpu.commit_smem()
             else:
                 plgpu.wgmma(acc, xs.at[stage], right)
             plgpu.wgmma_wait(0)
-            pl.when(step + stages < steps)(functools.partial(fetch, step + stages, stage))
+            pl.when(step + stages < count)(functools.partial(fetch, step + stages, stage))
             return squares
 
         for stage in range(stages):
             fetch(stage, stage)
-        squares = lax.fori_loop(jnp.int32(0), jnp.int32(steps), fold, softmax.column(0.0))
+        squares = lax.fori_loop(jnp.int32(0), jnp.int32(count), fold, softmax.column(0.0))
         if norm:
-            return softmax.scale_rows(acc[...], lax.rsqrt(squares / inputs + norm.epsilon))
+            return softmax.scale_rows(acc[...], steps.factors(squares, inputs, norm))
         return acc[...]
 
     def with_accumulator(*buffers: Ref) -> Array:
@@ -204,9 +224,3 @@ def _sums(x_ref: Ref, weight_ref: Ref, fused: Fused, tiles: list[pl.Slice]) -> A
         plgpu.SMEM((stages, block), x_ref.dtype),
         plgpu.Barrier(num_arrivals=len(tiles) + 1 + bool(norm), num_barriers=stages),
     )
-
-
-def _row(ref: Ref, shape: tuple[int, ...]) -> Float[Array, "rows columns"]:
-    """A value for each column, repeated down the rows."""
-    values = plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
-    return lax.broadcast_in_dim(values, shape, [1])

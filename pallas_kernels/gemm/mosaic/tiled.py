@@ -49,7 +49,7 @@ class Tile(NamedTuple):
     number: Scalar  # along the outputs
     staging: Ref
 
-    def store(self, values: Float[Array, "64 width"], ref: Ref, column: Scalar) -> None:
+    def store(self, values: Float[Array, "64 width"], ref: Ref, column: Scalar | int) -> None:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # the values before may still be leaving
         self.staging[...] = values.astype(ref.dtype)
         plgpu.commit_smem()
