@@ -1,6 +1,7 @@
 """Times jaxllm and vLLM on the same requests and machine, with random weights.
 
 python benchmarks/beside_vllm.py [--model llama-3.1-8b] [--work mixed] [--engine jaxllm]
+                                [--batch-invariant]
 
 Each flag may be repeated, and by default everything runs. An engine gets a new process for each
 model, and its default settings. vLLM must be installed beside jaxllm.
@@ -46,6 +47,7 @@ class Model(NamedTuple):
     config: jaxllm.Config
     quantize: Any
     workloads: tuple[str, ...]  # the first one meets a process that has compiled nothing
+    batch_invariant: bool = False
 
 
 SHARING = ("groups", "small-groups", "questions")
@@ -61,6 +63,7 @@ MODELS = {
     "llama-3.2-1b": Model(
         jaxllm.Config.named("llama-3.2-1b"), None, ("batch-1", "batch-64", "offline")
     ),
+    "qwen3-1.7b": Model(jaxllm.Config.named("qwen3-1.7b"), None, ("batch-1", "batch-64", "rl")),
     "gemma-3-12b": Model(jaxllm.Config.named("gemma-3-12b"), None, ("batch-1", "batch-64")),
     "qwen3-30b-a3b": Model(
         jaxllm.Config.named("qwen3-30b-a3b"), None, ("batch-1", "batch-64", "8k-prompt")
@@ -91,10 +94,12 @@ class Workload(NamedTuple):
     top_p: float = 1
     n: int = 1
     document: int = 0  # tokens with which all prompts begin
+    repeats: int = 1  # adjacent requests that have one prompt
 
     def prompts(self, rng: np.random.Generator, vocab_size: int) -> list[list[int]]:
         document = rng.integers(vocab_size, size=self.document).tolist()
-        return [document + rng.integers(vocab_size, size=n).tolist() for n in self.prompt_lens]
+        own = [rng.integers(vocab_size, size=n).tolist() for n in self.prompt_lens]
+        return [document + own[index - index % self.repeats] for index in range(len(own))]
 
 
 def lognormal(seed: int, median: int, most: int) -> list[int]:
@@ -110,6 +115,7 @@ WORKLOADS = {
     "groups": Workload([8192] * 4, [257] * 4, "output", temperature=1, n=32),
     "small-groups": Workload([2048] * 16, [257] * 16, "output", temperature=1, n=8),
     "questions": Workload([32] * 64, [257] * 64, "output", temperature=1, document=32_768),
+    "rl": Workload([256] * 256, lognormal(2, 400, 2048)[:256], "output", temperature=1, repeats=8),
 }
 
 # Takes the prompts, and returns the length of each output.
@@ -132,6 +138,7 @@ def start_jaxllm(model: Model) -> Generate:
     def generate(prompts: list[list[int]], work: Workload) -> list[int]:
         each = [jaxllm.Sampling(max_new_tokens=count) for count in work.output_lens]
         shared = {"temperature": work.temperature, "top_p": work.top_p, "ignore_eos": True}
+        shared["batch_invariant"] = model.batch_invariant
         done = jaxllm.generate(params, prompts, sampling=each, n=work.n, **shared)
         return [len(sample.token_ids) for sample in done]
 
@@ -146,6 +153,7 @@ def start_rollout(model: Model) -> Generate:
     def generate(prompts: list[list[int]], work: Workload) -> list[int]:
         inputs = np.array(prompts), np.array(work.prompt_lens), jax.random.key(0)
         shared: dict[str, Any] = {"temperature": work.temperature, "n": work.n, "ignore_eos": True}
+        shared["batch_invariant"] = model.batch_invariant
         out = jaxllm.rollout(params, *inputs, max_new_tokens=work.output_lens[0], **shared)
         return out.lengths.tolist()
 
@@ -164,6 +172,7 @@ class RandomWeights:
 
 def load_vllm(model: Model, **options: Any) -> Any:
     os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # so that FlashInfer is not needed
+    os.environ["VLLM_BATCH_INVARIANT"] = str(int(model.batch_invariant))
     import vllm
 
     with tempfile.TemporaryDirectory() as folder:
@@ -225,8 +234,8 @@ def rate(generate: Generate, name: str, vocab_size: int, compiles: bool) -> tupl
     return tokens / later, calls
 
 
-def measure(engine: str, model: str, workloads: list[str]) -> dict[str, float]:
-    generate, rates = ENGINES[engine](MODELS[model]), {}
+def measure(engine: str, model: str, workloads: list[str], invariant: bool) -> dict[str, float]:
+    generate, rates = ENGINES[engine](MODELS[model]._replace(batch_invariant=invariant)), {}
     for name in workloads:
         rates[name], calls = rate(generate, name, MODELS[model].config.vocab_size, engine != "vllm")
         print(f"{model}, {name}, {engine}: {rates[name]:,.1f} tokens/s ({calls})", flush=True)
@@ -245,6 +254,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for flag, choices in (("--model", MODELS), ("--work", WORKLOADS), ("--engine", ENGINES)):
         parser.add_argument(flag, choices=choices, action="append")
+    parser.add_argument("--batch-invariant", action="store_true")
     parser.add_argument("--task", type=json.loads, help=argparse.SUPPRESS)
     args, table = parser.parse_args(), []
     if args.task:
@@ -258,7 +268,8 @@ def main() -> None:
         if MODELS[model].quantize == "fp8" and "vllm" in engines:
             print(f"{model} is not timed in vLLM, whose fp8 is w8a8", file=sys.stderr)
             engines = [engine for engine in engines if engine != "vllm"]
-        found = {engine: in_new_process(engine, model, names) for engine in engines if names}
+        task = model, names, args.batch_invariant
+        found = {engine: in_new_process(engine, *task) for engine in engines if names}
         for name in names if found.keys() >= set(COMPARED) else ():
             theirs, ours = found["vllm"][name], found["jaxllm"][name]
             table.append(

@@ -44,13 +44,14 @@ step_sparse_kernels() { measure 400 benchmarks/sparse_kernels.py; }
 step_sparse() { measure 1200 benchmarks/sparse.py; }
 step_evict_every() { measure 500 benchmarks/evict_every.py; }
 step_adaptive() { measure 600 benchmarks/adaptive.py; }
+step_invariance() { measure 900 benchmarks/invariance.py "$cut"; }
 step_step_costs() { measure 300 benchmarks/step_costs.py; }
 step_latent() { measure 400 -m jaxllm bench deepseek-v2-lite -q --batch-size 64; }
 step_serve() { measure 500 benchmarks/serve.py "$cut"; }
 
 known="tests large_tests attention library accuracy generate sampled quantized"
 known+=" long_prompt starting rollout engine speculation sparse_kernels sparse evict_every"
-known+=" adaptive step_costs latent serve"
+known+=" adaptive invariance step_costs latent serve"
 by_name="flashinfer vllm attention_gradient training"
 for step in "$@"; do
   [[ " $known $by_name " == *" $step "* ]] || { echo "No step '$step'. The steps: $known $by_name" >&2; exit 2; }

@@ -31,7 +31,9 @@ def prompts_of(params: jaxllm.Params, count: int) -> list[list[int]]:
 
 def in_engines(params: jaxllm.Params, prompts: list[list[int]], new: int, invariant: bool) -> None:
     sampling = [
-        jaxllm.Sampling(max_new_tokens=new, temperature=TEMPERATURE, top_p=0.95, seed=seed, logprobs=True)
+        jaxllm.Sampling(
+            max_new_tokens=new, temperature=TEMPERATURE, top_p=0.95, seed=seed, logprobs=True
+        )
         for seed in range(len(prompts))
     ]
     pages = 3 * (LONGEST + new) // 64
@@ -43,8 +45,11 @@ def in_engines(params: jaxllm.Params, prompts: list[list[int]], new: int, invari
     }
     expected: dict[int, Any] = {}
     for number, (name, options) in enumerate(mixes.items()):
-        engine = jaxllm.Engine(params, max_seq_len=LONGEST + new, batch_invariant=invariant, **options)
-        order, start = np.random.default_rng(number).permutation(len(prompts)), time.perf_counter()
+        engine = jaxllm.Engine(
+            params, max_seq_len=LONGEST + new, batch_invariant=invariant, **options
+        )
+        order: list[int] = np.random.default_rng(number).permutation(len(prompts)).tolist()
+        start = time.perf_counter()
         done = engine.generate([prompts[i] for i in order], sampling=[sampling[i] for i in order])
         found = {i: (one.token_ids, one.logprobs) for i, one in zip(order, done, strict=True)}
         expected, stats = expected or found, engine.stats
@@ -69,7 +74,9 @@ def in_score(params: jaxllm.Params, prompts: list[list[int]], new: int, invarian
 
     gaps = abs(jax.jit(jax.grad(total, has_aux=True))(params, out)[1] - out.sequence_logprobs)
     differ = gaps.any(axis=1).sum()
-    print(f"score under grad: {differ} of {len(gaps)} differ from rollout, by up to {gaps.max():.2g}")
+    print(
+        f"score under grad: {differ} of {len(gaps)} differ from rollout, by up to {gaps.max():.2g}"
+    )
 
 
 def main() -> None:

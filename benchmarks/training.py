@@ -85,6 +85,12 @@ def dense() -> None:
             time_gradient(f"{name}, without loss=", params, batch, summed=False)
 
 
+def invariant() -> None:
+    params = jaxllm.init(CONFIG, KEY)
+    for name, batch in BATCHES.items():
+        time_gradient(f"{name}, batch_invariant", params, batch, batch_invariant=True)
+
+
 def experts() -> None:
     """Four layers of Qwen3-30B-A3B. XLA's loop over the tiles is what `"cudnn"` goes with."""
     config = dataclasses.replace(jaxllm.Config.named("qwen3-30b-a3b"), num_hidden_layers=4)
@@ -156,7 +162,7 @@ def peer() -> None:
         batch.report(f"{name}, torch", functools.partial(run, tokens, batch.prompt_len))
 
 
-PARTS = {"dense": dense, "torch": peer, "experts": experts, "grpo": grpo}
+PARTS = {"dense": dense, "invariant": invariant, "torch": peer, "experts": experts, "grpo": grpo}
 
 
 def main() -> None:
