@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -119,7 +120,6 @@ def _in_pairs(
         arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(words.shape, PACKED, layout=layout)
     )
     def of_array(_: Any, array: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        registers = np.vectorize(of_register, otypes=[object])(array.registers)
-        return mgpu.FragmentedArray(_registers=registers, _layout=array.layout, _is_signed=False)
+        return jax.tree.map(of_register, array)
 
     return of_array(words)
