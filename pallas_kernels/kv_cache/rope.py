@@ -48,9 +48,9 @@ def split_and_rotate(
     `backend` is that of the model's attention. Mosaic has a kernel for some shapes.
     """
     *tokens, kv_heads, rows, d = qkv.shape
-    if backend in MOSAIC and fuses_rope(d, cos.shape[-1]):
+    if backend in MOSAIC and fuses_rope(d, pairs := cos.shape[-1]):
         run = implementation("kv_cache.split_and_rotate", backend, Unsupported(None), qkv)
-        angles = (jnp.broadcast_to(x, (*tokens, d // 2)).reshape(-1, d // 2) for x in (cos, sin))
+        angles = (jnp.broadcast_to(x, (*tokens, pairs)).reshape(-1, pairs) for x in (cos, sin))
         parts = run(qkv.reshape(-1, kv_heads, rows, d), norms, *angles)
         return tuple(x.reshape(*tokens, -1, d) for x in parts)
     q, k = qkv[..., :-2, :].reshape(*tokens, kv_heads * (rows - 2), d), qkv[..., -2, :]

@@ -9,8 +9,8 @@ REWIND_BYTES = 224 * 1024  # of shared memory, for one sequence's accepted rows
 
 
 def fuses_rope(head_dim: int, pairs: int) -> bool:
-    """The kernel rotates whole heads, with an equal part of each in every thread."""
-    return head_dim in (64, 128, 256, 512) and head_dim == 2 * pairs
+    """The kernel has an equal part of the pairs in every thread."""
+    return head_dim in (64, 128, 256, 512) and pairs in (32, 64, 128, 256)
 
 
 def copies_pages(shape: tuple[int, ...]) -> bool:

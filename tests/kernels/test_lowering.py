@@ -100,11 +100,19 @@ def test_window():
 
 
 @pytest.mark.parametrize(
-    ("kv_heads", "d"), [(8, 64), slow(1, 128), slow(2, 256), slow(1, 512), exhaustive(3, 64)]
+    ("kv_heads", "d", "pairs"),
+    [
+        (8, 64, 32),
+        slow(1, 128, 64),
+        slow(2, 256, 128),
+        slow(4, 256, 32),
+        slow(1, 512, 256),
+        exhaustive(3, 64, 32),
+    ],
 )
-def test_rope_and_append(kv_heads, d):
+def test_rope_and_append(kv_heads, d, pairs):
     def run():
-        zeros, angles = functools.partial(jnp.zeros, dtype="bfloat16"), jnp.zeros((2, 5, d // 2))
+        zeros, angles = functools.partial(jnp.zeros, dtype="bfloat16"), jnp.zeros((2, 5, pairs))
         pools, norms = zeros((2, 9, kv_heads, 64, d)), (pallas_kernels.Norm(zeros(d), 1e-6),) * 2
         args = zeros((5, kv_heads, 4, d)), *angles, *pools, jnp.arange(5)
         return rope_and_append(*args, dtype=pools.dtype, norms=norms, backend="mosaic")

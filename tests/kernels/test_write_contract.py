@@ -15,17 +15,17 @@ from pallas_kernels.kv_cache import write_pages
 append = jax.jit(write.append, static_argnames="backend", donate_argnames="layer")
 
 
-def new_heads(tokens, kv_heads, group, d, dtype):
+def new_heads(tokens, kv_heads, group, d, dtype, pairs=None):
     rng = np.random.default_rng(0)
     fused = rng.standard_normal((tokens, kv_heads, group + 2, d)).astype(jnp.dtype(dtype))
-    angles = rng.uniform(0, 7, (tokens, d // 2)).astype(np.float32)
+    angles = rng.uniform(0, 7, (tokens, pairs or d // 2)).astype(np.float32)
     return FusedQKV(fused, Rotation(np.cos(angles), np.sin(angles)))
 
 
 def rotated(x, rotate):
-    a, b = np.split(x.astype(np.float64), 2, axis=-1)
+    a, b, rest = np.split(x.astype(np.float64), np.array([1, 2]) * rotate.cos.shape[1], axis=-1)
     z = (a + 1j * b) * (rotate.cos + 1j * rotate.sin)[:, None]
-    return np.concatenate([z.real, z.imag], axis=-1)
+    return np.concatenate([z.real, z.imag, rest], axis=-1)
 
 
 def normalized(x, norm):
@@ -35,18 +35,20 @@ def normalized(x, norm):
 
 
 @pytest.mark.parametrize(
-    ("kv_heads", "group", "d", "dtype"),
+    ("kv_heads", "group", "d", "pairs", "dtype"),
     [
-        (2, 3, 128, "bfloat16"),
-        (8, 4, 64, "bfloat16"),
-        (2, 1, 256, "float16"),
-        (3, 2, 64, "float16"),
-        (2, 4, 512, "bfloat16"),
+        (2, 3, 128, 64, "bfloat16"),
+        (4, 4, 256, 32, "bfloat16"),
+        (8, 4, 64, 32, "bfloat16"),
+        (2, 1, 256, 128, "float16"),
+        (3, 2, 64, 32, "float16"),
+        (2, 4, 512, 256, "bfloat16"),
+        (1, 2, 512, 64, "float16"),
     ],
 )
 @pytest.mark.interpreted(2)
-def test_only_the_named_slots_change(backend, kv_heads, group, d, dtype):
-    heads, shape = new_heads(5, kv_heads, group, d, dtype), (3, kv_heads, 16, d)
+def test_only_the_named_slots_change(backend, kv_heads, group, d, pairs, dtype):
+    heads, shape = new_heads(5, kv_heads, group, d, dtype, pairs), (3, kv_heads, 16, d)
     pages, slots = np.array([2, 0, 1, 2, 3]), np.array([47, 16, -1, 0, 1])  # two have no place
     pools = LayerCache(jnp.full(shape, 5, dtype), jnp.full(shape, 7, dtype), None, jnp.dtype(dtype))
     q, pools = append(pools, heads, np.where(slots < 0, -1, pages * 16 + slots % 16), backend)
@@ -125,11 +127,17 @@ def test_the_last_page_of_a_pool_above_two_billion_elements():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kv_heads", "group", "d", "normed"),
-    [(2, 2, 128, True), (8, 3, 64, False), (3, 1, 256, True), (2, 4, 512, True)],
+    ("kv_heads", "group", "d", "pairs", "normed"),
+    [
+        (2, 2, 128, 32, True),
+        (2, 2, 128, 64, True),
+        (8, 3, 64, 32, False),
+        (3, 1, 256, 128, True),
+        (2, 4, 512, 256, True),
+    ],
 )
-def test_heads_apart_and_their_gradient(backend, kv_heads, group, d, normed):
-    heads, rng = new_heads(11, kv_heads, group, d, "float16"), np.random.default_rng(1)
+def test_heads_apart_and_their_gradient(backend, kv_heads, group, d, pairs, normed):
+    heads, rng = new_heads(11, kv_heads, group, d, "float16", pairs), np.random.default_rng(1)
     scales = rng.uniform(-2, 2, (2, d)).astype("f")
     given = tuple(rng.standard_normal((11, kv_heads * n, d)).astype("e") for n in (group, 1, 1))
 
@@ -142,8 +150,8 @@ def test_heads_apart_and_their_gradient(backend, kv_heads, group, d, normed):
         for index, (epsilon, gain) in enumerate([(0.3, scales[0] + 1), (0.1, scales[1])]):
             x = parts[index]
             x = x / jnp.sqrt((x * x).mean(axis=2, keepdims=True) + epsilon) * gain if normed else x
-            z = (x[..., : d // 2] + 1j * x[..., d // 2 :]) * turns[:, None]
-            parts[index] = jnp.concatenate([z.real, z.imag], axis=2)
+            z = (x[..., :pairs] + 1j * x[..., pairs : 2 * pairs]) * turns[:, None]
+            parts[index] = jnp.concatenate([z.real, z.imag, x[..., 2 * pairs :]], axis=2)
         return tuple(parts)
 
     def pulled(function, given, *inputs):

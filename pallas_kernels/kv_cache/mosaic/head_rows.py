@@ -1,6 +1,6 @@
 """Norms and RoPE in registers, for one token and up to four of its KV heads.
 
-A warp takes one KV head's rows, and a thread holds the same channels of both halves of a row. So it
+A warp takes one KV head's rows, and a thread holds the same channels of each run of `pairs`. So it
 has each channel's partner, and a norm's sum stays within the warp.
 """
 
@@ -25,7 +25,7 @@ type Row = Float[Array, "heads d"]  # the same one of each KV head
 
 class HeadRows(NamedTuple):
     kv_heads: int
-    d: int
+    pairs: int
 
     @property
     def heads(self) -> int:
@@ -34,7 +34,7 @@ class HeadRows(NamedTuple):
 
     @property
     def layout(self) -> Any:
-        return _warp_for_each_row(self.heads, min(self.d // 2, LANES * VECTOR))
+        return _warp_for_each_row(self.heads, min(self.pairs, LANES * VECTOR))
 
     def blocks(self, tokens: int) -> int:
         return tokens * self.kv_heads // self.heads
@@ -76,8 +76,10 @@ def norm_factors(x: Row, norm: Norm) -> Float32[Array, " heads"]:
 
 
 def rotated(x: Row, cos: Array, sin: Array) -> Row:
-    a, b = x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=1)
+    pairs = cos.shape[1]
+    a, b = x[:, :pairs], x[:, pairs : 2 * pairs]
+    rest = [x[:, 2 * pairs :]] if x.shape[1] > 2 * pairs else []
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, *rest], axis=1)
 
 
 def _warp_for_each_row(rows: int, columns: int) -> Any:

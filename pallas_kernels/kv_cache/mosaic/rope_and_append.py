@@ -18,8 +18,8 @@ from pallas_kernels.slots import Pool
 def rope_and_append(
     fused: Float[Array, "tokens kv_heads group+2 d"],
     norms: tuple[Norm, Norm] | None,
-    cos: Float32[Array, "tokens d/2"],
-    sin: Float32[Array, "tokens d/2"],
+    cos: Float32[Array, "tokens pairs"],
+    sin: Float32[Array, "tokens pairs"],
     k_pages: Pool,
     v_pages: Pool,
     slot_mapping: Int[Array, " tokens"],
@@ -31,7 +31,7 @@ def rope_and_append(
     kernel = make_kernel(
         _kernel,
         out_type=jax.ShapeDtypeStruct((tokens, kv_heads, rows - 2, d), fused.dtype),
-        grid=(HeadRows(kv_heads, d).blocks(tokens),),
+        grid=(HeadRows(kv_heads, cos.shape[1]).blocks(tokens),),
         grid_names=("block",),
         name="rope_and_append",
         interpret=interpret,
@@ -56,8 +56,8 @@ def _kernel(
     v_ref: Ref,
     q_ref: Ref,
 ) -> None:
-    (pages, kv_heads, page_size, d), group = k_ref.shape, q_ref.shape[2]
-    token, heads = (rows := HeadRows(kv_heads, d)).own()
+    (pages, kv_heads, page_size, _), group = k_ref.shape, q_ref.shape[2]
+    token, heads = (rows := HeadRows(kv_heads, cos_ref.shape[1])).own()
     # All loads come before the first store, so that they are in flight together.
     *plain, value = (rows.load(fused_ref.at[token, heads, row]) for row in range(group + 2))
     cos, sin = rows.for_all_heads(cos_ref.at[token]), rows.for_all_heads(sin_ref.at[token])

@@ -29,8 +29,8 @@ type _Norms = tuple[Norm, Norm] | None
 def split_and_rotate(
     fused: Float[Array, "tokens kv_heads group+2 d"],
     norms: _Norms,
-    cos: Float32[Array, "tokens d/2"],
-    sin: Float32[Array, "tokens d/2"],
+    cos: Float32[Array, "tokens pairs"],
+    sin: Float32[Array, "tokens pairs"],
     interpret: bool,
 ) -> list[Float[Array, "tokens kv_heads _ d"]]:
     tokens, kv_heads, rows, d = fused.shape
@@ -38,7 +38,7 @@ def split_and_rotate(
     return make_kernel(
         _split,
         out_type=[jax.ShapeDtypeStruct(shape, fused.dtype) for shape in shapes],
-        grid=(HeadRows(kv_heads, d).blocks(tokens),),
+        grid=(HeadRows(kv_heads, cos.shape[1]).blocks(tokens),),
         grid_names=("block",),
         name="split_and_rotate",
         interpret=interpret,
@@ -50,7 +50,7 @@ def _each_row(parts: Any, token: Scalar, heads: pl.Slice) -> list[Ref]:
 
 
 def _split(fused_ref: Ref, norms: _Norms, cos_ref: Ref, sin_ref: Ref, *out_refs: Ref) -> None:
-    token, heads = (rows := HeadRows(*fused_ref.shape[1::2])).own()
+    token, heads = (rows := HeadRows(fused_ref.shape[1], cos_ref.shape[1])).own()
     *plain, value = map(rows.load, _each_row([fused_ref], token, heads))
     cos, sin = rows.for_all_heads(cos_ref.at[token]), rows.for_all_heads(sin_ref.at[token])
     results = *rows.queries_and_key(plain, norms, cos, sin), value
@@ -66,7 +66,7 @@ def _backward(interpret: bool, saved: Any, d_parts: list[Array]) -> tuple[Any, .
     d_fused, d_gains = make_kernel(
         _join,
         out_type=(jax.ShapeDtypeStruct(fused.shape, fused.dtype), by_run),
-        grid=(HeadRows(kv_heads, d).blocks(runs),),
+        grid=(HeadRows(kv_heads, cos.shape[1]).blocks(runs),),
         grid_names=("block",),
         name="split_and_rotate_gradient",
         interpret=interpret,
@@ -88,7 +88,7 @@ def _join(
     d_gain_refs: list[Ref],
 ) -> None:
     tokens, kv_heads, count, d = out_ref.shape
-    run, heads = (rows := HeadRows(kv_heads, d)).own()
+    run, heads = (rows := HeadRows(kv_heads, cos_ref.shape[1])).own()
     gains = [rows.gain(norm) for norm in norms or ()]
 
     def one_token(token: Scalar, d_gains: list[Row]) -> list[Row]:
