@@ -25,7 +25,9 @@ def page_ranges(
     A wider table goes round and round them, so that a sliding window lies in a ring buffer and the
     kernels still see an ordinary table.
     """
-    return (first + count * owners[:, None] + jnp.arange(width or count) % count).astype(jnp.int32)
+    return (first + count * owners[:, None] + jnp.arange(width or count)[None] % count).astype(
+        jnp.int32
+    )
 
 
 def forked_table(
