@@ -35,7 +35,8 @@ def by_row[T](
 
     Args:
         rows: Their first `batch_axes` are the batch, along which all but the first may broadcast.
-        height: How many rows a CPU takes at a time.
+        height: How many rows a CPU takes at a time. Only a matmul wants several, and on a GPU
+            it must run in a kernel instead.
     """
     if not batch_invariant.value:
         return function(*rows, *shared)
@@ -126,4 +127,4 @@ def with_tangent_of(usual: Array, value: Array) -> Array:
 
 @with_tangent_of.defjvp
 def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return primals[1], tangents[0]
+    return with_tangent_of(*primals), tangents[0]

@@ -120,7 +120,7 @@ def rollout(
         max_batch_size = arguments.integer("max_batch_size", max_batch_size)
     backend = arguments.choice("backend", backend, get_args(Backend))
     if arguments.flag("batch_invariant", batch_invariant):
-        backend = invariant_backend(backend)
+        invariant_backend(backend)
     plan = Plan(
         max_new_tokens=arguments.integer("max_new_tokens", max_new_tokens),
         wants=Wants(

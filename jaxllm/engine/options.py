@@ -64,7 +64,7 @@ class EngineOptions:
         object.__setattr__(self, "logits_processor", checked_processor(self.logits_processor))
         arguments.choice("backend", self.backend, get_args(Backend))
         if arguments.flag("batch_invariant", self.batch_invariant):
-            object.__setattr__(self, "backend", invariant_backend(self.backend))
+            invariant_backend(self.backend)
         arguments.choice("cache_layout", self.cache_layout, ("paged", "contiguous"))
         for name in ("page_size", "num_pages", "prefix_cache"):
             if self.contiguous and getattr(self, name):

@@ -8,6 +8,7 @@ from typing import Any
 import flax.struct
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Float32, Int
 
 import pallas_kernels
@@ -20,6 +21,7 @@ from jaxllm.sparse.inputs import Candidates
 from jaxllm.sparse.policy import Policy, PolicyArrays
 from pallas_kernels.attention import split_mixed_batch
 from pallas_kernels.backends import Backend, backend_without_triton
+from pallas_kernels.invariance import by_row
 
 type Options = dict[str, Any]  # the layer's, for the kernels
 
@@ -121,8 +123,8 @@ class PagedAttention:
             else:
                 q, layer = write.append(layer, qkv, slot_mapping, self.backend)
             layer = layer if scores is None else token_scores.written(layer, scores, slot_mapping)
-        k_scale, v_scale = (1, 1) if layer.scales is None else layer.scales
-        scaled = (q * k_scale).astype(query_type(q.dtype, layer.dtype))
+        k_scale, v_scale = (None, None) if layer.scales is None else layer.scales
+        scaled = _times(q, k_scale, query_type(q.dtype, layer.dtype))
         options: Options = {n: getattr(qkv, n) for n in ("logits_soft_cap", "sinks", "score_mod")}
         dense = {"window_left": qkv.window_left, "backend": self.backend, **options}
         reduce = scores is not None and self.spec.policy and self.spec.policy.accumulate
@@ -153,7 +155,7 @@ class PagedAttention:
             )
 
         out = attend_by_kind(batch, scaled, prefill, decode)
-        return q, (out * v_scale).astype(q.dtype), layer
+        return q, _times(out, v_scale, q.dtype), layer
 
     def _select(
         self,
@@ -182,6 +184,12 @@ class PagedAttention:
             backend=self.selection_backend,
             **options,
         ).reshape(q.shape)
+
+
+def _times(x: Array, scale: Float32[Array, ""] | None, dtype: np.dtype) -> Array:
+    if scale is None and x.dtype == dtype:
+        return x
+    return by_row(lambda x, y: (x * y).astype(dtype), x, shared=(1 if scale is None else scale,))
 
 
 def attend_by_kind(

@@ -136,6 +136,8 @@ class CacheSpec:
 
     def resolve(self, page_size: int, asked: Backend, traced: bool = False) -> Self:
         """Sets the page size, and gives each op the best backend that can serve it."""
+        if self.batch_invariant and asked == "auto":
+            asked = invariance.invariant_backend(asked)
 
         def choose(unsupported: Unsupported) -> Backend:
             return choose_backend(asked, unsupported, traced=traced)

@@ -38,7 +38,10 @@ def check_invariant_model(params: Params) -> None:
 
 
 def invariant_backend(asked: Any) -> Backend:
-    """No op may give way to another backend, so this is never `"auto"`."""
+    """Raises unless the device can keep the promise on it.
+
+    No op may give way to another backend, so this is never `"auto"`.
+    """
     device = default_device()
     on_cpu, hopper = device.platform == "cpu", getattr(device, "compute_capability", "") == "9.0"
     if not (on_cpu or hopper):
@@ -55,6 +58,8 @@ def check_invariant_kernels(
     for head_dim in {config.of_layer(spec).head_dim for spec in config.layer_specs}:
         if reason := paged_unsupported(dtype, head_dim, page_size).mosaic:
             raise ValueError(f"batch_invariant needs the Mosaic kernels on a GPU, and {reason}")
+    if config.moe and (config.hidden_size % 64 or config.moe.intermediate_size % 64):
+        raise ValueError("batch_invariant on a GPU needs experts whose sizes are multiples of 64")
     if config.windowed_layers and page_size % INVARIANT_BLOCK:  # a block would reach a freed page
         raise ValueError(
             f"batch_invariant with a sliding window needs a page_size that is a multiple of "

@@ -19,6 +19,7 @@ from jaxllm.models.params import Params, map_params
 from jaxllm.models.weight_layout import flatten, shard_config, share_in_use, weight_spec
 from jaxllm.parallel.tensor_parallel import DATA, MODEL, AnyMesh, TensorParallel
 from jaxllm.quant import leaves
+from pallas_kernels.invariance import batch_invariant
 
 
 def tensor_parallel(params: Params) -> TensorParallel:
@@ -77,6 +78,8 @@ def over_rows(function: Callable[..., Any], params: Params, rows: Any, *whole: A
 def run_model(params: Params, execution: ExecutionConfig, *inputs: Any) -> Any:
     """`params` are those of one device."""
     weights = leaves.assembled(params.weights, params.round_activations)
+    if batch_invariant.value:  # or XLA might undo a cast of master weights where it widens them
+        weights = jax.tree.map(jax.lax.optimization_barrier, weights)
     changes: Any = {"hooks": params.hooks, "score_mod": params.score_mod}
     return Decoder(params.config, execution).apply({"params": weights}, *inputs, **changes)
 

@@ -53,9 +53,10 @@ def _backward(saved: tuple[_Inputs, Any], cotangents: Attended) -> tuple[Any, ..
     unsupported = backward_unsupported(shapes_unsupported(q, keys, config.out_dtype), q.shape[2])
     if call.has_own_score_mod:
         unsupported = with_score_mod(unsupported, config.score_mod, backward=True)
-    run = implementation(
-        "attention.ragged_backward", backend_without_triton(call.backend), unsupported, q, d_out
-    )
+    # Batch invariance names the kernels for the values, and asks nothing of a gradient.
+    gives_way = config.batch_invariant and unsupported.mosaic
+    backend = "auto" if gives_way else backend_without_triton(call.backend)
+    run = implementation("attention.ragged_backward", backend, unsupported, q, d_out)
     k, v = jax.tree.map(lambda x: x.astype(q.dtype), (keys.k, keys.v))
     given = Cotangents((d_out * out_scale).astype(q.dtype), lse, delta)
     if q.size == 0 or len(keys.lens) == 0:

@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 import jaxllm
+import pallas_kernels
 from jaxllm.models import invariance
 from jaxllm.models.params import cast
 from pallas_kernels import backends
+from pallas_kernels.invariance import batch_invariant
 from tests import models
 from tests.models import exhaustive, slow
 
@@ -31,13 +33,14 @@ def model(name, dtype="bfloat16"):
     )
 
 
-def assert_score_is_rollout(params, **options):
+def assert_score_is_rollout(params, dtype=None, **options):
+    options["dtype"] = dtype
     out = jaxllm.rollout(
         params, TOKENS, LENGTHS, KEY, max_new_tokens=12, n=2, temperature=0.7, **ON, **options
     )
 
     def total(params, **options):
-        options |= {"prompt_lengths": out.prompt_lengths, "temperature": 0.7}
+        options |= {"prompt_lengths": out.prompt_lengths, "temperature": 0.7, "dtype": dtype}
         scores = jaxllm.score(params, out.sequences, out.sequence_lengths, **options)
         return scores.sum(), scores
 
@@ -72,7 +75,8 @@ def test_each_family(name):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"head_dim": 128, "qk_norm": True, "qkv_bias": True},
+        {"head_dim": 128, "qk_norm": True, "qkv_bias": True, "attention_multiplier": 0.07},
+        {"attention_gate": True, "head_dim": 512},
         {"sliding_window": 40, "attn_logit_softcapping": 3.0, "attention_sinks": True},
         {"layers": [jaxllm.LayerSpec(norms="both")] * 2, "rms_norm_offset": 1.0},
         {"partial_rotary_factor": 0.5, "final_logit_softcapping": 5.0},
@@ -84,15 +88,20 @@ def test_on_the_kernels(changes):
     params = models.tiny(dtype="bfloat16", hidden_size=256, intermediate_size=512, **changes)
     assert_score_is_rollout(params)
     assert_score_is_rollout(models.with_adapter(params), max_batch_size=1)
+    master = jax.tree.map(lambda x: x.astype("float32") * 1.001 + 1e-3, params)
+    assert_score_is_rollout(master, dtype="bfloat16")
 
 
-@pytest.mark.exhaustive
+@pytest.mark.parametrize("device", [exhaustive("any"), pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("cache", [{}, {"kv_cache_dtype": "fp8", "kv_scales": (0.3, 0.7)}], ids=str)
-def test_engines_of_any_size_agree(cache):
+def test_engines_of_any_size_agree(cache, device):
     params, prompts = (
         model("qwen2_mixed"),
         [row[:n].tolist() for row, n in zip(TOKENS, LENGTHS, strict=True)],
     )
+    if device == "gpu":  # with a table wide enough for splits
+        params = models.tiny(dtype="bfloat16", hidden_size=256, max_position_embeddings=8192)
+        prompts[0] *= 30
     options = {"max_new_tokens": 12, "seed": 0, "temperature": 0.9, "top_k": 20, "top_p": 0.9}
     options |= {"repetition_penalty": 1.3, "frequency_penalty": 0.3, "presence_penalty": 0.1}
     options |= {"logprobs": True, "top_logprobs": 3, "prompt_logprobs": True, **ON, **cache}
@@ -105,6 +114,16 @@ def test_engines_of_any_size_agree(cache):
     expected = results(max_batch_size=1, page_size=16, max_num_tokens=32)
     assert results(cache_layout="contiguous") == expected
     assert results(steps_per_launch=4, draft=jaxllm.NGram(3)) == expected
+
+
+def test_second_derivatives_are_the_usual_ones():
+    def total(x):
+        return pallas_kernels.Norm(jnp.arange(4.0), 1e-6)(jnp.sin(x))[0].prod(where=x[0] > 1)
+
+    x = jnp.arange(4.0)[None]
+    with batch_invariant(True):
+        found = jax.jit(jax.hessian(total))(x)
+    np.testing.assert_allclose(found, jax.jit(jax.hessian(total))(x), atol=1e-5)
 
 
 class Own(jaxllm.Block):
@@ -149,6 +168,9 @@ def test_a_gpu_needs_the_kernels(monkeypatch):
     windowed = models.tiny(dtype="bfloat16", hidden_size=256, sliding_window=8)
     with pytest.raises(ValueError, match="needs a page_size that is a multiple of 64"):
         jaxllm.Engine(windowed, backend="mosaic", page_size=16, **ON)
+    moe = jaxllm.MoEConfig(num_experts=2, experts_per_token=1, intermediate_size=48)
+    with pytest.raises(ValueError, match="experts whose sizes are multiples of 64"):
+        jaxllm.Engine(models.tiny(0, "bfloat16", hidden_size=256, moe=moe), backend="mosaic", **ON)
     params, a100 = models.tiny(), {"compute_capability": "8.0", "device_kind": "NVIDIA A100"}
     monkeypatch.setattr(invariance, "default_device", lambda: H100)
     with pytest.raises(ValueError, match="needs the Mosaic kernels on a GPU, and the type must"):

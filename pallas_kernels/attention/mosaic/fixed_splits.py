@@ -37,7 +37,10 @@ def in_order(split: Callable[[Scalar], Any], keys: PagedKV, config: AttentionCon
 
     count = pl.cdiv(keys.lens.max(), jnp.int32(SPLIT))
     out, lse = lax.fori_loop(jnp.int32(1), count, add, tuple(split(jnp.int32(0))))
-    return out.astype(config.out_dtype), lse if config.return_lse else None
+    # Or XLA might hand the next operation the bits that a kernel would have rounded off.
+    return lax.optimization_barrier(
+        out.astype(config.out_dtype)
+    ), lse if config.return_lse else None
 
 
 def _joined(so_far: Partial, split: Partial) -> Partial:

@@ -81,11 +81,11 @@ def decode_in_splits(
         fixed_splits=fixed if fixed > 1 else 0,
     )
 
-    def by_row(of_heads: Array) -> Array:
+    def for_each_row(of_heads: Array) -> Array:
         return _columns(jnp.tile(of_heads.reshape(kv_heads, group), q_len))
 
-    sinks = jax.tree.map(by_row, config.sinks)
-    config = for_kernel(config, q_heads, by_row)
+    sinks = jax.tree.map(for_each_row, config.sinks)
+    config = for_kernel(config, q_heads, for_each_row)
     work = Work(
         rows,
         # `Split` bounds the lengths, which saves XLA a kernel.

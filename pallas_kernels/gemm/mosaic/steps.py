@@ -1,5 +1,9 @@
 """The steps of `Fused` in a warpgroup's registers, for 64 rows. Inside a kernel, its arrays are
-references."""
+references.
+
+Batch invariance needs the compiler to fuse their multiplications and additions alike in each
+kernel. It does so when they come in the same order, which only a GPU's tests can confirm.
+"""
 
 import math
 
