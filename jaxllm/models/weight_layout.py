@@ -30,6 +30,7 @@ def _no_attention(heads: Any, state: None) -> tuple[jax.Array, None]:
 
 @functools.cache
 @standard_promotion()
+@jax.enable_x64(False)
 def weight_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     """Every weight's dotted name and shape, as the model declares them."""
 
@@ -42,6 +43,7 @@ def weight_shapes(config: Config) -> dict[str, tuple[int, ...]]:
 
 @functools.cache
 @standard_promotion()
+@jax.enable_x64(False)
 def state_shapes(config: Config, dtype: np.dtype) -> tuple[tuple[tuple[int, ...], np.dtype], ...]:
     """The shape and the type of each state that a recurrent layer keeps for one sequence."""
     spec, found = config.layer_specs[config.recurrent_layers[0]], []

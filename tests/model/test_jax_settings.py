@@ -1,6 +1,7 @@
 """JAX's 64-bit mode, and its strict rules of promotion, change no result."""
 
 import contextlib
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +60,19 @@ def core(params):
     _, cache = jaxllm.verify(params, cache.fork(1), TOKENS[:, :3], [-1, 0, 0])
     cache = jaxllm.rewind(cache, 3, [[0, 2], [0, 1]], [2, 1])
     return jaxllm.decode_step(params, cache, TOKENS[:, 0])[0]
+
+
+def test_a_model_with_states_is_laid_out_in_its_own_type():
+    net, layers = (
+        jaxllm.DeltaNetConfig(conv_size=3),
+        [jaxllm.LayerSpec(recurrent=True), jaxllm.LayerSpec()],
+    )
+    with strict():
+        params = models.abstract(
+            dataclasses.replace(models.tiny().config, delta_net=net, layers=layers)
+        )
+        cache = jax.eval_shape(lambda: jaxllm.KVCache.create(params, 1, 8))
+    assert {x.dtype.name for x in jax.tree.leaves(cache.pools[0])} == {"bfloat16", "float32"}
 
 
 @pytest.mark.slow
