@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
-from pallas_kernels.backends import default_device, is_ampere_or_later
+from pallas_kernels.backends import default_device, is_ampere_or_later, is_hopper
 
 FEW_ROWS = 8
 # Compiler options. cuBLAS's own choice of a kernel is as fast as one that XLA finds by timing them.
@@ -47,7 +47,7 @@ def nominal_rates() -> tuple[float, float]:
 
 def import_kernels() -> None:
     """That takes half a second, which is better spent while the weights are on their way."""
-    if getattr(default_device(), "compute_capability", "") == "9.0":
+    if is_hopper(default_device()):
         importlib.import_module("pallas_kernels.attention.mosaic")
 
 

@@ -43,7 +43,8 @@ def init(
     """A float32 drafter with random weights, which borrows the model's embedding and head.
 
     Args:
-        kind: `"eagle3"`, with one layer and 3 drafts, or `"dflash"` or `"dspark"`, with 5 and 7.
+        kind: `"eagle3"` has one layer and 3 drafts. `"dflash"` and `"dspark"` have 5 layers and 7
+            drafts.
         taps: It reads the residual stream after these numbers of the model's layers.
         token_ids: A smaller vocabulary, for which it gets a head of its own.
         options: The kind's own fields, such as `block_size` or `markov_rank`.

@@ -1,5 +1,6 @@
 """Checks what a caller passes for one prompt, and fills in the checkpoint's defaults."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,15 @@ from jaxllm import arguments
 from jaxllm.grammars import constraint
 from jaxllm.models.params import Params
 from jaxllm.sampling.options import CONSTRAINTS, FIELDS, MAX_NEW_TOKENS, Sampling
+from jaxllm.text.detokenizer import Decode
 from jaxllm.text.encode import Prompt, TooLong, check_ids, encode, needed
+from jaxllm.text.tokenizer import Tokenizer
+
+
+def decoder(tokenizer: Tokenizer, sampling: Sampling) -> Decode:
+    """How the tokens of a request with these settings become text."""
+    skip = sampling.skip_special_tokens is not False
+    return functools.partial(tokenizer.decode, skip_special_tokens=skip)
 
 
 class Submission:

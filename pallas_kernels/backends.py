@@ -27,13 +27,17 @@ class Unsupported(NamedTuple):
     triton: str | None = "it does not serve this op"
 
 
+def check_backend(backend: Backend) -> None:
+    if backend not in get_args(Backend):
+        raise ValueError(f"backend must be one of {get_args(Backend)}, not {backend!r}")
+
+
 def choose_backend(backend: Backend, unsupported: Unsupported, *, traced: bool = False) -> Backend:
     """Resolves `"auto"`, and raises if a backend asked for by name cannot serve the call.
 
     A traced call may name a GPU's backend without a GPU, since it can still be lowered for one.
     """
-    if backend not in get_args(Backend):
-        raise ValueError(f"backend must be one of {get_args(Backend)}, not {backend!r}")
+    check_backend(backend)
     device = default_device()
     if backend == "xla" or (backend == "auto" and device.platform != "gpu"):
         return "xla"
@@ -42,7 +46,7 @@ def choose_backend(backend: Backend, unsupported: Unsupported, *, traced: bool =
         if jax.__version_info__ < (0, 12, 1):
             mosaic = mosaic or f"interpreting them needs JAX 0.12.1, not {jax.__version__}"
     elif device.platform == "gpu":
-        if device.compute_capability != "9.0":
+        if not is_hopper(device):
             mosaic = f"they need a Hopper GPU (H100, H200), not {device.device_kind}"
         if not is_ampere_or_later(device):
             triton = f"it needs an NVIDIA GPU from Ampere on, not {device.device_kind}"
@@ -73,6 +77,10 @@ def backend_without_triton(backend: Backend) -> Backend:
 @functools.cache
 def has_triton() -> bool:
     return importlib.util.find_spec("jax_triton") is not None
+
+
+def is_hopper(device: jax.Device) -> bool:
+    return getattr(device, "compute_capability", None) == "9.0"
 
 
 def is_ampere_or_later(device: jax.Device) -> bool:

@@ -22,7 +22,17 @@ SIZES = (
     "num_attention_heads",
     "max_position_embeddings",
 )
-FLAGS = ("tie_word_embeddings", "qkv_bias", "out_bias", "mlp_bias", "qk_norm")
+FLAGS = (
+    "tie_word_embeddings",
+    "qkv_bias",
+    "out_bias",
+    "mlp_bias",
+    "qk_norm",
+    "qk_norm_across_heads",
+    "attention_sinks",
+    "attention_gate",
+    "layer_gains",
+)
 SHARDED = ("num_key_value_heads", "num_attention_heads", "intermediate_size")
 SHARDED_IN_BLOCKS = {
     "moe": ("num_experts", "shared_intermediate_size"),
@@ -59,7 +69,7 @@ class Config:
         logits_scaling: Divides the logits.
         attention_sinks: Each head has a learned logit, which takes attention and has no value.
         attention_gate: Each head's output is weighed by a sigmoid, projected with its query.
-        query_scaling: `(beta, n)` multiplies a query by `1 + beta * log(1 + position // n)`.
+        query_scaling: `(beta, period)` scales a query by `1 + beta * log(1 + position // period)`.
         layer_embedding_size: Unless it is 0, each layer adds a token embedding of this size.
         layer_gains: Each layer's output is multiplied by a stored number.
         delta_net: For the recurrent layers that have no block of their own.
@@ -116,13 +126,7 @@ class Config:
             ("head_dim", self.hidden_size // heads),
         ):
             checked[name] = arguments.integer(name, getattr(self, name) or default)
-        for name in (
-            *FLAGS,
-            "qk_norm_across_heads",
-            "attention_sinks",
-            "attention_gate",
-            "layer_gains",
-        ):
+        for name in FLAGS:
             arguments.flag(name, getattr(self, name))
         arguments.choice("activation", self.activation, get_args(Activation))
         arguments.number("rms_norm_offset", self.rms_norm_offset, zero=True)
@@ -134,6 +138,10 @@ class Config:
         if self.query_scaling is not None:
             if self.qk_norm or self.latent:
                 raise ValueError("query_scaling goes with neither qk_norm nor latent attention")
+            if not (isinstance(self.query_scaling, tuple | list) and len(self.query_scaling) == 2):
+                raise arguments.WrongType(
+                    f"query_scaling must be (beta, period), not {self.query_scaling!r}"
+                )
             beta, period = self.query_scaling
             checked["query_scaling"] = (
                 arguments.number("query_scaling's beta", beta, zero=True),

@@ -266,7 +266,7 @@ class _Loop:
             return carry
 
         def one_step(_: Int[Array, ""], now: _Carry) -> _Carry:
-            state, drawn = step(self.model, now.state, None, self.plan.wants)
+            state, drawn = step(self.model, now.state, self.plan.wants)
             generated = _recorded(now.generated, now.state.requests, drawn)
             return now._replace(state=state, generated=generated)
 
@@ -314,7 +314,7 @@ class _Loop:
             shape = self.num_samples, self.plan.max_new_tokens, *like.shape[2:]
             return jnp.zeros(shape, like.dtype)
 
-        output = jax.eval_shape(lambda: step(self.model, state, None, self.plan.wants)[1])
+        output = jax.eval_shape(lambda: step(self.model, state, self.plan.wants)[1])
         none = jnp.zeros(self.num_samples, jnp.int32)
         scores, hidden = jax.tree.map(zeros, (output.drawn.scores, output.hidden))
         return Generated(scores, hidden, jnp.stack(Ending(none, none, none, none - 1)))

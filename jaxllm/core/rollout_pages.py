@@ -43,7 +43,7 @@ class PageLayout(NamedTuple):
     """A prompt is named by the index of its range, which is also that of its query buffer.
 
     Attributes:
-        specs: The target's, and any draft model's, which has the same pages.
+        specs: The target's, and any drafter's, which has the same pages.
         prefilled: How many prompts are prefilled together, in passes of `pass_tokens`.
         cached: How many the pools hold at a time.
         forks: Whether a prompt has several samples.

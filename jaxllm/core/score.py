@@ -123,7 +123,7 @@ def score(
         PackingOptions.checked(texts, max_num_tokens, n),
         as_setting("temperature", temperature),
     )
-    wants = ExtraResults(
+    extras = ExtraResults(
         arguments.flag("return_entropy", return_entropy),
         arguments.flag("return_greedy", return_greedy),
         arguments.integer("top_logprobs", top_logprobs, 0, params.config.vocab_size),
@@ -140,7 +140,7 @@ def score(
         dtype = None if dtype is None else dtypes.float_type(dtype)
         arguments.choice("backend", backend, get_args(Backend))
         policy, arrays = policy.split()
-        static = {"wants": wants, "policy": policy, "dtype": dtype, "backend": backend}
+        static = {"extras": extras, "policy": policy, "dtype": dtype, "backend": backend}
         found = sparse_score(without_text(params), texts[:3], divisor, arrays, **static)
     else:
         options = {
@@ -149,7 +149,7 @@ def score(
             "backend": backend,
             "batch_invariant": batch_invariant,
         }
-        found = _run(wants, (params,), texts, divisor, packing, loss, **options)
+        found = _run(extras, (params,), texts, divisor, packing, loss, **options)
     return found if loss or len(found) > 1 else found[0]
 
 

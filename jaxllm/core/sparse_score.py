@@ -26,7 +26,7 @@ def sparse_score(
     temperature: Float32[Array, ""],
     policy_arrays: PolicyArrays,
     *,
-    wants: ExtraResults,
+    extras: ExtraResults,
     policy: Policy,
     dtype: np.dtype | None,
     backend: Backend,
@@ -39,7 +39,7 @@ def sparse_score(
         # Without a prompt, the first token is one, since nothing comes before it to predict it.
         starts = jnp.ones_like(lengths) if prompt_lengths is None else prompt_lengths.clip(1)
         starts, seeds = jnp.where(starts < lengths, starts, 0), jnp.zeros((batch, 2), jnp.uint32)
-        forced = Wants(top_logprobs=wants.top, teacher_forcing=True)
+        forced = Wants(top_logprobs=extras.top, teacher_forcing=True)
         _, generated = run_samples(
             Plan(max(width - 1, 1), forced, sparse=policy, backend=backend),
             Model(cast(params, dtype), policy_arrays=arrays),
@@ -58,7 +58,7 @@ def sparse_score(
 
         where = jnp.arange(batch)[:, None], columns.clip(0)
         scores = jax.tree.map(lambda x: x[where], generated.scores)
-        return jax.tree.map(masked, wants.results(scores, tokens[:, 1:]))
+        return jax.tree.map(masked, extras.results(scores, tokens[:, 1:]))
 
     inputs = params, temperature, policy_arrays
     params, *others = lax.stop_gradient(inputs)

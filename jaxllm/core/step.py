@@ -83,17 +83,15 @@ class StepOutput(NamedTuple):
     stop_sequence: Int[Array, " rows"]  # its index, or -1
 
 
-def step(
-    model: Model, state: State, chunks: Chunks | None, wants: Wants
-) -> tuple[State, StepOutput]:
-    """Without `chunks`, each request decodes."""
-    return sample_tokens(*execute_model(model, state, chunks, wants), wants, model.logits_processor)
+def step(model: Model, state: State, wants: Wants) -> tuple[State, StepOutput]:
+    """Each request decodes."""
+    return sample_tokens(*_decode(model, state, wants), wants, model.logits_processor)
 
 
 def execute_model(
     model: Model, state: State, chunks: Chunks | None, wants: Wants
 ) -> tuple[State, ModelOutput]:
-    """Runs the model. It changes only the caches."""
+    """Runs the model, and changes only the caches. Without `chunks`, each request decodes."""
     return _decode(model, state, wants) if chunks is None else _prefill(model, state, chunks, wants)
 
 
@@ -174,7 +172,7 @@ def _decode(model: Model, state: State, wants: Wants) -> tuple[State, ModelOutpu
     sequences = requests.sequences(caches[0].spec, True, wants)
     nodes, tree = tokens[requests.text_row, sequences.positions][:, None], NO_TREE
     if drafter is not None:
-        tree = drafter.shape.within(min(drafter.step_tokens, wants.max_num_tokens), len(nodes))
+        tree = drafter.shape.within(min(drafter.step_tokens, wants.step_tokens), len(nodes))
     if drafter is not None and tree.depth:
         with jax.named_scope("drafting"):
             context = Context(params, tokens[requests.text_row], sequences, requests.sampling, tree)
@@ -229,7 +227,7 @@ def _masked(
 
 
 def _history(state: State, vocab_size: int, processor: jax.tree_util.Partial | None) -> History:
-    texts, lengths, starts = (
+    rows, lengths, starts = (
         state.requests.text_row,
         state.requests.length,
         state.requests.output_start,
@@ -241,7 +239,7 @@ def _history(state: State, vocab_size: int, processor: jax.tree_util.Partial | N
 
         def add(block: Int[Array, ""], found: Int[Array, "rows vocab"]) -> Int[Array, "rows vocab"]:
             positions = block * width + jnp.arange(width)
-            tokens = state.tokens.at[texts[:, None], positions].get(mode="clip")
+            tokens = state.tokens.at[rows[:, None], positions].get(mode="clip")
             counted = (positions < lengths[:, None]) & (
                 positions >= generated_only * starts[:, None]
             )
@@ -250,7 +248,7 @@ def _history(state: State, vocab_size: int, processor: jax.tree_util.Partial | N
         none = jnp.zeros((len(lengths), vocab_size), jnp.int32)
         return lax.fori_loop(0, -(-lengths.max() // width), add, none)
 
-    progress = Progress(state.tokens[texts, lengths - 1], lengths - 1, lengths - starts)
+    progress = Progress(state.tokens[rows, lengths - 1], lengths - 1, lengths - starts)
     return History(progress, counts, processor)
 
 

@@ -13,11 +13,11 @@ from jaxllm import arguments, dtypes
 from jaxllm.inputs import integers
 from jaxllm.layers.execution import ExecutionConfig
 from jaxllm.layers.lm_head import LMHead
-from jaxllm.layers.uncached_attention import Segments, UncachedAttention, choose_backend
+from jaxllm.layers.uncached_attention import Segments, UncachedAttention, choose_attention
 from jaxllm.models import invariance
 from jaxllm.models.params import Params, cast, check_params
 from jaxllm.models.sharding import run_model, tensor_parallel
-from pallas_kernels.backends import MOSAIC, Backend, default_device
+from pallas_kernels.backends import MOSAIC, Backend, default_device, is_hopper
 
 type Tokens = Int[Array | np.ndarray, "batch length"]
 
@@ -32,8 +32,8 @@ class Options(TypedDict, total=False):
 class Settings(NamedTuple):
     remat: bool
     dtype: np.dtype | None
-    attention: Any  # its backend
-    kernels: Backend  # that of the other ops whose kernels have gradients
+    attention_backend: Any
+    gradient_backend: Backend  # of the other ops whose kernels have gradients
     batch_invariant: bool
 
     @classmethod
@@ -54,8 +54,8 @@ class Settings(NamedTuple):
             if (backend := invariance.invariant_backend(backend)) in MOSAIC:
                 invariance.check_invariant_kernels(params.config, dtype)
         asked = {"packed": packed, "score_mod": params.score_mod is not None}
-        attention = choose_backend(backend, params.config, dtype, **asked)
-        on_hopper = getattr(default_device(), "compute_capability", None) == "9.0"
+        attention = choose_attention(backend, params.config, dtype, **asked)
+        on_hopper = is_hopper(default_device())
         kernels: Any = (
             "mosaic" if backend == "auto" and on_hopper and dtype.itemsize == 2 else backend
         )
@@ -95,13 +95,13 @@ def run(params: Params, rows: Rows, settings: Settings, segments: Segments | Non
     if segments is None and rows.firsts is not None:
         segments = Segments.beginning_at(rows.firsts)
     attend = UncachedAttention(
-        settings.attention, settings.kernels, rows.tokens.shape[:2], segments
+        settings.attention_backend, settings.gradient_backend, rows.tokens.shape[:2], segments
     )
     layers = params.config.num_hidden_layers
     inputs = rows.tokens, rows.positions, rows.prompt_lens, attend, [None] * layers
     parallel = tensor_parallel(params)
-    matmuls = settings.kernels if settings.batch_invariant else "xla"
+    matmuls = settings.gradient_backend if settings.batch_invariant else "xla"
     execution = ExecutionConfig(
-        matmuls, parallel, settings.remat, gradient_backend=settings.kernels
+        matmuls, parallel, settings.remat, gradient_backend=settings.gradient_backend
     )
     return run_model(cast(params, settings.dtype), execution, *inputs)[0]

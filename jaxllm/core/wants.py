@@ -14,7 +14,7 @@ class Wants(NamedTuple):
         cascade: Neighbours may share pages, which they then read together.
         samples: Some request is known not to be greedy.
         teacher_forcing: The next token of each text is given, and is scored instead of drawn.
-        max_num_tokens: A step that decodes has no more drafts than fit into these.
+        step_tokens: A step that decodes has no more drafts than fit into these.
     """
 
     top_logprobs: int = 0
@@ -26,4 +26,4 @@ class Wants(NamedTuple):
     stop_sequences: tuple[tuple[int, ...], ...] = ()
     samples: bool = False
     teacher_forcing: bool = False
-    max_num_tokens: int = 2**31
+    step_tokens: int = 2**31

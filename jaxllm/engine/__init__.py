@@ -1,1 +1,1 @@
-"""Continuous batching on the host: requests, pages, scheduling and text."""
+"""Continuous batching on the host: requests, pages and scheduling."""

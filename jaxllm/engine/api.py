@@ -81,5 +81,5 @@ def _split(params: Params, options: dict[str, Any]) -> tuple[EngineOptions, dict
     check_params(params)
     arguments.known("option", options, sampling_options.FIELDS + engine_options.FIELDS)
     asked = {name: options.pop(name) for name in sampling_options.FIELDS if name in options}
-    settings = EngineOptions(**options)
+    settings = EngineOptions(**options).for_target(params)
     return settings, asked, settings.max_seq_len or params.config.context_length

@@ -50,7 +50,7 @@ class BucketPrograms:
             tokens = bucket.tokens or bucket.rows * self._limits.nodes(bucket.rows)
             wants, inputs = bucket.features.wants, launch.no_inputs(bucket, self._limits)
             if self._model.drafter:
-                wants = wants._replace(max_num_tokens=self._limits.step_tokens)
+                wants = wants._replace(step_tokens=self._limits.step_tokens)
             if not bucket.in_halves:
                 program = self._program(launch.decode_steps, tokens, "caches", "held")
             else:

@@ -51,13 +51,13 @@ class Bucket(NamedTuple):
         return self.tokens is not None or self.features.constrained
 
 
-def padded(count: int, sizes: Iterable[int]) -> int:
+def rounded_up(count: int, sizes: Iterable[int]) -> int:
     """The smallest of `sizes` that holds `count`. Beyond them come the powers of two."""
     return next((size for size in sizes if size >= count), power_of_two(count))
 
 
 def decode_rows(limits: Limits, requests: int) -> int:
-    return min(padded(requests, DECODE_ROWS), power_of_two(limits.max_batch_size))
+    return min(rounded_up(requests, DECODE_ROWS), power_of_two(limits.max_batch_size))
 
 
 def nodes(limits: Limits, requests: int) -> int:
@@ -66,7 +66,7 @@ def nodes(limits: Limits, requests: int) -> int:
 
 
 def prompt_rows(limits: Limits, requests: int) -> int:
-    return min(padded(requests, limits.prompt_rows), decode_rows(limits, limits.max_batch_size))
+    return min(rounded_up(requests, limits.prompt_rows), decode_rows(limits, limits.max_batch_size))
 
 
 def token_sizes(limits: Limits) -> list[int]:
@@ -82,7 +82,7 @@ def token_budget(limits: Limits, decodes: int, prompt_tokens: int) -> int:
     decodes that step runs anyway. Without them it is an extra one, so more padding is put up with.
     """
     tokens, sizes = decodes + prompt_tokens, token_sizes(limits)
-    size = padded(tokens, sizes)
+    size = rounded_up(tokens, sizes)
     below = max((smaller for smaller in sizes if smaller < size), default=0)
     tolerated = MOST_PADDING if decodes else max(MOST_PADDING, limits.min_num_tokens)
     cuts = size - tokens > tolerated and below >= decodes + MOST_PADDING
@@ -122,7 +122,7 @@ def prompt_bucket(limits: Limits, requests: int, tokens: int, features: Features
     rows = prompt_rows(limits, requests)
     if rows <= FEW_ROWS and not limits.groups[0].budget:  # each budget would have a plan
         features = features._replace(cascade=True)
-    return Bucket(rows, padded(tokens, token_sizes(limits)), features)
+    return Bucket(rows, rounded_up(tokens, token_sizes(limits)), features)
 
 
 def decode_bucket(limits: Limits, requests: int, features: Features) -> Bucket:

@@ -26,7 +26,7 @@ type Change = tuple[str, Any, int, Sequence[Any]]
 
 
 def empty_state(limits: Limits) -> State:
-    """Without caches. `Request.index` is a request's row, and the last row stands for padding."""
+    """Without caches. Each running request has a row, and the last row stands for padding."""
     rows = limits.max_batch_size + 1
 
     def zeros(*width: int, dtype: Any = jnp.int32) -> Array:
@@ -103,10 +103,10 @@ def changes(batch: SchedulerOutput, limits: Limits) -> Iterator[Change]:
             "query_buffer": [batch.cache.buffer_index.get(request, -1)],
         }
         for name, values in fields.items():
-            yield name, request.index, 0, values
+            yield name, request.row, 0, values
     for group, new_pages in enumerate(batch.cache.new_pages):
         for request, first, pages in new_pages:
-            yield str(group), request.index, first, pages
+            yield str(group), request.row, first, pages
 
 
 def _fields(request: Request, limits: Limits) -> dict[str, Sequence[Any]]:

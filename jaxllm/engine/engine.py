@@ -37,9 +37,9 @@ class Engine:
     def __init__(self, params: Params, **options: Any) -> None:
         check_params(params)
         arguments.known("engine option", options, engine_options.FIELDS)
-        self._options = EngineOptions(**options)
-        self._limits = choose_limits(params, self._options)
-        self._loop = EngineLoop(Runner(params, self._options, self._limits))
+        settings = EngineOptions(**options).for_target(params)
+        self._limits, self._progress = choose_limits(params, settings), settings.progress
+        self._loop = EngineLoop(Runner(params, settings, self._limits))
         # For `add` and `step`: the samples of each request that has more to report, the updates
         # that wait for `step`, and the errors among them that it has raised.
         self._ids = itertools.count()
@@ -109,14 +109,14 @@ class Engine:
         """Completes every prompt. A prompt's `n` completions stand next to each other."""
         work = submissions(self.params, prompts, sampling, options, self._limits.max_seq_len)
         requests = [request for item in work for request in requests_of(item, self._limits)]
-        return self._loop.complete(requests, self._options.progress)
+        return self._loop.complete(requests, self._progress)
 
     def stream(
         self, prompt: Prompt, *, sampling: Sampling | None = None, **options: Any
     ) -> Iterator[str]:
         """Yields the text as it comes. Closing the iterator cancels the request."""
         work = Submission(self.params, prompt, sampling, options, self._limits.max_seq_len)
-        return self._loop.stream(streamed_request(work, self._limits), self._options.progress)
+        return self._loop.stream(streamed_request(work, self._limits), self._progress)
 
     def add(self, prompt: Prompt, *, sampling: Sampling | None = None, **options: Any) -> int:
         """Queues a request for `step` to run, and returns its id."""

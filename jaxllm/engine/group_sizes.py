@@ -20,7 +20,7 @@ class GroupSizer(NamedTuple):
     prompt, and the rest is divided so that all run out of pages at about the same batch.
     """
 
-    specs: tuple[CacheSpec, ...]  # the target's, and any draft model's
+    specs: tuple[CacheSpec, ...]  # the target's, and any drafter's
     prompt_len: int  # the longest
     typical_len: int
     batch_size: int

@@ -195,9 +195,9 @@ class KVCacheManager:
         complete = [r for r in self._buffers if r.num_computed == r.cut_len]
         for request in [r for r in complete if self.groups[0].tables[r].survivors]:
             moves = [group.move_to_survivors(request) for group in self.groups]
-            assert request.index is not None
+            assert request.row is not None
             changes.evictions.append(
-                Eviction(request.index, request.cut_len, self._buffers[request], moves)
+                Eviction(request.row, request.cut_len, self._buffers[request], moves)
             )
             if self._shares_cut(request) and request not in self._stale:
                 for group in self._paged:

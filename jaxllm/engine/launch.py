@@ -56,7 +56,7 @@ def inputs_of(
     bucket: Bucket, limits: Limits, work: dict[Request, int], num_steps: int, snapshots: Snapshots
 ) -> Inputs:
     """`work` has each request's number of tokens."""
-    rows = padded([request.index for request in work], bucket.rows, fill=limits.max_batch_size)
+    rows = padded([request.row for request in work], bucket.rows, fill=limits.max_batch_size)
     if bucket.tokens:
         counts = padded(list(work.values()), bucket.rows)
         taken = None
@@ -80,7 +80,7 @@ def decode_steps(
     model: Model, caches: Caches, held: State, inputs: Inputs, *, wants: Wants
 ) -> tuple[Caches, State, DeviceOutput]:
     def one_step(state: State) -> tuple[State, DeviceOutput]:
-        state, output = step(model, state, None, wants)
+        state, output = step(model, state, wants)
         return state, _for_the_host(output)
 
     state, output = _several_steps(one_step, _taken(caches, held, inputs.rows), inputs.num_steps)

@@ -7,7 +7,7 @@ from jaxllm.engine.limits import MAX_END_TOKENS, Limits
 from jaxllm.engine.page_pool import hash_tokens
 from jaxllm.engine.request import Request
 from jaxllm.grammars import constraint
-from jaxllm.submission import Submission
+from jaxllm.submission import Submission, decoder
 from jaxllm.text.encode import TooLong
 
 
@@ -16,8 +16,7 @@ def requests_of(work: Submission, limits: Limits) -> list[Request]:
     sampling, tokenizer, ends = work.sampling, work.params.tokenizer, work.end_tokens
     if sampling.min_new_tokens and len(ends) > MAX_END_TOKENS:
         raise ValueError(f"min_new_tokens allows {MAX_END_TOKENS} end tokens, not {len(ends)}")
-    skip = sampling.skip_special_tokens is not False
-    decode = functools.partial(tokenizer.decode, skip_special_tokens=skip) if tokenizer else None
+    decode = decoder(tokenizer, sampling) if tokenizer else None
     # Prompts that RoPE rotates differently share no pages.
     rotation = work.params.config.rope.rotation(len(work.tokens))
     request = functools.partial(

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
@@ -89,13 +89,15 @@ class EngineOptions:
         """What a decode step appends to a sequence."""
         return NO_TREE if self.draft is None else self.draft.shape
 
-    def drafter(self, params: Params) -> Drafter | None:
-        return None if self.draft is None else self.draft.for_target(params)
+    def for_target(self, params: Params) -> Self:
+        """Sizing and the runner take options whose drafter was checked and cast for the model."""
+        draft = None if self.draft is None else self.draft.for_target(params)
+        return dataclasses.replace(self, draft=draft)
 
     def cache_specs(self, params: Params) -> tuple[CacheSpec, ...]:
-        """The target's, and a draft model's if there is one."""
+        """The target's, and a drafter's if there is one."""
         stored = self.kv_cache_dtype, self.kv_scales, self.sparse, self.batch_invariant
-        return cache_specs(params, self.drafter(params), *stored)
+        return cache_specs(params, self.draft, *stored)
 
 
 FIELDS = tuple(field.name for field in dataclasses.fields(EngineOptions))

@@ -43,7 +43,7 @@ class Request:
     reported_characters: int = 0
 
     # Where the request stands in the scheduler.
-    index: int | None = None  # its row of the state on the device, while it runs
+    row: int | None = None  # of the state on the device, while it runs
     num_computed: int = 0  # positions that are certain to be cached once all launches have ended
     steps_in_flight: int = 0  # decode steps that were launched, and whose output has not come
     decoding: bool = False  # whether it goes on a token at a time, rather than in chunks
@@ -126,7 +126,7 @@ class Request:
 
     def restart(self) -> None:
         """Readies the request for a new scheduler, and mends an `extend` that was interrupted."""
-        self.index, self.num_computed, self.steps_in_flight, self.decoding = None, 0, 0, False
+        self.row, self.num_computed, self.steps_in_flight, self.decoding = None, 0, 0, False
         self._detokenizer = None
         del self.logprobs[len(self.output) :], self.top_logprobs[len(self.output) :]
         if self.output and not self.finish_reason:  # the last token may not have been checked

@@ -14,7 +14,7 @@ from jaxllm.engine.scheduler import RowOutput
 
 
 class InFlight(NamedTuple):
-    """One call of `launch`, whose output may not have come yet."""
+    """One launch, whose output may not have come yet."""
 
     work: dict[Request, int]  # who has each row, with its number of tokens
     scored: dict[Request, int]  # the first position of each chunk whose logprobs are wanted

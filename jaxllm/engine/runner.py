@@ -49,7 +49,7 @@ class Runner:
         self.params = self._put(params)
         processor: Any = options.logits_processor
         arrays = options.sparse.split()[1] if options.sparse else None
-        model = Model(self.params, *self._put((options.drafter(params), processor, arrays)))
+        model = Model(self.params, *self._put((options.draft, processor, arrays)))
         self._model = without_text(model)
         self._launched: tuple[SchedulerOutput, list[InFlight]] | None = None
         self._met: set[tuple[Bucket, Features, int]] = set()  # each with a size of the batch

@@ -65,18 +65,18 @@ class Scheduler:
         self.kv_cache = KVCacheManager(limits)
         self.running: dict[Request, None] = {}
         self.waiting = WaitingQueue(patience=limits.max_batch_size if limits.prefix_cache else 0)
-        self._free_indices = list(range(limits.max_batch_size))
+        self._free_rows = list(range(limits.max_batch_size))
 
     def add(self, request: Request) -> None:
         self.waiting.add(request)
 
     def remove(self, request: Request) -> None:
         self.waiting.discard(request)
-        if request.index is not None:
+        if request.row is not None:
             self.kv_cache.free(request)
             del self.running[request]
-            self._free_indices.append(request.index)
-            request.index, request.num_computed, request.decoding = None, 0, False
+            self._free_rows.append(request.row)
+            request.row, request.num_computed, request.decoding = None, 0, False
 
     def preempt(self, request: Request) -> None:
         """Sends a running request back to wait. Its tokens will be computed again."""
@@ -122,7 +122,7 @@ class Scheduler:
             request = row.request
             if request not in batch.chunks:  # a chunk was counted when it was scheduled
                 request.steps_in_flight -= batch.num_steps
-                request.num_computed += 0 if request.index is None else row.num_newly_computed
+                request.num_computed += 0 if request.row is None else row.num_newly_computed
             if row.num_steps > 1:
                 num_steps = max(num_steps, row.num_steps)
                 stats.computed_tokens += (row.num_steps - 1) * batch.nodes
@@ -132,7 +132,7 @@ class Scheduler:
                 stats.generated_tokens += gained
                 stats.drafted_tokens += row.num_drafted
                 stats.accepted_tokens += min(gained, row.num_accepted)
-            if request.index is not None:
+            if request.row is not None:
                 self.kv_cache.publish(request)
                 if row.failed:
                     self._fail(request)
@@ -169,16 +169,16 @@ class Scheduler:
 
     def _allocate(self, request: Request, positions: int) -> bool:
         """Preempts the newest requests to make room. False if this one was among them."""
-        while request.index is not None and not self.kv_cache.allocate(request, positions):
+        while request.row is not None and not self.kv_cache.allocate(request, positions):
             self.preempt(next(reversed(self.running)))
-        return request.index is not None
+        return request.row is not None
 
     def _prefill_token_budget(self, decodes: int) -> int:
         """How many prompt tokens the step may take."""
         limits, ready = self.limits, 0
         newest = itertools.islice(reversed(self.running), 1)
         for request in itertools.chain(
-            newest, itertools.islice(self.waiting, len(self._free_indices))
+            newest, itertools.islice(self.waiting, len(self._free_rows))
         ):
             ready += 0 if request.decoding else request.length - request.num_computed
             if ready >= limits.max_num_tokens:
@@ -210,7 +210,7 @@ class Scheduler:
 
     def _next_to_start(self) -> Request | None:
         newest, request = next(reversed(self.running), None), self.waiting.peek()
-        if not self._free_indices or (newest and not newest.decoding):
+        if not self._free_rows or (newest and not newest.decoding):
             return None
         # One that was preempted waits for its last tokens.
         return None if request is None or request.steps_in_flight else request
@@ -218,7 +218,7 @@ class Scheduler:
     def _start(self, request: Request, cached: int) -> None:
         self.waiting.start(request)
         self.running[request] = None
-        request.index, request.num_computed = self._free_indices.pop(), cached
+        request.row, request.num_computed = self._free_rows.pop(), cached
         self.stats.prefix_hit_tokens += cached
         if request.cached_tokens is None:
             request.cached_tokens = cached

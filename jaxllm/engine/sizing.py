@@ -9,7 +9,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxllm import devices, memory
-from jaxllm.engine.buckets import padded
+from jaxllm.engine.buckets import rounded_up
 from jaxllm.engine.group_sizes import GroupSizer
 from jaxllm.engine.limits import (
     BATCH_SIZES,
@@ -81,16 +81,16 @@ def choose_limits(
         batch_size = min(batch_size, power_of_two(len(work)))
         seq_len = min(seq_len, power_of_two(max(work), 512))
     elif work:
-        batch_size = min(batch_size, padded(len(work), default.prompt_rows))
+        batch_size = min(batch_size, rounded_up(len(work), default.prompt_rows))
         # A drafter or a policy may take time for every position, used or not.
         least = SHORT_TEXT if options.draft or options.sparse else default.fewest_positions
         seq_len = min(seq_len, power_of_two(max(work), least))
-    step_tokens = options.max_num_tokens or default.max_num_tokens
-    step_tokens = min(step_tokens, power_of_two(batch_size * (seq_len + num_drafts)))
+    max_num_tokens = options.max_num_tokens or default.max_num_tokens
+    max_num_tokens = min(max_num_tokens, power_of_two(batch_size * (seq_len + num_drafts)))
 
     page_size = options.page_size or PAGE_SIZE
-    spare = _spare_bytes(params, options, specs, batch_size, step_tokens)
-    running = min(batch_size, padded(len(work), BATCH_SIZES)) if work else batch_size
+    spare = _spare_bytes(params, options, specs, batch_size, max_num_tokens)
+    running = min(batch_size, rounded_up(len(work), BATCH_SIZES)) if work else batch_size
     prefix_cache = options.prefix_cache is not False and not options.contiguous
     num_states = running + prefix_cache * max(running // 4, FEWEST_SNAPSHOTS)
     share = options.kv_cache_fraction or default.kv_cache_fraction
@@ -134,7 +134,7 @@ def choose_limits(
     return Limits(
         max_batch_size=min(batch_size, num_pages) if options.contiguous else batch_size,
         max_seq_len=min(seq_len, page_size - num_drafts) if options.contiguous else seq_len,
-        max_num_tokens=step_tokens,
+        max_num_tokens=max_num_tokens,
         groups=tuple(pools),
         pool_sizes=tuple(pools.values()),
         min_num_tokens=default.min_num_tokens,
@@ -143,7 +143,7 @@ def choose_limits(
         or _step_time(params, options, slot_bytes, state_bytes),
         prefix_cache=prefix_cache,
         tree_sizes=tree.sizes,
-        step_tokens=min(step_tokens, options.draft.step_tokens if options.draft else step_tokens),
+        step_tokens=min(max_num_tokens, options.draft.step_tokens if options.draft else 2**31),
     )
 
 
@@ -165,17 +165,18 @@ def _spare_bytes(
     options: EngineOptions,
     specs: Sequence[CacheSpec],
     batch_size: int,
-    step_tokens: int,
+    max_num_tokens: int,
 ) -> int:
     """The device's memory less the weights, the query buffers and a step's temporaries."""
-    drafter = _draft_costs(params, options).nbytes
+    drafter = _draft_costs(options).nbytes
     count = num_query_buffers(specs[0].groups[0], batch_size)
     buffers = sum(spec.nbytes(group, buffers=count) for spec in specs for group in spec.groups)
     verified = options.draft.step_tokens if options.draft else 0
     rows = max(batch_size, min(batch_size * options.tree.size, verified))
     logits = rows * params.config.vocab_size * 16  # four float32 arrays
     held = bytes_per_device(params) + drafter + buffers + logits
-    return max(memory.memory_bytes() - held - costs.activation_bytes(params, step_tokens, SPAN), 0)
+    temporaries = costs.activation_bytes(params, max_num_tokens, SPAN)
+    return max(memory.memory_bytes() - held - temporaries, 0)
 
 
 def _pool_slots(needed: int, most: int, slot_bytes: int) -> int:
@@ -193,14 +194,14 @@ def _step_time(
     """On the CPU the host does the step's work itself, so longer launches would gain nothing."""
     if devices.on_cpu():
         return 1
-    (fixed, per_token), drafter = costs.seconds(params), _draft_costs(params, options)
+    (fixed, per_token), drafter = costs.seconds(params), _draft_costs(options)
     per_slot = slot_bytes / (bandwidth := devices.nominal_rates()[0])
     per_token += 2 * state_bytes / bandwidth
     return StepTime(fixed + drafter.fixed_seconds, per_token + drafter.seconds_per_token, per_slot)
 
 
-def _draft_costs(params: Params, options: EngineOptions) -> Costs:
-    return drafter.estimate_costs() if (drafter := options.drafter(params)) else Costs(0)
+def _draft_costs(options: EngineOptions) -> Costs:
+    return options.draft.estimate_costs() if options.draft else Costs(0)
 
 
 def _coarse(count: int) -> int:

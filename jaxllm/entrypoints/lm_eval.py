@@ -5,7 +5,6 @@ the two agree.
 """
 
 import bisect
-import functools
 import itertools
 import warnings
 from collections import Counter
@@ -32,6 +31,7 @@ from jaxllm.models.params import Params
 from jaxllm.outputs import Completion
 from jaxllm.sampling.options import FIELDS, Sampling
 from jaxllm.sparse.policy import check_policy
+from jaxllm.submission import decoder
 from jaxllm.text.tokenizer import MISSING
 
 LOADING = ("dtype", "mesh", "quantize", "revision", "subfolder", "adapter")
@@ -196,8 +196,7 @@ class JaxLLM(TemplateLM):
 
     def _reply(self, done: Completion, sampling: Sampling, stop: list[str]) -> str:
         """Decoded without the prompt, so SentencePiece drops the space before the first word."""
-        skip = sampling.skip_special_tokens is not False
-        decode = functools.partial(self._tokenizer.decode, skip_special_tokens=skip)
+        decode = decoder(self._tokenizer, sampling)
 
         def has_stopped(count: int) -> bool:
             text = decode(done.token_ids[:count])

@@ -89,7 +89,7 @@ class Examination:
         """With `hide_question`, a policy evicts from each context before it sees what is asked."""
         self._params = params
         self._options = {"prefix_cache": False, "max_batch_size": 1, **options}
-        chosen = EngineOptions(**self._options)
+        chosen = EngineOptions(**self._options).for_target(params)
         longest = chosen.max_seq_len or params.config.context_length
         work = [_submission(params, question, sampling, longest) for question in questions]
         if hide_question:

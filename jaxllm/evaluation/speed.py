@@ -67,7 +67,7 @@ def measure(
 
     # The sizes that `generate` would choose, so that an `Engine` shares its compilations.
     options = {"max_batch_size": batch_size, **engine_options}
-    chosen = EngineOptions(**options)
+    chosen = EngineOptions(**options).for_target(params)
     limits = choose_limits(params, chosen, [prompt_len + new_tokens] * batch_size)
     options |= fixed_sizes(chosen, limits)
     asked = {"temperature": 0, **sampling, "max_new_tokens": new_tokens, "ignore_eos": True}

@@ -31,7 +31,7 @@ def attend(
     heads: LatentHeads, layer: LayerCache, batch: Batch, backend: Backend, cascade: Any
 ) -> tuple[_Out, LayerCache]:
     """A row has one scale, which is that of the keys."""
-    scale = 1 if layer.scales is None else layer.scales[0]
+    scale = layer.scale(0)
     slots = batch.slot_mapping(layer.page_size)
     with jax.named_scope("cache_write"):
         stored = saturate(heads.rows.astype(jnp.float32) / scale, layer.dtype)
@@ -81,9 +81,7 @@ def _prefill(
         causal: bool,
     ) -> tuple[_Out, Array]:
         rows = layer.stored_k.reshape(-1, heads.rows.shape[1]).at[slots].get(mode="clip")
-        rows = rows.view(layer.dtype).astype(jnp.float32) * (
-            1 if layer.scales is None else layer.scales[0]
-        )
+        rows = rows.view(layer.dtype).astype(jnp.float32) * layer.scale(0)
         k, v = heads.expanded(rows.astype(heads.q.dtype))
         options: Any = {"causal": causal, "return_lse": True, "backend": backend}
         if heads.score_mod:

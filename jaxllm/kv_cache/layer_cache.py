@@ -51,6 +51,10 @@ class LayerCache:
     def v(self) -> Float[Array, "pages kv_heads page_size d"]:
         return self.stored_v.view(self.dtype)
 
+    def scale(self, which: int) -> Float32[Array, ""] | int:
+        """Of the keys for 0, and of the values for 1."""
+        return 1 if self.scales is None else self.scales[which]
+
     @property
     def summaries(self) -> Float[Array, "pages kv_heads rows 2*d"] | None:
         stored = self.stored_summaries

@@ -19,7 +19,7 @@ from jaxllm.kv_cache.groups import ArraySpec, GroupSpec, Recurrent
 from jaxllm.kv_cache.layer_cache import LayerCache, LayerStates
 from jaxllm.kv_cache.spec import CacheSpec
 from jaxllm.parallel.tensor_parallel import TensorParallel
-from jaxllm.sparse.policy import Policy, PolicyArrays
+from jaxllm.sparse.policy import PolicyArrays
 
 type Layers = tuple[LayerCache, ...]
 type Caches = tuple[PagedCache, ...]  # of models that share their page tables
@@ -34,10 +34,6 @@ class PagedCache:
     policy_arrays: PolicyArrays = flax.struct.field(default=None, kw_only=True, repr=False)
     # By recurrent layer, what it saw of drafts that are not yet accepted.
     drafts: dict[int, Any] | None = flax.struct.field(default=None, kw_only=True, repr=False)
-
-    @property
-    def policy(self) -> Policy | None:
-        return self.spec.policy_with(self.policy_arrays)
 
     def map_groups(
         self,

@@ -27,7 +27,7 @@ from pallas_kernels.promotion import standard_promotion
 
 TILE = 128  # the matmul kernels take a few rows, or a multiple of this
 
-type Scores = tuple[Float32[Array, "*batch kv_heads slots"], ...]  # of each layer
+type TokenScores = tuple[Float32[Array, "*batch kv_heads slots"], ...]  # of each layer
 
 
 class _Chunk(NamedTuple):
@@ -47,21 +47,23 @@ def reconstruction_scores(
     params: Params,
     cache: PagedCache,
     tokens: Int[Array, "texts length"],
-    texts: Int[Array, " batch"],
+    text_rows: Int[Array, " batch"],
     moves: tuple[Moves, ...],
-) -> Scores:
-    """`moves` has each cache group's sequences, and `texts` their rows of `tokens`. The repetition
-    starts at the position `num_tokens`."""
+) -> TokenScores:
+    """`moves` has each cache group's sequences, and `text_rows` their rows of `tokens`. The
+    repetition starts at the position `num_tokens`."""
 
-    def on_shard(params: Params, pools: Layers, tokens: Array, rows: tuple[Any, ...]) -> Scores:
-        def of_row(row: tuple[Any, ...]) -> Scores:
+    def on_shard(
+        params: Params, pools: Layers, tokens: Array, rows: tuple[Any, ...]
+    ) -> TokenScores:
+        def of_row(row: tuple[Any, ...]) -> TokenScores:
             return _of_sequence(as_shard(params), cache.spec, pools, tokens[row[0]], row[1:])
 
         return tuple(parallel.all_gather(x, axis=1) for x in lax.map(of_row, rows))
 
     parallel = cache.spec.parallel
     weights, layout = (specs(params), cache.partition_specs()) if params.mesh else (P(), P())
-    arguments = params, cache.pools, tokens, (texts, *moves)
+    arguments = params, cache.pools, tokens, (text_rows, *moves)
     return parallel.run(on_shard, arguments, (weights, layout, P(), P()), P())
 
 
@@ -71,7 +73,7 @@ def _of_sequence(
     pools: Layers,
     text: Int[Array, " length"],
     moves: tuple[Moves, ...],
-) -> Scores:
+) -> TokenScores:
     assert spec.policy and spec.policy.reconstruction
     asked = spec.policy.reconstruction
     table, length, position, *_ = moves[0]
@@ -81,7 +83,7 @@ def _of_sequence(
     first = jnp.where(has_before, len(before), 0)
     groups = {n: index for index, group in enumerate(spec.groups) for n in group.layers}
 
-    def one_pass(index: Int[Array, ""], scores: Scores) -> Scores:
+    def one_pass(index: Int[Array, ""], scores: TokenScores) -> TokenScores:
         start = first + index * step
         count, sinks = jnp.minimum(length - start, step), jnp.minimum(asked.sinks, start)
         tokens, lead = _repetition(asked, text, start, step, index == 0)
@@ -134,7 +136,7 @@ def _attend(
 ) -> tuple[Float[Array, "tokens q_heads d"], Float32[Array, "kv_heads scored"]]:
     """Attends to the whole context and to the repetition. Its new state is the chunk's scores."""
     (layer, chunk), (q, k, v) = state, qkv.apart(backend)
-    k_scale, v_scale = (1, 1) if layer.scales is None else layer.scales
+    k_scale, v_scale = layer.scale(0), layer.scale(1)
     scaled = (q * k_scale).astype(query_type(q.dtype, layer.dtype))
     starts = jnp.stack([0, chunk.num_queries]).astype(jnp.int32)
     options: Any = {"logits_soft_cap": qkv.logits_soft_cap, "return_lse": True, "backend": backend}

@@ -186,7 +186,7 @@ def _held(
 
     def real(pool: Array, which: int) -> Float[Array, "kv_heads n d"]:
         found = gathered(pool).astype(jnp.float32)
-        found *= 1 if layer.scales is None else layer.scales[which]
+        found *= layer.scale(which)
         return jnp.where(slots[:, None] < lens[:, None, None], found, 0).astype(ring.dtype)
 
     # The tokens since the last eviction follow each other, up to the newest.

@@ -106,9 +106,7 @@ def _observed(
     assert layer.query_buffers is not None and layer.num_observed is not None
     ring, kv_heads = layer.query_buffers[buffer], layer.stored_k.shape[1]
     q = ring[(num_tokens - waiting + jnp.arange(len(ring))) % len(ring)]
-    q = (q * (1 if layer.scales is None else layer.scales[0])).astype(
-        query_type(q.dtype, layer.dtype)
-    )
+    q = (q * layer.scale(0)).astype(query_type(q.dtype, layer.dtype))
     counts, none = layer.num_observed.at[buffer].set(num_tokens), jnp.zeros(1, jnp.int32)
     rows = GroupTable(table.page_table[None], table.kv_lens[None])
     batch = Batch.prefill(

@@ -11,8 +11,8 @@ class ExecutionConfig:
     """A static value that goes with a model through its layers.
 
     Attributes:
-        backend: Serves the matmuls where that is faster. It is never `"auto"`. Only XLA has
-            gradients.
+        backend: Serves the matmuls where that is faster. It is never `"auto"`. `forward` and
+            `score` use XLA, unless they are batch-invariant.
         parallel: How the weights are sharded.
         remat: The backward pass runs each layer again, instead of keeping what it computed.
         only_logits: The caller promises not to read the last layer's hidden states. That layer's

@@ -17,7 +17,7 @@ from jaxllm.layers.fused_qkv import FusedQKV
 from jaxllm.layers.latent import LatentHeads
 from jaxllm.layers.recurrence import OPS, Op
 from pallas_kernels.attention import TracedScoreMod, paged_unsupported
-from pallas_kernels.backends import MOSAIC, Backend, default_device, is_ampere_or_later
+from pallas_kernels.backends import MOSAIC, Backend, default_device, is_ampere_or_later, is_hopper
 from pallas_kernels.invariance import batch_invariant
 
 UncachedBackend = Literal["auto", "mosaic", "cudnn", "xla", "interpret"]
@@ -46,10 +46,10 @@ class Segments(NamedTuple):
 
 @flax.struct.dataclass
 class UncachedAttention:
-    """Without `segments`, each row is one sequence. `backend` comes from `choose_backend`."""
+    """Without `segments`, each row is one sequence. `backend` comes from `choose_attention`."""
 
     backend: Backend | Literal["cudnn"] = flax.struct.field(pytree_node=False)
-    rope_backend: Backend = flax.struct.field(pytree_node=False)
+    gradient_backend: Backend = flax.struct.field(pytree_node=False)
     shape: tuple[int, ...] = flax.struct.field(pytree_node=False)  # of the tokens
     segments: Segments | None = None
 
@@ -58,7 +58,7 @@ class UncachedAttention:
         """An attention layer's new state is its keys and values, which a later one may share."""
         if isinstance(heads, OPS):
             return heads.over(self._starts, None, None, "xla"), state
-        qkv = heads.apart(self.rope_backend)
+        qkv = heads.apart(self.gradient_backend)
         qkv = qkv[0], *(getattr(heads, "shared", None) or qkv[1:])
         if self.backend == "cudnn":
             return _in_cudnn(qkv, heads.window_left), qkv[1:]
@@ -147,7 +147,7 @@ def _in_blocks(qkv: _QKV, heads: _Heads) -> _Queries:
     return out.reshape(batch, len(q) * height, q_heads, -1)[:, :length]
 
 
-def choose_backend(
+def choose_attention(
     asked: str, config: Config, dtype: np.dtype, *, packed: bool, score_mod: bool
 ) -> Any:
     """Mosaic on Hopper, and else cuDNN. It returns `"auto"` where `ragged_attention` is to choose,
@@ -157,7 +157,7 @@ def choose_backend(
         return asked
     if asked == "auto" and device.platform != "gpu":
         return "xla"
-    hopper = getattr(device, "compute_capability", None) == "9.0"
+    hopper = is_hopper(device)
     d = max(spec.head_dim or config.head_dim for spec in config.layer_specs)
     d, widest = d + (latent.qk_nope_head_dim if latent else 0), 256 if hopper else 128
     lacking = paged_unsupported(dtype, d, 16, latent.v_head_dim if latent else d).mosaic

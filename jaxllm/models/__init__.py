@@ -1,1 +1,1 @@
-"""The decoder and its families: their configuration, layers and weights."""
+"""The decoder, its families and their weights."""

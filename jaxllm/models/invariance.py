@@ -8,7 +8,7 @@ from jaxllm.config.model import Config
 from jaxllm.models.params import Params, quantization_of
 from jaxllm.models.sharding import tensor_parallel
 from pallas_kernels.attention import INVARIANT_BLOCK, paged_unsupported
-from pallas_kernels.backends import MOSAIC, Backend, default_device
+from pallas_kernels.backends import MOSAIC, Backend, default_device, is_hopper
 
 
 def refuse(found: dict[str, Any]) -> None:
@@ -43,7 +43,7 @@ def invariant_backend(asked: Any) -> Backend:
     No op may give way to another backend, so this is never `"auto"`.
     """
     device = default_device()
-    on_cpu, hopper = device.platform == "cpu", getattr(device, "compute_capability", "") == "9.0"
+    on_cpu, hopper = device.platform == "cpu", is_hopper(device)
     if not (on_cpu or hopper):
         raise ValueError(f"batch_invariant needs a Hopper GPU or a CPU, not {device.device_kind}")
     best: Backend = "xla" if on_cpu else "mosaic"

@@ -67,7 +67,7 @@ def matmul(
         return run(x, weight, fused, dtype)
     reason = unsupported_reason(x, weight, fused, dtype)
     if backend == "auto":
-        on_hopper = getattr(backends.default_device(), "compute_capability", None) == "9.0"
+        on_hopper = backends.is_hopper(backends.default_device())
         backend, only_if_faster = "mosaic" if on_hopper else "xla", True
     if only_if_faster:
         slower = reason or not kernel_is_faster(x, weight, fused)

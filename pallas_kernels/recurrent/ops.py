@@ -12,7 +12,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import checks
-from pallas_kernels.backends import Backend, Unsupported, unsupported_head_size, unsupported_type
+from pallas_kernels.backends import (
+    Backend,
+    Unsupported,
+    check_backend,
+    unsupported_head_size,
+    unsupported_type,
+)
 from pallas_kernels.dispatch import implementation
 from pallas_kernels.promotion import standard_promotion
 from pallas_kernels.recurrent import xla
@@ -45,6 +51,7 @@ def gated_delta_rule(
     slots = checked_slots(states, slots, len(starts) - 1)
     starts = jnp.clip(jnp.asarray(starts, jnp.int32), 0, len(q))
     if slots is None:
+        check_backend(backend)
         return xla.from_zeros(tokens, starts)
     run = implementation("recurrent.gated_delta_rule", backend, _unsupported(tokens), q, v)
     return run(tokens, starts, jnp.asarray(states), slots)

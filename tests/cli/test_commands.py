@@ -53,6 +53,14 @@ def test_chat_keeps_its_history_and_reuses_its_pages(cli, folder, params):
     assert "The message was not sent" in run.err
 
 
+@pytest.mark.parametrize(("flags", "page_size"), [((), 16), (("--batch-invariant",), None)])
+def test_chat_takes_small_pages_unless_it_must_be_invariant(cli, folder, flags, page_size):
+    """With a window, the invariant kernels need pages of whole blocks."""
+    with mock.patch("jaxllm.entrypoints.cli.chat.Engine") as engine:
+        assert cli("chat", folder, "-q", "--num-pages", 8, *flags).status == 0
+    assert engine.call_args.kwargs.get("page_size") == page_size
+
+
 def test_help_in_a_chat_is_not_sent_to_the_model(cli, folder):
     run = cli("chat", folder, "-q", "--num-pages", 8, stdin="/help\n")
     assert run.out == "" and "/reset forgets" in run.err

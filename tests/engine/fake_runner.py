@@ -61,7 +61,7 @@ class FakeRunner:
         cost = len(batch.decodes) * batch.nodes + sum(batch.chunks.values())
         assert cost <= limits.max_num_tokens and not (batch.chunks and batch.num_steps > 1)
         for request, cached in batch.new_requests.items():
-            self.rows[request.index] = Row(
+            self.rows[request.row] = Row(
                 request.prompt + request.output,
                 len(request.prompt),
                 request.cut_len,
@@ -74,16 +74,16 @@ class FakeRunner:
         for group, new_pages in enumerate(batch.cache.new_pages):
             for request, first, pages in new_pages:
                 assert max(pages, default=0) < limits.pool_sizes[group]
-                table = self.rows[request.index].pages
+                table = self.rows[request.row].pages
                 table.update(((group, entry), page) for entry, page in enumerate(pages, first))
 
         self.copy(batch.cache.copies_before)
-        outputs = [self.decode(self.rows[r.index], batch.num_steps) for r in batch.decodes]
+        outputs = [self.decode(self.rows[r.row], batch.num_steps) for r in batch.decodes]
         for request, (slot, count) in batch.cache.snapshots.items():
-            row = self.rows[request.index]
+            row = self.rows[request.row]
             assert 0 < count <= batch.chunks[request]
             self.absorb(row, row.text[: row.computed + count], slot)
-        outputs += self.read_prompts([(self.rows[r.index], n) for r, n in batch.chunks.items()])
+        outputs += self.read_prompts([(self.rows[r.row], n) for r, n in batch.chunks.items()])
         for eviction in batch.cache.evictions:
             self.evict(*eviction)
         self.copy(batch.cache.copies)

@@ -140,6 +140,7 @@ def test_bad_arguments_are_named():
         ((q, k[:3], v, g, beta), {}, "k must have"),
         ((q, k, v[:, :3], g[:, :3], beta[:, :3]), {}, "whole number of value heads"),
         ((q, k, v, g, beta), {"states": states}, "go together"),
+        ((q, k, v, g, beta), {"backend": "cuda"}, "backend must be one of"),
         ((q, k, v, g, beta), {"states": states.swapaxes(2, 3), "slots": slots}, "states must have"),
         (
             (q, k, v, g, beta),

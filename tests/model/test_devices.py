@@ -110,7 +110,7 @@ def test_what_cudnn_cannot_serve_on_an_a100(monkeypatch, changes, dtype, needs):
         uncached_attention, "default_device", lambda: card(compute_capability="8.0")
     )
     llama = jaxllm.Config.named("llama-3.1-8b")
-    choose = functools.partial(uncached_attention.choose_backend, packed=False, score_mod=False)
+    choose = functools.partial(uncached_attention.choose_attention, packed=False, score_mod=False)
     assert choose("auto", llama, jax.numpy.dtype("bfloat16")) == "cudnn"
     config = dataclasses.replace(llama, **changes)
     with pytest.raises(ValueError, match=needs):
@@ -122,4 +122,4 @@ def test_on_hopper_a_score_function_costs_the_other_ops_no_kernel(monkeypatch):
         monkeypatch.setattr(module, "default_device", lambda: card(compute_capability="9.0"))
     params = models.with_fading(models.abstract(jaxllm.Config.named("llama-3.2-1b")))
     settings = uncached.Settings.checked(params, False, None, "auto", packed=False)
-    assert (settings.attention, settings.kernels) == ("auto", "mosaic")
+    assert (settings.attention_backend, settings.gradient_backend) == ("auto", "mosaic")

@@ -20,6 +20,7 @@ KEY = jax.random.key(0)
         ({"latent": jaxllm.LatentConfig(), "layers": [LayerSpec()]}, "needs latent=True"),
         ({"rope_scaling": "llama3"}, "rope_scaling"),
         ({"extra": {"a": {1}}}, "extra"),
+        ({"query_scaling": 0.1}, r"must be \(beta, period\)"),
     ],
 )
 def test_a_config(params, changes, message):

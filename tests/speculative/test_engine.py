@@ -168,7 +168,7 @@ def test_a_seed_gives_the_text_that_it_gives_without_drafts(params, name):
 
 def test_the_number_of_drafts_follows_the_batch(params):
     def drafts(drafter, **options):
-        limits = choose_limits(params, EngineOptions(draft=drafter, **options))
+        limits = choose_limits(params, EngineOptions(draft=drafter, **options).for_target(params))
         return [limits.nodes(rows) - 1 for rows in (1, 8, 32, 64, 128, 256)]
 
     assert drafts(jaxllm.NGram(7)) == [7, 7, 7, 3, 1, 0]

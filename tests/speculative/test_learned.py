@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+from unittest import mock
 
 import jax
 import numpy as np
@@ -233,6 +234,14 @@ def test_training_sees_no_further_back_than_a_windowed_target_keeps():
         ]
     )
     np.testing.assert_allclose(whole[0, 0, 0], cut[0, 0, 0], atol=1e-5)
+
+
+def test_an_engine_casts_its_drafter_once():
+    target, drafter, *_ = reference("dflash")
+    kind = type(drafter)
+    with mock.patch.object(kind, "astype", autospec=True, side_effect=kind.astype) as cast:
+        jaxllm.Engine(target, draft=drafter, **SIZES)
+    assert cast.call_count == 1
 
 
 def test_refusals(params, tmp_path):

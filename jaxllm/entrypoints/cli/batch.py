@@ -52,7 +52,7 @@ def batch(
     IN is JSON Lines, a JSON array, CSV, TSV or .txt, and may be compressed.
     """
     loading, sampling = flags.loading(given), flags.sampling(given)
-    engine = flags.engine(given, quiet)
+    options = flags.engine(given, quiet)
     if resume and overwrite:
         raise ValueError("--resume keeps the output and --overwrite drops it; give one")
     listed = Rows(source, ignore_unknown, encoding)
@@ -64,29 +64,29 @@ def batch(
         if not (first := next(rows, None)):
             raise ValueError(f"{source} holds no rows")
         rows = itertools.chain([first], rows)
-        digests = _digests(model, loading, sampling, engine, quiet)
+        digests = _digests(model, loading, sampling, options, quiet)
         if resume:
             output.skip_done(rows, digests)
         if first := next(rows, None):
             left = None if listed.count is None else listed.count - output.rows
             most = defaults().max_batch_size
-            engine.setdefault("max_batch_size", min(power_of_two(left or most, 8), most))
-            requests = min(left or most, 2 * engine["max_batch_size"])
+            options.setdefault("max_batch_size", min(power_of_two(left or most, 8), most))
+            requests = min(left or most, 2 * options["max_batch_size"])
             first_step = requests, requests * TYPICAL_PROMPT
-            params = flags.load_for_engine(model, loading, engine, quiet, first_step)
-            runner = Engine(params, **engine)
+            params = flags.load_for_engine(model, loading, options, quiet, first_step)
+            engine = Engine(params, **options)
             steps = run_rows(
-                runner, itertools.chain([first], rows), sampling, engine["max_batch_size"]
+                engine, itertools.chain([first], rows), sampling, options["max_batch_size"]
             )
             with progress.task("Generating", left, not quiet) as advance:
                 start, rate = time.monotonic(), 0.0
                 for results in steps:
                     for row, result in results:
                         output.write(result | {"digest": digests.of(row)})
-                    rate = runner.stats.generated_tokens / (time.monotonic() - start)
+                    rate = engine.stats.generated_tokens / (time.monotonic() - start)
                     advance(len(results), f"{output.rows} rows, {rate:.0f} tokens/s")
             if not quiet:
-                tell(f"Generated {runner.stats.generated_tokens} tokens at {rate:.0f} tokens/s.")
+                tell(f"Generated {engine.stats.generated_tokens} tokens at {rate:.0f} tokens/s.")
 
     if output.errors:
         tell(f'{output.errors} of {output.rows} rows failed; see their "error" in {out}.')
@@ -96,12 +96,12 @@ def batch(
 
 
 def _digests(
-    model: str, loading: flags.Values, sampling: flags.Values, engine: flags.Values, quiet: bool
+    model: str, loading: flags.Values, sampling: flags.Values, options: flags.Values, quiet: bool
 ) -> Digests:
     settings: list[Any] = [sampling]
-    if policy := engine.get("sparse"):
+    if policy := options.get("sparse"):
         settings.append(policies.describe(policy))
-    if engine.get("batch_invariant"):
+    if options.get("batch_invariant"):
         settings.append("batch_invariant")
     if quantize := loading.get("quantize"):
         settings.append(quantize)

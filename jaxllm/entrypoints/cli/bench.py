@@ -70,7 +70,7 @@ def bench(
         raise ValueError(
             f"--prompt-len {prompt_len} and {new_tokens} new tokens exceed the context of {context}"
         )
-    slot_bytes = EngineOptions(**engine).cache_specs(params)[0].bytes_per_slot
+    slot_bytes = EngineOptions(**engine).for_target(params).cache_specs(params)[0].bytes_per_slot
     with progress.task("Measuring the ceilings", None, not quiet):
         bandwidth, flops = ceilings.read_bytes_per_second(), ceilings.flops_per_second(params.dtype)
     count = params.mesh.size if params.mesh else 1

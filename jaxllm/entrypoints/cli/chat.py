@@ -22,14 +22,14 @@ CONTROLS = "/reset forgets the history, Ctrl-C cuts a reply, Ctrl-D or /exit lea
 @click.option("--system", help="A system message.")
 def chat(model: str, system: str | None, quiet: bool, **given: Any) -> None:
     loading, sampling = flags.loading(given), flags.sampling(given)
-    engine = flags.engine(given, quiet)
-    if engine.get("cache_layout") != "contiguous":
-        engine.setdefault("page_size", 16)  # only full pages are reused, and turns are short
-    engine.setdefault("max_batch_size", 1)
-    params = flags.load_for_engine(model, loading, engine, quiet, first_step=(1, 1))
+    options = flags.engine(given, quiet)
+    if options.get("cache_layout") != "contiguous" and not options.get("batch_invariant"):
+        options.setdefault("page_size", 16)  # only full pages are reused, and turns are short
+    options.setdefault("max_batch_size", 1)
+    params = flags.load_for_engine(model, loading, options, quiet, first_step=(1, 1))
     if params.tokenizer is None or params.tokenizer.chat_template is None:
         raise ValueError(f"{model} has no chat template; use an instruct model, or jaxllm generate")
-    runner = Engine(params, **engine)
+    engine = Engine(params, **options)
     opening = [{"role": "system", "content": system}] if system else []
     history = opening
     if interactive := sys.stdin.isatty():
@@ -55,7 +55,7 @@ def chat(model: str, system: str | None, quiet: bool, **given: Any) -> None:
         elif line:
             asked = [*history, {"role": "user", "content": line}]
             try:
-                reply = _reply(runner, runner.add(asked, **sampling), quiet)
+                reply = _reply(engine, engine.add(asked, **sampling), quiet)
             except ValueError as error:
                 tell(f"error: {error}. The message was not sent; /reset forgets the history.")
             else:
@@ -65,7 +65,6 @@ def chat(model: str, system: str | None, quiet: bool, **given: Any) -> None:
 def _reply(engine: Engine, request: int, quiet: bool) -> str:
     """Prints the reply as it comes, and returns it."""
     updates: list[Update] = []
-    reused = engine.stats.prefix_hit_tokens
     try:
         with progress.task("Reading", None, False if quiet else None):
             while not updates:
@@ -81,10 +80,9 @@ def _reply(engine: Engine, request: int, quiet: bool) -> str:
             engine.step()
     print(flush=True)
     if not quiet and updates and (done := updates[-1].completion):
-        reused = engine.stats.prefix_hit_tokens - reused
         cut = "; cut at --max-new-tokens or the context" if done.finish_reason == "length" else ""
         tell(
-            f"[{len(done.prompt_token_ids)} tokens in, {reused} reused, "
+            f"[{len(done.prompt_token_ids)} tokens in, {done.cached_tokens} reused, "
             f"{len(done.token_ids)} out{cut}]"
         )
     return "".join(update.text for update in updates)

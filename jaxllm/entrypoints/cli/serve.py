@@ -11,6 +11,7 @@ from jaxllm.checkpoint.load import load
 from jaxllm.engine.engine import Engine
 from jaxllm.entrypoints.cli import flags
 from jaxllm.entrypoints.cli.terminal import tell
+from jaxllm.entrypoints.server.replies import FORMATS
 from jaxllm.grammars.constraint import vocabulary
 from jaxllm.models.params import Params
 
@@ -26,9 +27,7 @@ from jaxllm.models.params import Params
 @click.option("--served-model-name", help="The model's name in the API, if not MODEL.")
 @click.option(
     "--tool-format",
-    type=click.Choice(
-        ["hermes", "llama3", "qwen3_coder", "harmony", "glm4_moe", "gemma4", "lfm2", "mistral"]
-    ),
+    type=click.Choice([name for name in FORMATS if name]),
     help="How the model writes a tool call. By default, its chat template decides.",
 )
 @click.option(

@@ -10,7 +10,7 @@ from jaxllm.entrypoints.server.replies import FORMATS, ReplyParser
 from jaxllm.grammars.constraint import vocabulary
 from jaxllm.models.params import Params
 from jaxllm.sampling.options import Sampling
-from jaxllm.submission import Submission
+from jaxllm.submission import Submission, decoder
 from jaxllm.text.detokenizer import Decode
 from jaxllm.text.encode import Prompt
 from jaxllm.text.tokenizer import Tokenizer
@@ -47,6 +47,4 @@ class ServedModel:
         return Submission(self.params, prompt, sampling, {}, self.max_seq_len).tokens
 
     def decoder(self, sampling: Sampling) -> Decode:
-        """As the engine decodes a request with these settings."""
-        skip = sampling.skip_special_tokens is not False
-        return functools.partial(self.tokenizer.decode, skip_special_tokens=skip)
+        return decoder(self.tokenizer, sampling)

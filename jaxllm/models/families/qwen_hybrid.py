@@ -29,8 +29,8 @@ WITH_EXPERTS |= {"moe_intermediate_size": 512, "shared_expert_intermediate_size"
 def read(values: Values) -> dict[str, Any]:
     period = arguments.integer("full_attention_interval", values.get("full_attention_interval", 4))
     kinds = family.read_layer_types(values, LINEAR, lambda index: (index + 1) % period > 0)
-    for name in ("mrope_section", "mrope_interleaved"):  # on text, they change nothing
-        values.get(name)
+    for name in ("mrope_section", "mrope_interleaved"):
+        values.get(name)  # marks it as read; on text, it changes nothing
     return family.read_biases(values) | {
         "layers": [LayerSpec(recurrent=recurrent) for recurrent in kinds],
         "delta_net": DeltaNetConfig(**{ours: values[theirs] for ours, theirs in NAMES.items()}),

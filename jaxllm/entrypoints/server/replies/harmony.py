@@ -15,7 +15,8 @@ from jaxllm.entrypoints.server.replies.parser import Call, ReplyParser, leading_
 from jaxllm.entrypoints.server.replies.rules import Rules, Schema, literal, one_of
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
-END, CALL, RETURN = ENDS = "<|end|>", "<|call|>", "<|return|>"
+CALL, RETURN = "<|call|>", "<|return|>"
+ENDS = "<|end|>", CALL, RETURN
 ASSISTANT = f"{START}assistant"
 HEADER_STARTS = (START, CHANNEL, MESSAGE, " to=")
 CHANNEL_NAME = re.compile(re.escape(CHANNEL) + r"\s*(\w+)")
