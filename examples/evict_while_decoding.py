@@ -16,5 +16,7 @@ policy = jaxllm.SparsePolicy(attended_or_recent, prompt_budget=48, window_size=8
 params = jaxllm.load(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct")
 engine = jaxllm.Engine(params, sparse=policy, max_batch_size=1, page_size=16, num_pages=5)
 sampling = jaxllm.Sampling(max_new_tokens=200, ignore_eos=True, temperature=0.7, seed=0)
-(done,) = engine.generate(["Once upon a time"], sampling=sampling)
-print(f"{done.text}\n{len(done.token_ids)} tokens in {engine.stats.peak_pages} pages of 16")
+prompt = "Once upon a time"
+(done,) = engine.generate([prompt], sampling=sampling)
+print(prompt + done.text)
+print(f"{len(done.token_ids)} tokens in {engine.stats.peak_pages} pages of 16")

@@ -72,9 +72,8 @@ for step in range(args.updates):
     out = jaxllm.Rollout.from_completions(done, max_new_tokens=NEW_TOKENS)
     rewards = np.array([reward(one.text) for one in done], np.float32)
     adapter, state = update(base, adapter, state, out, rewards)
-    engine.update_params(
-        base.with_adapter(adapter), keep_cache=True
-    )  # running requests would go on
+    # With keep_cache, any request that was still running would go on from its old keys and values.
+    engine.update_params(base.with_adapter(adapter), keep_cache=True)
     print(f"update {step + 1:3}  reward {rewards.mean():.3f}  {done[0].text!r}", flush=True)
 if args.save:
     jaxllm.lora.save(adapter, args.save)

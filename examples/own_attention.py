@@ -21,4 +21,5 @@ for _ in range(20):
     value, gradient = loss(model := model.with_score_mod(jax.tree_util.Partial(fading, rates)))
     rates -= 2 * gradient.score_mod.args[0]
     print(f"loss {value:.2f}")
-print(jaxllm.generate(model, "The capital of France is", max_new_tokens=12)[0].text)
+prompt = "The capital of France is"
+print(prompt + jaxllm.generate(model, prompt, max_new_tokens=12)[0].text)

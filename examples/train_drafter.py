@@ -1,6 +1,9 @@
 """Trains a drafter on a model's own conversations, and times it on prompts that it has not seen.
 
-It needs Optax, and wants a GPU: pip install optax
+It needs Optax (pip install optax), and its defaults need a GPU. This trial runs on a CPU, but is
+too short to learn anything:
+
+train_drafter.py HuggingFaceTB/SmolLM2-135M-Instruct --texts 32 --length 16 --updates 5
 """
 
 import argparse
