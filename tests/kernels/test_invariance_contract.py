@@ -125,7 +125,6 @@ def short_splits(monkeypatch, small):
         getattr(pallas_kernels.attention.mosaic, op).clear_cache()
 
 
-@pytest.mark.interpreted(2)
 @pytest.mark.parametrize(
     "options",
     [
@@ -155,6 +154,7 @@ def test_attention(backend, short_splits, options):
     assert_same_bits(decoded, found[rows[1:2]])
 
 
+@pytest.mark.slow
 def test_experts(backend, small):
     tokens, width = (20, 64) if small else (3000, 512)
     x, logits = normal(0, tokens, width), np.float32(normal(1, tokens, 4))

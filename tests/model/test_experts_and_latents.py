@@ -15,7 +15,7 @@ from tests import models
 from tests.checkpoint.conftest import Copy
 from tests.checkpoint.test_quantize import assert_equal, widened
 from tests.checkpoint.test_save import bits
-from tests.models import exhaustive, slow
+from tests.models import exhaustive
 
 MXFP4 = models.REFERENCE / "gpt_oss_mxfp4"
 
@@ -95,7 +95,7 @@ def test_the_named_shapes(name):
 @pytest.mark.parametrize(
     ("name", "sharded"),
     [
-        slow("deepseek_v2", False),
+        exhaustive("deepseek_v2", False),
         exhaustive("deepseek_v3", True),
         *(exhaustive(name, False) for name in ("gpt_oss", "granitemoe", "mixtral", "qwen3_moe")),
     ],

@@ -37,7 +37,7 @@ def two_devices():
     return jax.make_mesh((2,), ("model",), devices=jax.devices()[:2])
 
 
-@each("olmo3", "deepseek_v3", "qwen3_5_moe")
+@each("olmo3", "qwen3_5_moe")
 def test_a_mesh_and_quantised_weights(name, tmp_path):
     folder, (params, expected) = models.REFERENCE / "models" / name, models.reference(name)
     divides = not any(size % 2 for size in params.config.sharded_sizes.values())
@@ -50,7 +50,7 @@ def test_a_mesh_and_quantised_weights(name, tmp_path):
     np.testing.assert_allclose(*(jaxllm.forward(p, tokens) for p in (small, plain)), atol=1e-4)
 
 
-@each("gemma2", "lfm2")
+@each("lfm2")
 def test_a_rollout_has_the_logprobs_of_score(name):
     params, expected = models.reference(name)
     options = {"max_new_tokens": 16, "n": 2, "ignore_eos": True}

@@ -76,7 +76,7 @@ def test_a_model_with_states_is_laid_out_in_its_own_type():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("run", [generate, gradient, *map(models.exhaustive, (core, rollout))])
+@pytest.mark.parametrize("run", [core, gradient, *map(models.exhaustive, (generate, rollout))])
 def test_the_same_results(params, run):
     expected = np.asarray(run(params))
     with strict():

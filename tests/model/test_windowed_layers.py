@@ -11,7 +11,6 @@ from jaxllm import LayerSpec, memory
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.sizing import choose_limits
 from tests import models
-from tests.models import exhaustive
 
 LAYERS = [LayerSpec(windowed=True), LayerSpec()]
 GEMMA = jaxllm.Config.named("gemma-3-12b")
@@ -51,8 +50,8 @@ def test_the_core_goes_round_its_rings(mixed):
         jaxllm.verify(mixed, cache, np.ones((3, 13), int))
 
 
-@pytest.mark.parametrize("draft", ["tree", exhaustive(None)])
-@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("draft", ["tree", None])
 def test_the_engine_shares_preempts_and_drafts(mixed, draft):
     draft = draft and jaxllm.DraftModel(models.similar(mixed), tree=(2, 1))
     engine = jaxllm.Engine(mixed, **models.SMALL_POOL, max_num_tokens=32, draft=draft)

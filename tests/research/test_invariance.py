@@ -62,7 +62,7 @@ def test_score_is_rollout_and_has_the_usual_gradient():
 @pytest.mark.parametrize(
     "name",
     [
-        (slow if name == "gemma4_moe" else exhaustive)(name)
+        (slow if name == "qwen3_moe" else exhaustive)(name)
         for name in models.WRITTEN_BY_TRANSFORMERS
         if name not in REFUSED
     ],

@@ -85,7 +85,7 @@ def assert_trees_close(found, expected, atol=1e-4):
     [
         ("Explicit", {"model": 4}, SAMPLED | {"sparse": ROCKET, "draft": jaxllm.NGram(2)}),
         models.exhaustive("Auto", {"data": 2, "model": 2}, FP8 | {"sparse": RANDOM}),
-        ("Explicit", {"model": 2}, SAMPLED | {"sparse": KVZIP}),
+        models.exhaustive("Explicit", {"model": 2}, SAMPLED | {"sparse": KVZIP}),
         models.exhaustive("Explicit", {"model": 4}, SAMPLED | {"sparse": LEARNED}),
     ],
     ids=["sampled, with RocketKV and drafts", "fp8, with random eviction", "KVzip", "learned"],

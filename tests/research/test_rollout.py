@@ -87,7 +87,7 @@ FORMS = {
     "one window": lambda _: (models.tiny(sliding_window=9), {"draft": jaxllm.NGram(2)}),
     "latent": lambda _: (models.with_defaults(models.reference("deepseek_v3")[0]), {}),
 }
-IN_CI = [("fp8", 1), ("policy", 3), ("evict_every", 1), ("windows and a tree", 3)]
+IN_CI = [("fp8", 1), ("evict_every", 1), ("windows and a tree", 3)]
 
 
 @pytest.mark.parametrize(

@@ -26,10 +26,10 @@ def from_logits(params, tokens, temperature=1, **options):
 
 @pytest.mark.parametrize(
     ("name", "remat"),
-    [("biases", False), slow("qwen3", True), slow("gemma2", True), slow("qwen3_5", True)]
+    [("biases", False), slow("qwen3", True), slow("qwen3_5", True)]
     + [
         models.exhaustive(name, True)
-        for name in ("mistral", "olmo3", "gpt_oss", "deepseek_v2", "gemma4_shared")
+        for name in ("gemma2", "mistral", "olmo3", "gpt_oss", "deepseek_v2", "gemma4_shared")
     ],
 )
 def test_gradients_and_hidden_states_are_those_of_transformers(name, remat):

@@ -112,7 +112,7 @@ def test_it_keeps_what_kvpress_does_and_has_transformers_logprobs(name):
     )
 
 
-@pytest.mark.parametrize("name", forms("h2o again", learned=slow))
+@pytest.mark.parametrize("name", forms(**{"h2o again": slow}))
 def test_the_core(params, name):
     """Rows are long, shorter than the window, and one over the budget. They fork, and go on."""
     policy, lengths = POLICIES[name], np.array([70, 2, 21])
@@ -138,7 +138,7 @@ def test_the_core(params, name):
         np.testing.assert_allclose(own, expected[length:], atol=2e-4)
 
 
-@pytest.mark.parametrize("name", forms(**{"h2o again": slow, "selection and evict_every": slow}))
+@pytest.mark.parametrize("name", forms(**{"selection and evict_every": slow}))
 def test_the_engine_with_samples_drafts_and_preemption(params, name):
     draft = jaxllm.DraftModel(models.similar(params), 2)
     engine = jaxllm.Engine(params, sparse=POLICIES[name], draft=draft, **SIZES)
