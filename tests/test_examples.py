@@ -120,7 +120,7 @@ def test_the_tool_answers_in_the_episode(monkeypatch, capsys):
     assert "calc(17 * 23) = 391." in capsys.readouterr().out
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_sparse_attention(folder, monkeypatch, capsys, tmp_path):
     row = json.dumps({"input_context": "x" * 90, "input_query": "Why?", "outputs": ["Because"]})
     (tmp_path / "in").write_text(f"{row}\r\n\r\n{row}\r\nbroken", encoding="utf-16")

@@ -95,7 +95,7 @@ def test_escape_codes_are_spelled_out():
     assert printable(text) == "[bold]é\\x1b[2J\\r\\x9b\\u202e\n\t"
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_bench_checks_before_it_times(cli, folder, monkeypatch, quick_ceilings):
     flags = (*FLAGS, *BENCH)
     run = cli("bench", folder, *flags)

@@ -43,7 +43,7 @@ def test_dense_perplexity_is_that_of_forward(run, params, tmp_path):
     assert result.status == 0 and f"{summary['perplexity']:.3f}" in result.out
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_sparse_perplexity_is_that_of_decoding(run, params, tmp_path):
     run("--policy", "streamingllm:prompt_budget=16", "--length", 128)
     cache = jaxllm.KVCache.create(params, 2, 128, sparse=jaxllm.StreamingLLM(prompt_budget=16))

@@ -235,8 +235,8 @@ def test_how_a_batch_drains_compiles_nothing(params, compilations):
     assert not compilations
 
 
+@pytest.mark.exhaustive
 @pytest.mark.all_shapes
-@pytest.mark.slow
 def test_steps_shrink_with_the_batch_and_a_smaller_call_compiles_nothing(
     params, compilations, monkeypatch
 ):

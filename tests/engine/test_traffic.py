@@ -291,12 +291,12 @@ def check(form, num_samples, seed=0, tolerance=1e-4):
     "form",
     [
         "plain",
-        *map(slow, ["some windows", "latent", "chain", "windowed tree", "warm"]),
+        *map(slow, ["some windows", "latent", "chain", "warm"]),
         *map(slow, ["selection and evict_every", "adaptive", "hybrid", "invariant"]),
         *map(exhaustive, ["convolutions", "evicting hybrid", "hybrid dflash"]),
         *map(exhaustive, ["shared keys", "shared keys, adaptive"]),
         *map(exhaustive, ["h2o", "kvzip", "invariant experts"]),
-        *map(exhaustive, ["window", "ngram", "tree", "eviction", "stem"]),
+        *map(exhaustive, ["window", "ngram", "tree", "windowed tree", "eviction", "stem"]),
         *map(exhaustive, ["score_mod", "latent score_mod", "eagle3", "dspark"]),
     ],
 )

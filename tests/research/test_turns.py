@@ -42,7 +42,7 @@ def test_two_turns(params):
     assert out.top_tokens[:2].tolist() == top[1].tolist() and not out.hidden[0][2:].any()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_resumed_sample_goes_on_as_if_it_had_not_been_cut(params):
     """Its penalties and its stop sequence reach back across the cut."""
     asked = {"frequency_penalty": 2.0, "min_new_tokens": 3}

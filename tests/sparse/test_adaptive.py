@@ -138,7 +138,7 @@ def test_the_core(params, name):
         np.testing.assert_allclose(own, expected[length:], atol=2e-4)
 
 
-@pytest.mark.parametrize("name", forms(**{"selection and evict_every": slow}))
+@pytest.mark.parametrize("name", forms())
 def test_the_engine_with_samples_drafts_and_preemption(params, name):
     draft = jaxllm.DraftModel(models.similar(params), 2)
     engine = jaxllm.Engine(params, sparse=POLICIES[name], draft=draft, **SIZES)
