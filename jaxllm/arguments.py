@@ -3,7 +3,7 @@
 import difflib
 import math
 import numbers
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 # What other engines call our options.
 ALIASES = {
@@ -45,6 +45,12 @@ def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise WrongType(f"{name} must be true or false, not {brief(value)}")
     return value
+
+
+def pair(name: str, value: object, parts: str) -> tuple[object, object]:
+    if not (isinstance(value, Sequence) and len(value) == 2):
+        raise WrongType(f"{name} must be ({parts}), not {brief(value)}")
+    return value[0], value[1]
 
 
 def choice[T](name: str, value: T, choices: Collection[T]) -> T:

@@ -138,11 +138,7 @@ class Config:
         if self.query_scaling is not None:
             if self.qk_norm or self.latent:
                 raise ValueError("query_scaling goes with neither qk_norm nor latent attention")
-            if not (isinstance(self.query_scaling, tuple | list) and len(self.query_scaling) == 2):
-                raise arguments.WrongType(
-                    f"query_scaling must be (beta, period), not {self.query_scaling!r}"
-                )
-            beta, period = self.query_scaling
+            beta, period = arguments.pair("query_scaling", self.query_scaling, "beta, period")
             checked["query_scaling"] = (
                 arguments.number("query_scaling's beta", beta, zero=True),
                 arguments.integer("query_scaling's period", period),

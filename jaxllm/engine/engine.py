@@ -75,11 +75,8 @@ class Engine:
                 Without it, it starts on every size of step, as `warmup(constraints=True)` does.
         """
         if first_step is not None:
-            if not (isinstance(first_step, Sequence) and len(first_step) == 2):
-                raise arguments.WrongType(
-                    f"first_step must be (requests, tokens), not {arguments.brief(first_step)}"
-                )
-            requests, tokens = (arguments.integer("first_step", count) for count in first_step)
+            counts = arguments.pair("first_step", first_step, "requests, tokens")
+            requests, tokens = (arguments.integer("first_step", count) for count in counts)
             first_step = requests, tokens
         self._loop.exclusively(lambda: self._loop.runner.precompile(first_step))
 

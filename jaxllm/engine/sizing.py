@@ -143,7 +143,9 @@ def choose_limits(
         or _step_time(params, options, slot_bytes, state_bytes),
         prefix_cache=prefix_cache,
         tree_sizes=tree.sizes,
-        step_tokens=min(max_num_tokens, options.draft.step_tokens if options.draft else 2**31),
+        step_tokens=min(max_num_tokens, options.draft.step_tokens)
+        if options.draft
+        else max_num_tokens,
     )
 
 

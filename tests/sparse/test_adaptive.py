@@ -67,8 +67,8 @@ POLICIES = {
 UPDATES = {"learned": {"update": lambda scores: scores / 2}}
 
 
-def forms(*quick, **marks):
-    return [name if name in quick else marks.get(name, exhaustive)(name) for name in POLICIES]
+def forms(**marks):
+    return [marks.get(name, exhaustive)(name) for name in POLICIES]
 
 
 def positions(cache, whole, layer):
