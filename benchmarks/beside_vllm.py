@@ -171,12 +171,13 @@ class RandomWeights:
 
 
 def load_vllm(model: Model, **options: Any) -> Any:
-    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # so that FlashInfer is not needed
     os.environ["VLLM_BATCH_INVARIANT"] = str(int(model.batch_invariant))
     import vllm
 
     with tempfile.TemporaryDirectory() as folder:
         config = to_hf(model.config) | {"torch_dtype": "bfloat16"}
+        if config["model_type"] == "gemma4_unified_text":  # or it would run transformers' layers
+            config |= {"architectures": ["Gemma4ForCausalLM"], "model_type": "gemma4_text"}
         if model.quantize == "int4":
             config["quantization_config"] = INT4
         if model.quantize == "w8a8":
