@@ -178,6 +178,8 @@ def load_vllm(model: Model, **options: Any) -> Any:
         config = to_hf(model.config) | {"torch_dtype": "bfloat16"}
         if config["model_type"] == "gemma4_unified_text":  # or it would run transformers' layers
             config |= {"architectures": ["Gemma4ForCausalLM"], "model_type": "gemma4_text"}
+        if model.config.delta_net:  # as in the published configs, and as in jaxllm
+            config["mamba_ssm_dtype"] = "float32"
         if model.quantize == "int4":
             config["quantization_config"] = INT4
         if model.quantize == "w8a8":

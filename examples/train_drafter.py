@@ -22,7 +22,7 @@ parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Inst
 parser.add_argument("--kind", default="dspark")
 parser.add_argument("--texts", type=int, default=8192)
 parser.add_argument("--length", type=int, default=384)
-parser.add_argument("--updates", type=int, default=4000)
+parser.add_argument("--updates", type=int, default=3000)
 parser.add_argument("--save", help="a folder for the drafter")
 args = parser.parse_args()
 
@@ -38,7 +38,7 @@ if (tokenizer := params.tokenizer) is None:
 opening = tokenizer.render_chat([{"role": "user", "content": "@"}])
 start = tokenizer.encode(opening[: opening.index("@")], add_special_tokens=False)
 asked = jaxllm.Sampling(max_new_tokens=args.length, temperature=0.9, ignore_eos=True)
-done = jaxllm.generate(params, [start] * args.texts, sampling=asked, seed=0)
+done = jaxllm.generate(params, [start], n=args.texts, sampling=asked, seed=0)
 texts = np.array([start + one.token_ids for one in done])
 
 layers = 1 if args.kind == "eagle3" else 2

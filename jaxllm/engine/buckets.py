@@ -111,7 +111,7 @@ def _decode_width(limits: Limits, requests: Iterable[Request]) -> int:
 
 
 def needs_cascade(limits: Limits, requests: Iterable[Request], shared_slots: int) -> bool:
-    return shared_slots >= CASCADE_SLOTS or any(
+    return (shared_slots >= CASCADE_SLOTS and not limits.batch_invariant) or any(
         group.longest_head(request.cut_len, request.max_computed + limits.num_drafts) > SHORT
         for request in requests
         for group in limits.groups
@@ -127,7 +127,8 @@ def prompt_bucket(limits: Limits, requests: int, tokens: int, features: Features
 
 def decode_bucket(limits: Limits, requests: int, features: Features) -> Bucket:
     rows = decode_rows(limits, requests)
-    features = features._replace(prompt_logprobs=False, cascade=features.cascade or rows == 1)
+    free = rows == 1 and not limits.batch_invariant  # under which long sequences join their splits
+    features = features._replace(prompt_logprobs=False, cascade=features.cascade or free)
     return Bucket(rows, None, features)
 
 

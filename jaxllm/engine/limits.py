@@ -49,6 +49,7 @@ class Limits:
     prefix_cache: bool = True
     tree_sizes: tuple[int, ...] = (1,)  # a drafter's nodes, down to each depth
     step_tokens: int = STEP_TOKENS  # beyond which a step has fewer drafts
+    batch_invariant: bool = False
 
     @property
     def num_drafts(self) -> int:

@@ -171,8 +171,9 @@ class Runner:
             self._caches, batch.cache.copies_before, [], self.limits
         )
         if not self._cascade:
-            shared = 0 if self._specs[0].batch_invariant else batch.shared_slots
-            self._cascade = buckets.needs_cascade(self.limits, batch.new_requests, shared)
+            self._cascade = buckets.needs_cascade(
+                self.limits, batch.new_requests, batch.shared_slots
+            )
         decodes, calls = dict.fromkeys(batch.decodes, 1), []
         # Drafts are verified apart from prompts, and first: a prompt may read a page they complete.
         if decodes and (batch.nodes > 1 or not batch.chunks):

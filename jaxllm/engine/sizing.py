@@ -146,6 +146,7 @@ def choose_limits(
         step_tokens=min(max_num_tokens, options.draft.step_tokens)
         if options.draft
         else max_num_tokens,
+        batch_invariant=options.batch_invariant,
     )
 
 

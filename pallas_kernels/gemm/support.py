@@ -14,6 +14,7 @@ FEWEST_WEIGHTS = 2**22  # in a smaller matmul, starting a kernel takes longer th
 QUANTIZED_ROWS = 256  # beyond them, it pays to widen the whole matrix once
 GROUP_SIZES = (32, 64, 128)
 PLAIN_ROWS = 64  # the most that `matmul`'s own kernel takes
+WIDTH_STEP = 16  # its tiles are a multiple of this wide
 TILED_ROWS = 128  # of a tile of `tiled.py`
 GATED_WIDTHS = (128, 112, 96)  # of half a tile of `gated_matmul`
 
@@ -24,7 +25,8 @@ def matmul_tiles(outputs: int, gated: bool, row_tiles: int = 1) -> tuple[int, in
     The width need not divide the results.
     """
     results = outputs // (1 + gated)
-    width = min(-(-results * row_tiles // (16 * multiprocessors())) * 16, 128, results)
+    steps = -(-results * row_tiles // (WIDTH_STEP * multiprocessors()))
+    width = min(steps * WIDTH_STEP, 128, results)
     return -(-results // width), width
 
 

@@ -166,4 +166,5 @@ class Softmax(NamedTuple):
         return scale_rows(out, 1 / jnp.maximum(self.row_sum, 1e-20) * out_scale)
 
     def lse(self) -> Float[Array, " rows"]:
-        return self.row_max * (1 / LOG2_E) + jnp.log(self.row_sum)
+        # Of a sum of two products, each kernel might fuse another one, and so round otherwise.
+        return (self.row_max + jnp.log2(self.row_sum)) * (1 / LOG2_E)

@@ -269,7 +269,7 @@ def check(form, num_samples, seed=0, tolerance=1e-4):
         engine.warmup()
     cuts = "sparse" in options and not options["sparse"].evict_every
     samples = traffic(engine, num_samples, seed, stem, warm, cuts)
-    assert engine._loop.runner._cascade or not stem
+    assert engine._loop.runner._cascade or not stem or options.get("batch_invariant")
     stats, reasons = engine.stats, {done.finish_reason for *_, done in samples}
     assert stats.preemptions and stats.prefix_hit_tokens and len(reasons) == 3
     assert stats.accepted_tokens or "draft" not in options

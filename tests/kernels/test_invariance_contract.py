@@ -137,9 +137,13 @@ def short_splits(monkeypatch, small):
     ids=str,
 )
 def test_attention(backend, short_splits, options):
-    """A query's result is the same from a decode, with drafts, from a chunk and without pages."""
+    """A query's result is the same from a decode, with drafts, from a chunk and without pages.
+
+    It is in float32, since rounding to 16 bits would hide most differences.
+    """
     lens = [2 * short_splits + 30, 5, short_splits + 1]
-    problem = Problem(lens, [40, 5, 3], **options)
+    problem = Problem(lens, [40, 5, 3], **options, out_dtype="float32")
+    options = problem.options | {"out_dtype": "float32", "backend": backend}
     problem.check(found := problem.prefill(backend, before=3))
     assert_same_bits(problem.ragged(backend, after=5), found)
     k, v, table, lens = problem.paged
@@ -147,10 +151,10 @@ def test_attention(backend, short_splits, options):
         q = np.stack([own[-count - skipped :][:count] for own in problem.q])
         rows = np.cumsum(problem.q_lens)[:, None] - skipped + np.arange(-count, 0)
         inputs = q, k, v, table, lens - skipped
-        decoded = pallas_kernels.paged_decode(*inputs, **problem.options, backend=backend)
+        decoded = pallas_kernels.paged_decode(*inputs, **options)
         assert_same_bits(decoded, found[rows])
     narrow = q[1:2], k, v, table[1:2, :1], lens[1:2] - skipped
-    decoded = pallas_kernels.paged_decode(*narrow, **problem.options, backend=backend)
+    decoded = pallas_kernels.paged_decode(*narrow, **options)
     assert_same_bits(decoded, found[rows[1:2]])
 
 

@@ -32,7 +32,7 @@ from jaxtyping import Array, Float, Float32
 from pallas_kernels.gemm.fused import Fused
 from pallas_kernels.gemm.mosaic import steps
 from pallas_kernels.gemm.mosaic.gated_matmul import gated_matmul
-from pallas_kernels.gemm.support import matmul_tiles
+from pallas_kernels.gemm.support import WIDTH_STEP, matmul_tiles
 from pallas_kernels.mosaic import softmax
 from pallas_kernels.mosaic.launch import make_kernel
 from pallas_kernels.mosaic.pages import Ref, Scalar, div, operand, rem, top_rows
@@ -105,7 +105,7 @@ def _tiles(number: Scalar, width: int, weight_ref: Ref, gated: bool) -> list[pl.
     """A tile's rows of the weights."""
     results, first = weight_ref.shape[0] // (1 + gated), number * width
     if results % width:
-        first = pl.multiple_of(jnp.minimum(first, results - width), 16)
+        first = pl.multiple_of(jnp.minimum(first, results - width), WIDTH_STEP)
     return [pl.ds(first + half * results, width) for half in range(1 + gated)]
 
 
@@ -136,7 +136,7 @@ def _kernel(
         x_ref, out_ref = x_ref.at[own], out_ref.at[own]
         residual_ref = None if residual is None else residual_ref.at[own]
     rows, results = out_ref.shape
-    tiles, overlap = _tiles(number, width, weight_ref, fused.gated), -results % width
+    tiles = _tiles(number, width, weight_ref, fused.gated)
     if residual is not None:
         plgpu.copy_gmem_to_smem(residual_ref.at[:, tiles[0]], residual.at[pl.ds(0, rows)], landed)
     sums = _sums(x_ref, weight_ref, fused, tiles)
@@ -152,21 +152,20 @@ def _kernel(
         plgpu.barrier_wait(landed)
         y += steps.load(residual)
 
-    def store(skipped: int) -> None:
-        def through(staging: Ref) -> None:
-            staging[...] = y[:, skipped:].astype(staging.dtype)
-            plgpu.commit_smem()
-            target = out_ref.at[:, pl.ds(tiles[0].start + skipped, width - skipped)]
-            plgpu.copy_smem_to_gmem(staging.at[pl.ds(0, rows)], target)
-            plgpu.wait_smem_to_gmem(0)
+    # Mosaic finds no layout for some other cuts of a tile, and then searches for many minutes.
+    strip = WIDTH_STEP if results % width else width
 
-        pl.run_scoped(through, plgpu.SMEM((ROWS, width - skipped), out_ref.dtype))
+    def store(*staging: Ref) -> None:
+        for first, buffer in zip(range(0, width, strip), staging, strict=True):
+            buffer[...] = y[:, first : first + strip].astype(buffer.dtype)
+        plgpu.commit_smem()
+        for first, buffer in zip(range(0, width, strip), staging, strict=True):
+            target = out_ref.at[:, pl.ds(tiles[0].start + first, strip)]
+            send = functools.partial(plgpu.copy_smem_to_gmem, buffer.at[pl.ds(0, rows)], target)
+            pl.when(first >= -results % width or (number + 1) * width <= results)(send)
+        plgpu.wait_smem_to_gmem(0)
 
-    if overlap:
-        is_last = (number + 1) * width > results
-        lax.cond(is_last, lambda: store(overlap), lambda: store(0))
-    else:
-        store(0)
+    pl.run_scoped(store, *[plgpu.SMEM((ROWS, strip), out_ref.dtype)] * (width // strip))
 
 
 def _sums(x_ref: Ref, weight_ref: Ref, fused: Fused, tiles: list[pl.Slice]) -> Array:
