@@ -38,7 +38,7 @@ if (tokenizer := params.tokenizer) is None:
 opening = tokenizer.render_chat([{"role": "user", "content": "@"}])
 start = tokenizer.encode(opening[: opening.index("@")], add_special_tokens=False)
 asked = jaxllm.Sampling(max_new_tokens=args.length, temperature=0.9, ignore_eos=True)
-done = jaxllm.generate(params, [start], n=args.texts, sampling=asked, seed=0)
+done = jaxllm.generate(params, [start] * args.texts, sampling=asked)  # one seed would give one text
 texts = np.array([start + one.token_ids for one in done])
 
 layers = 1 if args.kind == "eagle3" else 2

@@ -211,13 +211,15 @@ def test_rows_and_outputs_may_have_several_axes_and_orders():
     np.testing.assert_allclose(found, (x @ matrix.T).reshape(2, 3, 32), atol=1e-5)
 
 
-@pytest.mark.parametrize("steps", [("residual",), ("norm", "bias", "gated")], ids="-".join)
+@pytest.mark.parametrize(
+    ("rows", "steps"), [(8, ("residual",)), (1, ("norm", "bias", "gated"))], ids=str
+)
 @pytest.mark.interpreted(2)
-def test_tiles_that_do_not_divide_the_outputs(backend, steps, monkeypatch):
+def test_tiles_that_do_not_divide_the_outputs(backend, rows, steps, monkeypatch):
     monkeypatch.setattr(support, "multiprocessors", lambda: 2)
     outputs = 160 if "gated" in steps else 80
     assert support.matmul_tiles(outputs, "gated" in steps) == (2, 48)
-    check(backend, *problem(8, outputs, 128, steps))
+    check(backend, *problem(rows, outputs, 128, steps))
 
 
 @pytest.mark.parametrize(("rows", "dtype"), [(1, "bfloat16"), (13, "bfloat16"), (16, "float16")])
@@ -307,6 +309,7 @@ def uses_a_kernel(
         (64, LLAMA[2], "plain", "bfloat16"),
         (5, (4608, 3584, ("norm", "bias")), "plain", "float16"),
         (8, (30720, 3840, ("norm", "gated", "gemma")), "plain", "bfloat16"),
+        (1, (8704, 3840, ("norm",)), "plain", "bfloat16"),  # its last two tiles overlap
         (1, LLAMA[3], "fp8", "bfloat16"),
         (16, LLAMA[0], "fp8", "float16"),
         (64, LLAMA[2], "w8a8", "bfloat16"),
