@@ -12,8 +12,9 @@ class NormedValues(Attention):
     """The values get an RMS norm without weights."""
 
     def heads(self, x: Hidden, norm: Norm | None) -> Heads:
-        qk, v = jnp.split(super().heads(x, norm), [-1], axis=-2)
-        return jnp.concatenate([qk, self._normed(v)], axis=-2)
+        qkv = super().heads(x, norm)  # to norm all rows takes one kernel, and to part them two
+        is_value = jnp.arange(qkv.shape[-2])[:, None] == qkv.shape[-2] - 1
+        return jnp.where(is_value, self._normed(qkv), qkv)
 
     def _normed(self, v: Heads) -> Heads:
         return Norm(jnp.ones(v.shape[-1], v.dtype), self.config.rms_norm_eps)(v)

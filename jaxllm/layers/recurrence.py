@@ -1,5 +1,6 @@
 """What a recurrent block can do with the state of each sequence, whoever holds that state."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -96,8 +97,12 @@ class Convolution(NamedTuple):
         return jnp.zeros_like(self.kernel[1:], self.xs.dtype)
 
     def step(self, state: Array, x: Float[Array, " channels"]) -> tuple[Array, Array]:
-        window = jnp.vstack([state, x[None]])
-        return window[1:], (window.astype(jnp.float32) * self.kernel).sum(axis=0).astype(x.dtype)
+        """As plain additions, its terms join the kernel that XLA makes of the steps after them."""
+        rows = zip([*state, x], self.kernel, strict=True)
+        out = functools.reduce(
+            jnp.add, (row.astype(jnp.float32) * weights for row, weights in rows)
+        )
+        return jnp.vstack([state[1:], x[None]]), out.astype(x.dtype)
 
     def over(self, starts: Starts, pool: Pool | None, slots: StateSlots | None, _: Backend) -> Any:
         return pallas_kernels.causal_conv(self.xs, self.kernel, starts, states=pool, slots=slots)

@@ -29,6 +29,9 @@ class Norm:
         return self.scale.astype(jnp.float32) + self.offset if self.offset else self.scale
 
     def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
+        if x.size == x.shape[-1]:  # XLA makes two kernels for one row, and one for two rows
+            two = jnp.pad(x.reshape(1, -1), ((0, 1), (0, 0)), constant_values=1)
+            return self(two)[0].reshape(x.shape)
         return by_row(_normed, x, shared=(self,))
 
     def factors(self, x: Float[Array, "*rows width"]) -> Float32[Array, "*rows 1"]:
