@@ -90,7 +90,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("drafters", nargs="*", help=", ".join(DRAFTERS))
     parser.add_argument("--vllm", action="store_true")
-    if (args := parser.parse_args()).vllm:
+    args = parser.parse_args()
+    if unknown := set(args.drafters) - set(DRAFTERS):
+        parser.error(f"there is no drafter {min(unknown)!r}")
+    if args.vllm:
         if len(args.drafters) != 1 or args.drafters == ["ngram"]:
             parser.error("--vllm takes one learned drafter")
         jax.config.update("jax_platforms", "cpu")

@@ -127,8 +127,9 @@ def prompt_bucket(limits: Limits, requests: int, tokens: int, features: Features
 
 def decode_bucket(limits: Limits, requests: int, features: Features) -> Bucket:
     rows = decode_rows(limits, requests)
-    free = rows == 1 and not limits.batch_invariant  # under which long sequences join their splits
-    features = features._replace(prompt_logprobs=False, cascade=features.cascade or free)
+    # One row is split the same way whatever its length, except under batch invariance.
+    cascade = features.cascade or (rows == 1 and not limits.batch_invariant)
+    features = features._replace(prompt_logprobs=False, cascade=cascade)
     return Bucket(rows, None, features)
 
 

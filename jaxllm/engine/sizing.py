@@ -178,7 +178,7 @@ def _spare_bytes(
     rows = max(batch_size, min(batch_size * options.tree.size, verified))
     logits = rows * params.config.vocab_size * 16  # four float32 arrays
     held = bytes_per_device(params) + drafter + buffers + logits
-    temporaries = costs.activation_bytes(params, max_num_tokens, SPAN)
+    temporaries = costs.activation_bytes(params, max_num_tokens, batch_size, SPAN)
     return max(memory.memory_bytes() - held - temporaries, 0)
 
 

@@ -4,11 +4,12 @@ from jaxllm import devices
 from jaxllm.models.params import Params
 from jaxllm.models.sharding import bytes_per_device, tensor_parallel
 from jaxllm.models.weight_layout import active_weights
+from pallas_kernels.recurrent import CHUNK
 
 SECONDS_PER_LAYER = 20e-6  # that a decode step takes beyond reading and multiplying
 
 
-def activation_bytes(params: Params, tokens: int, expanded_rows: int) -> int:
+def activation_bytes(params: Params, tokens: int, sequences: int, expanded_rows: int) -> int:
     """With latent attention, a prompt also expands this many cached rows to keys and values."""
     config = params.config
     widest = max(config.of_layer(spec).intermediate_size for spec in set(config.layer_specs))
@@ -21,6 +22,9 @@ def activation_bytes(params: Params, tokens: int, expanded_rows: int) -> int:
     if latent := config.latent:
         channels = latent.expanded_channels(config.head_dim)
         values += expanded_rows * config.num_attention_heads * channels
+    if (net := config.delta_net) and not devices.on_cpu():  # where its kernels hold all chunks
+        rows = tokens + 2 * CHUNK * min(sequences, tokens)  # two of each may be nearly empty
+        values += rows * net.num_value_heads * (2 * CHUNK + net.value_head_dim)
     return values * params.dtype.itemsize
 
 

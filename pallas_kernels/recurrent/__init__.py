@@ -1,10 +1,12 @@
 """Layers that keep a state for each sequence: the gated delta rule and the short convolution."""
 
 from pallas_kernels.recurrent.convolution import causal_conv
+from pallas_kernels.recurrent.operands import CHUNK
 from pallas_kernels.recurrent.ops import gated_delta_decode, gated_delta_rule
 from pallas_kernels.recurrent.states import StateSlots, read_states, write_states
 
 __all__ = [
+    "CHUNK",
     "StateSlots",
     "causal_conv",
     "gated_delta_decode",

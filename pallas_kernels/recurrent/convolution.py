@@ -31,8 +31,8 @@ def causal_conv(
     checks.check_rank("kernel", kernel, "size, channels")
     checks.check_shape("kernel", kernel, (max(len(kernel), 2), x.shape[1]), "two rows or more")
     checks.check_indices("starts", starts, "batch + 1")
-    slots, reach = checked_slots(states, slots, len(starts) - 1), len(kernel) - 1
     x, kernel, starts = jnp.asarray(x), jnp.asarray(kernel, jnp.float32), jnp.asarray(starts, "i4")
+    slots, reach = checked_slots(states, slots, jnp.diff(starts)), len(kernel) - 1
     owners = sequence_of_rows(starts, len(x))
     offsets = jnp.arange(len(x), dtype=jnp.int32) - starts[owners]
     before = None

@@ -48,8 +48,8 @@ def gated_delta_rule(
     """
     tokens = _checked(Tokens(q, k, v, log_decay, beta), "tokens", states)
     checks.check_indices("starts", starts, "batch + 1")
-    slots = checked_slots(states, slots, len(starts) - 1)
     starts = jnp.clip(jnp.asarray(starts, jnp.int32), 0, len(q))
+    slots = checked_slots(states, slots, jnp.diff(starts))
     if slots is None:
         check_backend(backend)
         return xla.from_zeros(tokens, starts)
@@ -78,7 +78,8 @@ def gated_delta_decode(
     if getattr(slots, "snapshot", None) is not None:
         raise ValueError("gated_delta_decode takes no snapshot")
     run = implementation("recurrent.gated_delta_decode", backend, _unsupported(tokens), q, v)
-    return run(tokens, jnp.asarray(states), checked_slots(states, slots, len(q)))
+    lengths = jnp.full(len(q), q.shape[1], jnp.int32)
+    return run(tokens, jnp.asarray(states), checked_slots(states, slots, lengths))
 
 
 def _checked(tokens: Tokens, rows: str, states: States | None) -> Tokens:

@@ -25,21 +25,26 @@ class StateSlots(NamedTuple):
 
 
 def checked_slots(
-    states: Shaped[Array, "slots ..."] | None, slots: StateSlots | None, batch: int
+    states: Shaped[Array, "slots ..."] | None,
+    slots: StateSlots | None,
+    lengths: Int[Array, " batch"],
 ) -> StateSlots | None:
-    """With all four arrays, as int32, and with -1 for a slot outside the pool."""
+    """With all four arrays as int32, -1 for a slot outside the pool, and each snapshot within its
+    sequence."""
     if states is None and slots is None:
         return None
     if states is None or not isinstance(slots, StateSlots):
         raise TypeError("states and slots go together, and slots must be a StateSlots")
     if (slots.snapshot is None) != (slots.snapshot_lens is None):
         raise ValueError("snapshot and snapshot_lens go together")
+    batch = len(lengths)
     given = [jnp.full(batch, -1) if x is None else jnp.asarray(x) for x in slots]
     for name, array in zip(slots._fields, given, strict=True):
         checks.check_indices(name, array, "batch")
         checks.check_shape(name, array, (batch,), "one for each sequence")
     *places, lens = (array.astype(jnp.int32) for array in given)
-    return StateSlots._make([*(jnp.where(x < len(states), x, -1) for x in places), lens])
+    places = [jnp.where(x < len(states), x, -1) for x in places]
+    return StateSlots._make([*places, lens.clip(0, lengths)])
 
 
 def read_states(

@@ -42,7 +42,10 @@ def assert_near(found, expected, dtype, roundings=3):
 
 @pytest.mark.parametrize(("dtype", "d", "value_d"), [("bfloat16", 64, 64), ("float16", 128, 128)])
 def test_prompts_with_states_and_snapshots(backend, small, dtype, d, value_d):
-    """One goes on, one is skipped, one starts anew, one has a single token and one has none."""
+    """One goes on, one is skipped, one starts anew, one has a single token and one has none.
+
+    One snapshot is asked for beyond its sequence's end.
+    """
     long, heads = (1, (1, 2)) if small else (29, (4, 8))
     starts = np.cumsum([3, 75 * long, 4, 66, 1, 0])
     tokens = random_tokens(starts[-1] + 2, heads, d, value_d, dtype)
@@ -51,7 +54,7 @@ def test_prompts_with_states_and_snapshots(backend, small, dtype, d, value_d):
     states = np.random.default_rng(1).standard_normal((9, heads[1], value_d, d)).astype("f")
     states[3] = np.nan
     slots = StateSlots(
-        *np.array([[2, 1, -1, 0, 8], [2, -1, 3, 4, 8], [5, -1, 6, -1, -1], [9, 0, 66, 0, 0]])
+        *np.array([[2, 1, -1, 0, 8], [2, -1, 3, 4, 8], [5, -1, 6, -1, -1], [9, 0, 70, 0, 0]])
     )
     out, found = pallas_kernels.gated_delta_rule(
         *tokens, starts, states=states, slots=slots, backend=backend
@@ -62,7 +65,7 @@ def test_prompts_with_states_and_snapshots(backend, small, dtype, d, value_d):
             state = states[read] * (read >= 0)
             outs, each = loop(np, np.float64(state), *(np.float64(x[start:stop]) for x in tokens))
             expected[start:stop], written[write] = np.reshape(outs, (-1, *out.shape[1:])), each[-1]
-            written[snapshot] = each[length] if snapshot >= 0 else written[snapshot]
+            written[snapshot] = each[: length + 1][-1] if snapshot >= 0 else written[snapshot]
     # Mosaic rounds the operands of the matmuls that solve a chunk: eight times on an output's way.
     assert_near(out, expected, dtype, 3 if backend == "xla" else 8)
     for slot in range(9):

@@ -65,7 +65,7 @@ def gated_delta_rule(
     assert slots.snapshot is not None and slots.snapshot_lens is not None
     (count, _, d), dtype, batch = tokens.q.shape, tokens.q.dtype, len(slots.write)
     lengths = jnp.where(slots.write < 0, 0, jnp.diff(starts))
-    before = jnp.where(slots.snapshot < 0, 0, slots.snapshot_lens).clip(0, lengths)
+    before = jnp.where(slots.snapshot < 0, 0, jnp.minimum(slots.snapshot_lens, lengths))
     firsts = (starts[:-1, None] + jnp.stack([0 * before, before], axis=1)).ravel()
     stops = (starts[:-1, None] + jnp.stack([before, lengths], axis=1)).ravel()
     origins = firsts - firsts % TILE_ROWS
