@@ -36,9 +36,8 @@ class GatedDeltaNet(Block):
         y = recur.delta_rule(q, k, v.reshape(by_value_head), -rate * time, jax.nn.sigmoid(b))
 
         gain = self.param("gain", nn.initializers.ones, y.shape[-1:])
-        y, z = (
-            x.reshape(*tokens, heads, group, -1) for x in (y, z)
-        )  # so that one kernel does this
+        # In this shape, XLA fuses the norm and the gate into one kernel.
+        y, z = (x.reshape(*tokens, heads, group, -1) for x in (y, z))
         y = Norm(gain, self.config.rms_norm_eps)(y) * jax.nn.silu(z)
         out = self.linear("state_out", self.config.hidden_size, row_parallel=True)
         return out(y.reshape(*tokens, -1), residual=residual)

@@ -12,7 +12,8 @@ class NormedValues(Attention):
     """The values get an RMS norm without weights."""
 
     def heads(self, x: Hidden, norm: Norm | None) -> Heads:
-        qkv = super().heads(x, norm)  # to norm all rows takes one kernel, and to part them two
+        """It norms all rows and selects the values, since XLA fuses that into one kernel."""
+        qkv = super().heads(x, norm)
         is_value = jnp.arange(qkv.shape[-2])[:, None] == qkv.shape[-2] - 1
         return jnp.where(is_value, self._normed(qkv), qkv)
 

@@ -1,6 +1,5 @@
 """What a recurrent block can do with the state of each sequence, whoever holds that state."""
 
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -99,10 +98,8 @@ class Convolution(NamedTuple):
     def step(self, state: Array, x: Float[Array, " channels"]) -> tuple[Array, Array]:
         """As plain additions, its terms join the kernel that XLA makes of the steps after them."""
         rows = zip([*state, x], self.kernel, strict=True)
-        out = functools.reduce(
-            jnp.add, (row.astype(jnp.float32) * weights for row, weights in rows)
-        )
-        return jnp.vstack([state[1:], x[None]]), out.astype(x.dtype)
+        out = sum(row.astype(jnp.float32) * weights for row, weights in rows)
+        return jnp.vstack([state[1:], x[None]]), jnp.astype(out, x.dtype)
 
     def over(self, starts: Starts, pool: Pool | None, slots: StateSlots | None, _: Backend) -> Any:
         return pallas_kernels.causal_conv(self.xs, self.kernel, starts, states=pool, slots=slots)

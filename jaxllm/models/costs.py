@@ -4,7 +4,7 @@ from jaxllm import devices
 from jaxllm.models.params import Params
 from jaxllm.models.sharding import bytes_per_device, tensor_parallel
 from jaxllm.models.weight_layout import active_weights
-from pallas_kernels.recurrent import CHUNK
+from pallas_kernels.recurrent import CHUNK, most_chunks
 
 SECONDS_PER_LAYER = 20e-6  # that a decode step takes beyond reading and multiplying
 
@@ -22,8 +22,8 @@ def activation_bytes(params: Params, tokens: int, sequences: int, expanded_rows:
     if latent := config.latent:
         channels = latent.expanded_channels(config.head_dim)
         values += expanded_rows * config.num_attention_heads * channels
-    if (net := config.delta_net) and not devices.on_cpu():  # where its kernels hold all chunks
-        rows = tokens + 2 * CHUNK * min(sequences, tokens)  # two of each may be nearly empty
+    if (net := config.delta_net) and not devices.on_cpu():  # XLA holds one chunk at a time
+        rows = most_chunks(tokens, sequences) * CHUNK
         values += rows * net.num_value_heads * (2 * CHUNK + net.value_head_dim)
     return values * params.dtype.itemsize
 

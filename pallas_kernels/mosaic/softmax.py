@@ -166,5 +166,5 @@ class Softmax(NamedTuple):
         return scale_rows(out, 1 / jnp.maximum(self.row_sum, 1e-20) * out_scale)
 
     def lse(self) -> Float[Array, " rows"]:
-        # Of a sum of two products, each kernel might fuse another one, and so round otherwise.
+        # It has one product. In `a * b + c * d`, kernels would differ in which becomes an FMA.
         return (self.row_max + jnp.log2(self.row_sum)) * (1 / LOG2_E)

@@ -1,7 +1,7 @@
 """Layers that keep a state for each sequence: the gated delta rule and the short convolution."""
 
 from pallas_kernels.recurrent.convolution import causal_conv
-from pallas_kernels.recurrent.operands import CHUNK
+from pallas_kernels.recurrent.operands import CHUNK, most_chunks
 from pallas_kernels.recurrent.ops import gated_delta_decode, gated_delta_rule
 from pallas_kernels.recurrent.states import StateSlots, read_states, write_states
 
@@ -11,6 +11,7 @@ __all__ = [
     "causal_conv",
     "gated_delta_decode",
     "gated_delta_rule",
+    "most_chunks",
     "read_states",
     "write_states",
 ]

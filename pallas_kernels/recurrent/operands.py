@@ -16,3 +16,9 @@ class Tokens(NamedTuple):
     v: Float[Array, "*tokens v_heads value_d"]
     log_decay: Float32[Array, "*tokens v_heads"]
     beta: Float32[Array, "*tokens v_heads"]
+
+
+def most_chunks(tokens: int, sequences: int) -> int:
+    """That the Mosaic kernels hold for a call. A snapshot cuts a sequence into two parts. Each may
+    begin up to 8 rows early, to be aligned, and end with a chunk that is nearly empty."""
+    return min((tokens + 2 * sequences * (CHUNK + 8)) // CHUNK, tokens)

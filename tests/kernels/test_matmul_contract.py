@@ -212,9 +212,11 @@ def test_rows_and_outputs_may_have_several_axes_and_orders():
 
 
 @pytest.mark.parametrize(
-    ("rows", "steps"), [(8, ("residual",)), (1, ("norm", "bias", "gated"))], ids=str
+    ("rows", "steps"),
+    [(8, ("residual",)), *((rows, ("norm", "bias", "gated")) for rows in (8, 1))],
+    ids=str,
 )
-@pytest.mark.interpreted(2)
+@pytest.mark.interpreted(3)
 def test_tiles_that_do_not_divide_the_outputs(backend, rows, steps, monkeypatch):
     monkeypatch.setattr(support, "multiprocessors", lambda: 2)
     outputs = 160 if "gated" in steps else 80

@@ -28,7 +28,7 @@ from pallas_kernels.recurrent.mosaic.systems import (
     solved,
     stored,
 )
-from pallas_kernels.recurrent.operands import CHUNK, States, Tokens
+from pallas_kernels.recurrent.operands import CHUNK, States, Tokens, most_chunks
 from pallas_kernels.recurrent.states import StateSlots
 from pallas_kernels.slots import sequence_of_rows
 
@@ -71,7 +71,7 @@ def gated_delta_rule(
     origins = firsts - firsts % TILE_ROWS
     chunks = jnp.where(stops > firsts, pl.cdiv(stops - origins, jnp.int32(CHUNK)), 0)
     bounds = jnp.pad(chunks.cumsum(dtype=jnp.int32), (1, 0))
-    most = min((count + 2 * batch * (CHUNK + TILE_ROWS)) // CHUNK, count)
+    most = most_chunks(count, batch)
     part = sequence_of_rows(bounds, most)
     row = origins[part] + (jnp.arange(most, dtype=jnp.int32) - bounds[part]) * CHUNK
     spans = Span(row, firsts[part] - row, stops[part] - row)
