@@ -60,11 +60,12 @@ def first_token(shape: str, started: float, folder: Path) -> None:
 
 
 def calls(shape: str, started: float, folder: Path) -> None:
-    """A call waited for as long as it took beyond a second one, which has other prompts."""
+    """A call waited for as long as it took beyond a later one, which has other prompts. The first
+    calls follow one another, so that the background gains no time between them."""
     params, waited = random_model(shape), 0.0
+    firsts = [timed_call(params, call, 2 * seed) for seed, call in enumerate(CALLS.values())]
     for seed, (name, call) in enumerate(CALLS.items()):
-        first, checksum = timed_call(params, call, seed=2 * seed)
-        later, _ = timed_call(params, call, seed=2 * seed + 1)
+        (first, checksum), (later, _) = firsts[seed], timed_call(params, call, 2 * seed + 1)
         waited += first - later
         print(f"{name}: {first:.1f} s, and later {later:.1f}; tokens {checksum:08x}", flush=True)
     print(f"The calls waited {waited:.1f} s in all")

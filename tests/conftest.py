@@ -75,6 +75,7 @@ def quick_compilation(request, monkeypatch):
 def few_shapes(request, monkeypatch):
     """An engine compiles one step with prompts, and for a small batch one without. It compiles
     each only when it needs it, since many tests end before the steps that might follow."""
+    monkeypatch.setattr(buckets, "common_buckets", lambda *args: [])
     if jax.default_backend() == "cpu" and not request.node.get_closest_marker("all_shapes"):
         monkeypatch.setattr(buckets, "PROMPT_TOKENS", ())
         monkeypatch.setattr(buckets, "DECODE_ROWS", (8, 64))

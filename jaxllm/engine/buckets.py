@@ -160,3 +160,15 @@ def likely_buckets(
     if requests > 1 and bucket.tokens == sizes[-1]:  # the first to decode crowd out a few tokens
         return [bucket._replace(tokens=sizes[0]), *decodes]
     return decodes
+
+
+def common_buckets(limits: Limits, features: Features) -> list[Bucket]:
+    """Those that most other calls with these limits need some of, the likeliest first."""
+    most, sizes = limits.max_batch_size, token_sizes(limits)
+    plain, shared = (features._replace(cascade=cascade) for cascade in (False, True))
+    prompts = [prompt_bucket(limits, most, tokens, plain) for tokens in (sizes[-1], sizes[0])]
+    return [
+        *prompts,
+        *reversed(decode_buckets(limits, most, plain)),
+        *decode_buckets(limits, most, shared),
+    ]

@@ -35,10 +35,15 @@ from pallas_kernels.backends import default_device
 
 
 class Runner:
+    """With `expects_others`, a step that has to be compiled starts the common ones after it."""
+
     _caches: Caches
     _state: State
 
-    def __init__(self, params: Params, options: EngineOptions, limits: Limits) -> None:
+    def __init__(
+        self, params: Params, options: EngineOptions, limits: Limits, expects_others: bool = False
+    ) -> None:
+        self._expects_others = expects_others
         # A row whose mask is late runs again on the same token, which a state would take twice.
         self.limits, self._mask_timeout = limits, None if limits.recurrent else options.mask_timeout
         self._specs = tuple(
@@ -213,6 +218,8 @@ class Runner:
             later = buckets.likely_buckets(
                 self.limits, bucket, features, requests, devices.on_cpu()
             )
+            if self._expects_others and self.programs.model(bucket).is_new:
+                later += buckets.common_buckets(self.limits, features)
             self.programs.start(bucket, later)
             self._met.add(key)
 

@@ -110,6 +110,11 @@ class Compilation:
         self._queued = submit(_lowering, take_turn)
 
     @property
+    def is_new(self) -> bool:
+        """Whether it has yet to be begun, by this process or by an earlier one."""
+        return not (self._queued or self._is_built)
+
+    @property
     def in_progress(self) -> bool:
         """In the background."""
         if self._compiled or not self._queued:
@@ -127,12 +132,15 @@ class Compilation:
     def _name(self) -> str | None:
         return keys.name_of(self._key)
 
+    @property
+    def _is_built(self) -> bool:
+        return bool(self._compiled or (self._name and store.has(self._name)))
+
     def _load(self) -> Compiled | None:
         return store.load(self._name, self._tree) if self._name else None
 
     def _lower_unless_stored(self) -> Lowered | None:
-        stored = self._compiled or (self._name and store.has(self._name))
-        return None if stored else self._lower_once()
+        return None if self._is_built else self._lower_once()
 
     def _lower_once(self) -> Lowered:
         with self._lowering:

@@ -2,12 +2,13 @@
 
 import subprocess
 import sys
+import types
 
 import jax
 import pytest
 
 import jaxllm
-from jaxllm.engine import api, buckets
+from jaxllm.engine import api, buckets, runner
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.request import Request
 from jaxllm.engine.sizing import choose_limits
@@ -15,6 +16,7 @@ from jaxllm.programs import program
 from tests import models
 
 CARD = 79 * 2**30
+COMMON_BUCKETS = buckets.common_buckets  # before `few_shapes` replaces it
 
 
 @pytest.fixture
@@ -54,6 +56,31 @@ def test_only_long_or_shared_sequences_need_a_cascade(on_an_h100):
     assert not buckets.needs_cascade(limits, [short], shared_slots=1000)
     assert buckets.needs_cascade(limits, [short, long], shared_slots=0)
     assert buckets.needs_cascade(limits, [short], shared_slots=31 * 8192)
+
+
+def test_a_second_kind_of_call_starts_the_common_sizes(params, on_an_h100, monkeypatch):
+    begun = []
+
+    class Programs(runner.BucketPrograms):
+        def model(self, bucket):
+            return types.SimpleNamespace(is_new=bucket not in begun)
+
+        def start(self, first, later):
+            begun.extend([first, *later])
+            raise InterruptedError
+
+    def begins(length):
+        before = set(begun)
+        with pytest.raises(InterruptedError):
+            jaxllm.generate(params, [[1] * length], max_new_tokens=2, max_seq_len=512)
+        return {(bucket.rows, bucket.tokens) for bucket in set(begun) - before}
+
+    monkeypatch.setattr(runner, "BucketPrograms", Programs)
+    monkeypatch.setattr(api, "_met", set())
+    monkeypatch.setattr(buckets, "PROMPT_TOKENS", (256, 512))
+    monkeypatch.setattr(buckets, "common_buckets", COMMON_BUCKETS)
+    assert (begins(20), begins(21)) == ({(128, 256)}, set())
+    assert begins(400) == {(128, 512), (128, 8192), (8, None), (64, None), (128, None)}
 
 
 @pytest.mark.slow
