@@ -17,6 +17,14 @@ type Attended = tuple[Float[Array, "*rows value_d"], Float32[Array, "*rows"] | N
 type Gradients = tuple[Array, Array, Array, Any]  # of q, k, v and the `TracedScoreMod`
 
 
+class Selection(NamedTuple):
+    """Where the keys of a sparse decode come from, for a `score_mod`. Each sequence has one KV
+    head and one query, which stands at its last slot."""
+
+    heads: Int[Array, "batch q_heads"]
+    slots: Int[Array, "batch slots"]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PagedKV:
@@ -41,6 +49,7 @@ class PagedKV:
     )
     latent_size: int = dataclasses.field(default=0, metadata={"static": True})
     origins: tuple[Int[Array, " batch"], Int[Array, " batch"]] | None = None
+    selection: Selection | None = None
     splits: Any = None
 
     @property
@@ -97,7 +106,8 @@ class PagedKV:
         return (self.origins[0][sequence], self.origins[1][sequence]) if self.origins else (0, 0)
 
     def of(self, sequences: Int[Array, " some"] | slice) -> Self:
-        fields = {name: getattr(self, name) for name in ("table", "lens", "firsts", "origins")}
+        names = "table", "lens", "firsts", "origins", "selection"
+        fields = {name: getattr(self, name) for name in names}
         return dataclasses.replace(self, **jax.tree.map(lambda x: x[sequences], fields))
 
 

@@ -42,6 +42,12 @@ def load_column(ref: Any) -> Shaped[Array, " rows"]:
     return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
 
 
+def load_row(ref: Any, shape: tuple[int, ...]) -> Shaped[Array, "rows columns"]:
+    """A value for each column, repeated down the rows."""
+    values = plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
+    return lax.broadcast_in_dim(values, shape, [1])
+
+
 def scale_rows(
     x: Float[Array, "rows columns"], factors: Float[Array, " rows"]
 ) -> Float[Array, "rows columns"]:

@@ -14,9 +14,10 @@ from jaxtyping import Array, Float, Float32, Int, Shaped
 
 from pallas_kernels import checks
 from pallas_kernels.attention.checks import check_paged
-from pallas_kernels.attention.operands import AttentionConfig, PagedKV
+from pallas_kernels.attention.operands import PagedKV, Selection
 from pallas_kernels.attention.options import Call, Options
-from pallas_kernels.attention.score_mod import ScoreMod, TracedScoreMod
+from pallas_kernels.attention.score_mod import ScoreMod
+from pallas_kernels.attention.support import with_score_mod
 from pallas_kernels.backends import Backend, Unsupported
 from pallas_kernels.dispatch import implementation
 from pallas_kernels.promotion import standard_promotion
@@ -158,7 +159,7 @@ def sparse_decode(
     d = k_pages.shape[3]
     unsupported = sparse_unsupported(q.dtype, d, k_pages.dtype, size)
     if score_mod is not None:
-        unsupported = Unsupported(*["only XLA applies a score_mod to selected slots"] * 2)
+        unsupported = with_score_mod(unsupported, config.score_mod)
     run = implementation("attention.paged_decode", backend, unsupported, q, k_pages)
     if q.size == 0:
         return jnp.zeros_like(q)
@@ -167,7 +168,7 @@ def sparse_decode(
         keys, summaries = _selected_as_pages(k_pages, v_pages, page_table, kv_lens, selected, size)
         rows = q.reshape(len(keys.lens), 1, -1, d)
         if score_mod is not None:
-            keys, config = _in_true_slots(keys, config, summaries, rows.shape[2])
+            keys = dataclasses.replace(keys, selection=_selection(summaries, size, q.shape[1]))
         out, lse = run(rows, keys, None, dataclasses.replace(config, sinks=None))
         if config.sinks is None:
             return out.reshape(q.shape)
@@ -206,20 +207,8 @@ def _selected_as_pages(
     return PagedKV(k, v, table.reshape(lens.size, -1), lens.ravel()), summaries
 
 
-def _in_true_slots(
-    keys: PagedKV, config: AttentionConfig, summaries: Int[Array, "batch kv_heads k+1"], group: int
-) -> tuple[PagedKV, AttentionConfig]:
-    """Numbers the small pages' rows through, so that `score_mod` can be told whose they are."""
-    size, length = keys.page_size, summaries.shape[2] * keys.page_size
-
-    def translated(score: Array, head: Array, *places: Array) -> Array:
-        slots = (summaries.ravel()[place // size] * size + place % size for place in places)
-        kv_head = places[0] // length % summaries.shape[1]
-        return config.score_mod(score, kv_head * group + head, *slots)
-
-    origins = -jnp.arange(len(keys.lens), dtype=jnp.int32) * length
-    score_mod = TracedScoreMod.of(None, None, translated)
-    return (
-        dataclasses.replace(keys, origins=(origins, origins)),
-        dataclasses.replace(config, score_mod=score_mod),
-    )
+def _selection(summaries: Int[Array, "batch kv_heads k+1"], size: int, q_heads: int) -> Selection:
+    batch, kv_heads, _ = summaries.shape
+    heads = jnp.tile(jnp.arange(q_heads, dtype=jnp.int32), batch)
+    slots = summaries[..., None] * size + jnp.arange(size, dtype=jnp.int32)
+    return Selection(*(x.reshape(batch * kv_heads, -1) for x in (heads, slots)))

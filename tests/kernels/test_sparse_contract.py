@@ -1,5 +1,7 @@
 """What every backend must compute in sparse decode."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ import pallas_kernels
 from tests import rocketkv
 from tests.kernels import oracle
 from tests.kernels.problems import TOLERANCE, Problem
+from tests.models import exhaustive
 
 
 def paged_summaries(rng, counts, kv_heads, rows, d, dtype, draw):
@@ -156,6 +159,30 @@ def test_attention_reads_only_the_selected_slots(
     np.testing.assert_allclose(
         np.asarray(out, np.float64), expected.reshape(q.shape), atol=tolerance, rtol=tolerance
     )
+
+
+@pytest.mark.parametrize("size", [16, exhaustive(4)])
+def test_a_score_mod_sees_the_true_heads_and_slots(backend, size):
+    problem = Problem([0, 7, 200], [1] * 3, (4, 2), 64, 32, "bfloat16", "bfloat16")
+    q, slopes = np.concatenate(problem.q), jnp.array([0.02, -0.01, 0.05, 0.0])
+    selected = np.full((3, 2, 6), -1, np.int32)
+    selected[2] = [[9, 0, 3, 11, 5, 1], [2, 10, 7, 4, -1, -1]]
+
+    def score_mod(score, head, query, key):
+        return jnp.where((query - key) % 5 == 4, -jnp.inf, score + slopes[head] * key)
+
+    found = pallas_kernels.sparse_decode(
+        q, *problem.paged, selected, summary_size=size, score_mod=score_mod, backend=backend
+    )
+    expected = np.zeros(q.shape)
+    for b, head in itertools.product((1, 2), range(4)):
+        chosen, length = selected[b, head // 2], len(problem.keys[b])
+        seen = np.array(rocketkv.slots(chosen[chosen >= 0], length, size))
+        k, v = (x[b][seen, head // 2].astype(np.float64) for x in (problem.keys, problem.values))
+        weights = np.exp(k @ q[b, head].astype(np.float64) / 8 + float(slopes[head]) * seen)
+        weights *= (length - 1 - seen) % 5 != 4
+        expected[b, head] = weights @ v / weights.sum()
+    np.testing.assert_allclose(np.asarray(found, "f8"), expected, atol=TOLERANCE["bfloat16"])
 
 
 def test_with_everything_selected_sinks_act_as_in_dense_attention():

@@ -221,12 +221,18 @@ class Split:
         if self.tree:
             query = lax.broadcast_in_dim(self.tree[0], scores.shape, [0]) + lead
             key = self._at_depths(key, lead)
+        query, key, entry = query + first, key + first, self.head
+        if selection := self.work.keys.selection:
+            own, last = self._view(selection.slots, self.sequence), self.kv_len - 1
+            query = jnp.full(scores.shape, own[div(last, BLOCK), rem(last, BLOCK)])
+            key = softmax.load_row(own.at[div(first, BLOCK)], scores.shape)
+            entry = self.sequence
 
         def read(table: Ref) -> Array:
-            column = softmax.load_column(self._view(table, self.head, self.tile))
+            column = softmax.load_column(self._view(table, entry, self.tile))
             return lax.broadcast_in_dim(column, scores.shape, [0])
 
-        return score_mod(scores, self.scale, query + first, key + first, read)[0]
+        return score_mod(scores, self.scale, query, key, read)[0]
 
     def _at_depths(self, key: Int[Array, "rows block"], lead: Scalar) -> Int[Array, "rows block"]:
         """Moves each of a tree's tokens in this block to its depth."""

@@ -42,20 +42,25 @@ def merge_splits(
     outs: Float32[Array, "batch splits heads tiles padded d"],
     lses: Float32[Array, "batch splits heads tiles 64"],
     height: int,
+    q_len: int,
     dtype: np.dtype,
     interpret: bool,
 ) -> Float[Array, "batch heads tiles height d"]:
+    """If each token has whole runs, it stores token after token, so that the transpose here
+    cancels the caller's."""
     batch, splits, heads, tiles, _, d = outs.shape
+    width = math.lcm(d, THREADS)
+    tokens = q_len if tiles == 1 and height * d % (q_len * width) == 0 == height % q_len else 1
 
     def kernel(run: _Run, outs_ref: Ref, lses_ref: Ref, merged_ref: Ref) -> None:
         lses = [run.of_rows(lses_ref.at[run.sequence, split]) for split in range(splits)]
         outs = [run.load(outs_ref.at[run.sequence, split]) for split in range(splits)]
         run.store(merged_ref, _Sum.empty().add(outs, lses).out())
 
-    shape = (batch, heads * tiles, height, d)
+    shape = (batch, tokens, heads * tiles, height // tokens, d)
     inputs = (x.reshape(batch, splits, heads * tiles, -1) for x in (outs, lses))
-    (merged,) = _launch(kernel, shape, math.lcm(d, THREADS), [dtype], interpret)(*inputs)
-    return merged.reshape(batch, heads, tiles, height, d)
+    (merged,) = _launch(kernel, shape, width, [dtype], interpret)(*inputs)
+    return merged.swapaxes(1, 2).reshape(batch, heads, tiles, height, d)
 
 
 def merge_uneven_splits(
@@ -105,7 +110,7 @@ def merge_uneven_splits(
     least = math.lcm(d, THREADS) // d
     rows = max(n for n in range(least, max(MOST_ROWS, least) + 1, least) if height % n == 0)
     types = [dtype] + [np.dtype("float32")] * return_lse
-    out, *lse = _launch(kernel, (batch, heads * tiles, height, d), rows * d, types, interpret)(
+    out, *lse = _launch(kernel, (batch, 1, heads * tiles, height, d), rows * d, types, interpret)(
         *(x.reshape(len(x), heads * tiles, -1) for x in (outs, lses)),
         splits.parts,
         splits.num_parts,
@@ -152,8 +157,9 @@ class _Run:
         return plgpu.load(own, layout=self.layout, optimized=False)
 
     def store(self, ref: Ref, values: Values) -> None:
-        own = pl.ds(self.index * self.width, self.width)
-        ref[self.sequence, self.tile, own] = values.astype(ref.dtype)
+        token, index = (f(self.index, ref.shape[3] // self.width) for f in (div, rem))
+        own = pl.ds(index * self.width, self.width)
+        ref[self.sequence, token, self.tile, own] = values.astype(ref.dtype)
 
     def of_rows(self, tiles: Ref, first_row: Scalar | int = 0) -> Values | Scalar:
         """Repeats a number of each row for all its values."""
@@ -167,16 +173,16 @@ class _Run:
 
 def _launch(
     kernel: Callable[..., None],
-    shape: tuple[int, int, int, int],
+    shape: tuple[int, int, int, int, int],
     width: int,
     types: Sequence[np.dtype],
     interpret: bool,
 ) -> Callable[..., list[Array]]:
-    batch, tiles, height, d = shape
-    runs = height * d // width
+    batch, tokens, tiles, rows, d = shape
+    runs = tokens * rows * d // width
     return make_kernel(
         lambda *refs: kernel(_Run(d, width, runs), *refs),
-        out_type=[jax.ShapeDtypeStruct((batch, tiles, height * d), dtype) for dtype in types],
+        out_type=[jax.ShapeDtypeStruct((*shape[:3], rows * d), dtype) for dtype in types],
         grid=(batch, tiles * runs),
         grid_names=("sequence", "run"),
         name="paged_decode_merge",

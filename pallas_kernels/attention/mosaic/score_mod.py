@@ -40,14 +40,16 @@ class KernelScoreMod:
     jaxpr: Any = dataclasses.field(metadata={"static": True})  # of score, query, key and tables
 
     @classmethod
-    def of(cls, traced: TracedScoreMod, heads: int) -> Self:
+    def of(cls, traced: TracedScoreMod, heads: int | Int32[Array, " heads"]) -> Self:
+        """`heads` is their count, or their numbers."""
         before, within = _split(traced.jaxpr)
 
         def of_head(head: Int32[Array, ""]) -> list[Array]:
             found = jax.core.eval_jaxpr(before, [], *traced.arrays, 0.0, head, head, head)
             return [jnp.asarray(x, "int32" if x.dtype == jnp.bool_ else None) for x in found]
 
-        return cls(jax.vmap(of_head)(jnp.arange(heads, dtype=jnp.int32)), within)
+        numbers = jnp.arange(heads, dtype=jnp.int32) if isinstance(heads, int) else heads
+        return cls(jax.vmap(of_head)(numbers), within)
 
     def with_derivatives(self) -> Self:
         """Its results are the new score, and its derivatives by the old and by `float_tables`."""
@@ -75,7 +77,9 @@ class KernelScoreMod:
 
 
 def for_kernel(
-    config: AttentionConfig, heads: int, lay_out: Callable[[Array], Array] = lambda table: table
+    config: AttentionConfig,
+    heads: int | Int32[Array, " heads"],
+    lay_out: Callable[[Array], Array] = lambda table: table,
 ) -> AttentionConfig:
     mod = config.score_mod and jax.tree.map(lay_out, KernelScoreMod.of(config.score_mod, heads))
     return dataclasses.replace(config, score_mod=mod, alibi_slopes=None)

@@ -82,10 +82,14 @@ def decode_in_splits(
     )
 
     def for_each_row(of_heads: Array) -> Array:
-        return _columns(jnp.tile(of_heads.reshape(kv_heads, group), q_len))
+        return _columns(jnp.tile(of_heads.reshape(-1, group), q_len))
 
     sinks = jax.tree.map(for_each_row, config.sinks)
-    config = for_kernel(config, q_heads, for_each_row)
+    heads: int | Array = q_heads
+    if keys.selection:  # the tables get an entry for each sequence, and the slots whole blocks
+        heads, slots = keys.selection.heads.ravel(), _columns(keys.selection.slots)
+        keys = dataclasses.replace(keys, selection=keys.selection._replace(slots=slots))
+    config = for_kernel(config, heads, for_each_row)
     work = Work(
         rows,
         # `Split` bounds the lengths, which saves XLA a kernel.
@@ -108,7 +112,7 @@ def decode_in_splits(
         )
         out, *lse = (x[:, :, :, :height] for x in merged)
     elif merges and not config.return_lse and can_merge(splits, height, size):
-        out = merge_splits(out, lse[0], height, dtype, interpret)
+        out = merge_splits(out, lse[0], height, q_len, dtype, interpret)
     else:
         out, *lse = (x[:, :, :, :, :height] for x in (out, *lse))
         if merges:

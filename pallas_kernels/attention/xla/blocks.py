@@ -1,5 +1,6 @@
 """Attention over a paged pool, a block of slots at a time, with an online softmax."""
 
+import functools
 import math
 
 import jax.numpy as jnp
@@ -79,6 +80,9 @@ def attend(
             queries = first_slots[:, None] + tree.depths.repeat(group, axis=1)
         if keys.origins:
             queries, slots = queries - keys.origins[0][:, None], slots - keys.origins[1][:, None]
+        if keys.selection:
+            true = functools.partial(jnp.take_along_axis, keys.selection.slots, axis=1, mode="clip")
+            queries, slots = true(queries), true(slots)
         return queries[:, None, :, None], slots[:, None, None]
 
     def per_row(values: Float[Array, " q_heads"]) -> Float[Array, "batch h rows 1"]:
@@ -93,6 +97,7 @@ def attend(
         scores = matmul("bhrd,bhkd->bhrk", rows, found[0]) * scale
         if config.score_mod:
             heads = per_row(jnp.arange(q_heads, dtype=jnp.int32))
+            heads = keys.selection.heads[:, None, :, None] if keys.selection else heads
             scores = config.score_mod(scores, heads, *places(slots))
         scores = jnp.where(seen[:, None], scores, -jnp.inf)
         new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))

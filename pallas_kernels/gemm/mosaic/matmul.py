@@ -144,7 +144,7 @@ def _kernel(
     if scales:
         of_rows, of_outputs = softmax.load_column(scales.rows), scales.outputs
         halves = [
-            softmax.scale_rows(y, of_rows) * steps.row(of_outputs.at[t], y.shape)
+            softmax.scale_rows(y, of_rows) * softmax.load_row(of_outputs.at[t], y.shape)
             for y, t in zip(halves, tiles, strict=True)
         ]
     y = steps.gated(halves, fused, tiles)

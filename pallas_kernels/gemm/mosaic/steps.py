@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.gemm.fused import Fused, Norm, sigmoid_input
 from pallas_kernels.mosaic.pages import Ref
+from pallas_kernels.mosaic.softmax import load_row
 
 type _Column = Float32[Array, " rows"]
 type _Tile = Float32[Array, "rows width"]
@@ -28,7 +29,7 @@ def strip(inputs: int) -> int:
 def times_gain(
     x: Float[Array, "rows inputs"], scale_ref: Ref, norm: Norm
 ) -> Float[Array, "rows inputs"]:
-    scaled = x * row(scale_ref, x.shape)
+    scaled = x * load_row(scale_ref, x.shape)
     return scaled + x * norm.offset if norm.offset else scaled
 
 
@@ -45,16 +46,10 @@ def factors(squares: _Column, inputs: int, norm: Norm) -> _Column:
 def gated(halves: list[_Tile], fused: Fused, spans: list[pl.Slice]) -> _Tile:
     """The sums of the outputs in `spans`, after the bias and any gate."""
     if (bias_ref := fused.bias) is not None:
-        halves = [y + row(bias_ref.at[s], y.shape) for y, s in zip(halves, spans, strict=True)]
+        halves = [y + load_row(bias_ref.at[s], y.shape) for y, s in zip(halves, spans, strict=True)]
     y = halves[0]
     return y / (1 + jnp.exp(-sigmoid_input(y, fused.activation))) * halves[1] if fused.gated else y
 
 
 def load(ref: Ref) -> Float[Array, "rows width"]:
     return plgpu.load(ref, layout=plgpu.Layout.WGMMA, optimized=False)
-
-
-def row(ref: Ref, shape: tuple[int, ...]) -> Float[Array, "rows columns"]:
-    """A value for each column, repeated down the rows."""
-    values = plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
-    return lax.broadcast_in_dim(values, shape, [1])
