@@ -19,9 +19,9 @@ import pallas_kernels
 from jaxllm.kv_cache.batch import Batch
 from jaxllm.kv_cache.layer_cache import LayerStates
 from jaxllm.kv_cache.paged_cache import Layers, PagedCache
-from jaxllm.layers.recurrence import DeltaRule, Op, Pool
+from jaxllm.layers.recurrence import DeltaRule, Net, Op, Pool
 from pallas_kernels.backends import Backend
-from pallas_kernels.recurrent import StateSlots, read_states, write_states
+from pallas_kernels.recurrent import StateSlots, delta_net_decode, read_states, write_states
 
 type Counts = Int[Array, " batch"]
 
@@ -59,18 +59,43 @@ class PagedRecurrence:
     batch: Batch
     backend: Backend = flax.struct.field(pytree_node=False)
 
-    def __call__(self, op: Op, layer: LayerStates) -> tuple[Array, LayerStates]:
-        batch, pool, drafts = self.batch, layer.states[op.name][:, 0], layer.drafts
-        counts, own = jnp.diff(batch.q_starts), batch.table.page_table[:, 0]
-        write = jnp.where(batch.sequences.active & (counts > 0), own, -1)
-        slots = StateSlots(jnp.where(batch.table.kv_lens > counts, write, -1), write)
+    def __call__(self, op: Op | Net, layer: LayerStates) -> tuple[Array, LayerStates]:
+        if isinstance(op, Net):
+            return self._net(op, layer)
+        batch, pool, drafts, slots = (
+            self.batch,
+            layer.states[op.name][:, 0],
+            layer.drafts,
+            self._slots,
+        )
         if not batch.decode_only:
             out, pool = self._prompts(op, pool, slots)
         else:
-            xs = jax.tree.map(lambda x: x.reshape(len(own), -1, *x.shape[1:]), op.xs)
+            xs = jax.tree.map(lambda x: x.reshape(len(slots.write), -1, *x.shape[1:]), op.xs)
             out, pool, waiting = self._decodes(op._replace(xs=xs), pool, slots, batch.has_drafts)
             out, drafts = jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:]), out), drafts | waiting
         return out, LayerStates(layer.states | {op.name: pool[:, None]}, drafts)
+
+    @property
+    def _slots(self) -> StateSlots:
+        batch, counts = self.batch, jnp.diff(self.batch.q_starts)
+        write = jnp.where(batch.sequences.active & (counts > 0), batch.table.page_table[:, 0], -1)
+        return StateSlots(jnp.where(batch.table.kv_lens > counts, write, -1), write)
+
+    def _net(self, op: Net, layer: LayerStates) -> tuple[Array, LayerStates]:
+        def run(part: Op) -> Array:
+            nonlocal layer
+            out, layer = self(part, layer)
+            return out
+
+        one_token = self.batch.decode_only and not self.batch.has_drafts
+        if not (one_token and op.net.has_kernels(self.backend)):
+            return op.in_parts(run), layer
+        last_inputs, states = (layer.states[name][:, 0] for name in op.names)
+        out, pools = delta_net_decode(
+            op.net, *op.xs, (last_inputs, states), self._slots, self.backend
+        )
+        return out, LayerStates({n: x[:, None] for n, x in zip(op.names, pools, strict=True)}, {})
 
     def _prompts(self, op: Op, pool: Pool, slots: StateSlots) -> tuple[Array, Pool]:
         """The decodes among them take the kernel that does not work in chunks."""

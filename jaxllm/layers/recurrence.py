@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, Shaped
 import pallas_kernels
 from pallas_kernels.backends import Backend
 from pallas_kernels.kv_cache import sequence_of_rows
-from pallas_kernels.recurrent import StateSlots, read_states, write_states
+from pallas_kernels.recurrent import DeltaNet, StateSlots, delta_net_conv, read_states, write_states
 
 type Pool = Shaped[Array, "slots ..."]
 type Starts = Int[Array, " batch+1"]
@@ -26,7 +26,7 @@ class Recurrence:
     The arrays' leading axes are those of the block's input, and hold the tokens of many sequences.
     """
 
-    def __init__(self, run: Callable[["Op"], Array], tokens: tuple[int, ...]) -> None:
+    def __init__(self, run: Callable[["Op | Net"], Array], tokens: tuple[int, ...]) -> None:
         self._run, self._tokens, self._names = run, tokens, map(str, itertools.count())
 
     def convolve(
@@ -47,6 +47,9 @@ class Recurrence:
                 "call scan once for each"
             )
         return self._call(Scan, xs, step, like)
+
+    def _delta_net(self, net: DeltaNet, x: Array, qkvz: Array) -> Array:
+        return self._call(Net, (x, qkvz), net)
 
     def _call(self, kind: Any, xs: Any, *others: Any) -> Array:
         packed = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(self._tokens) :]), xs)
@@ -122,5 +125,59 @@ class DeltaRule(NamedTuple):
         )
 
 
-type Op = Scan | Convolution | DeltaRule
-OPS = (Scan, Convolution, DeltaRule)
+class Mixing(NamedTuple):
+    """A delta net's convolution and its SiLU."""
+
+    name: str
+    xs: Float[Array, "tokens heads mixed+gates"]
+    net: DeltaNet
+
+    @property
+    def like(self) -> Float[Array, "size-1 channels"]:
+        return jnp.zeros_like(self.net.taps[1:], self.xs.dtype)
+
+    def step(self, state: Array, qkvz: Array) -> tuple[Array, Array]:
+        plain = self._plain(qkvz[None])
+        state, out = plain.step(state, plain.xs[0])
+        return state, jax.nn.silu(out)
+
+    def over(
+        self, starts: Starts, pool: Pool | None, slots: StateSlots | None, backend: Backend
+    ) -> Any:
+        if pool is not None and slots and self.net.has_kernels(backend):
+            return delta_net_conv(self.net, self.xs, starts, pool, slots, backend)
+        found = self._plain(self.xs).over(starts, pool, slots, backend)
+        return jax.nn.silu(found) if pool is None else (jax.nn.silu(found[0]), found[1])
+
+    def _plain(self, qkvz: Array) -> Convolution:
+        return Convolution(self.name, self.net.unmixed(qkvz), self.net.taps)
+
+
+class Net(NamedTuple):
+    """A delta net's steps between its two large matmuls. A decode may run them in one kernel."""
+
+    name: str
+    xs: tuple[Float[Array, "tokens hidden"], Float[Array, "tokens heads mixed+gates"]]
+    net: DeltaNet
+
+    @property
+    def names(self) -> tuple[str, str]:
+        """Those of its two states. It is the only op of its block."""
+        return "0", "1"
+
+    def in_parts(self, run: Callable[["Op"], Array]) -> Float[Array, "tokens v_heads value_d"]:
+        (x, qkvz), net = self.xs, self.net
+        q, k, v = net.parted(run(Mixing(self.names[0], qkvz, net)))
+        log_decay, beta = net.log_decay_and_beta(x)
+        return net.gated(run(DeltaRule(self.names[1], (q, k, v, log_decay, beta))), qkvz)
+
+
+type Op = Scan | Convolution | DeltaRule | Mixing
+OPS = (Scan, Convolution, DeltaRule, Mixing, Net)
+
+
+def from_zeros(op: Op | Net, starts: Starts) -> Array:
+    """Runs it without a cache, which has a gradient."""
+    if isinstance(op, Net):
+        return op.in_parts(lambda part: from_zeros(part, starts))
+    return op.over(starts, None, None, "xla")

@@ -24,7 +24,7 @@ from jaxllm.layers.layer_embeddings import AddEmbedding, LayerEmbeddings
 from jaxllm.layers.linear import matrix, normal
 from jaxllm.layers.lm_head import LMHead
 from jaxllm.layers.moe import MoE
-from jaxllm.layers.recurrence import Op, Recurrence
+from jaxllm.layers.recurrence import Net, Op, Recurrence
 from jaxllm.layers.rope import Rotation, rotations
 from jaxllm.parallel.tensor_parallel import TensorParallel
 from pallas_kernels.attention import ScoreMod
@@ -61,7 +61,7 @@ class Layer(Block):
         attention = attention_block(spec)(config, self.execution, name="attention")
         mlp = (spec.mlp or (MoE if spec.moe else MLP))(config, self.execution, name="mlp")
 
-        def with_state(request: FusedQKV | LatentHeads | Op) -> Array:
+        def with_state(request: FusedQKV | LatentHeads | Op | Net) -> Array:
             nonlocal state
             out, state = inputs.attend(request, state)
             return out
@@ -69,7 +69,7 @@ class Layer(Block):
         def attend(
             heads: Heads | LatentHeads,
             sinks: Array | None = None,
-            norms: tuple[Norm, Norm] | None = None,
+            norms: tuple[Norm, ...] | None = None,
         ) -> Array:
             """All that the config says of the scores is applied here, so no block can lose it."""
             if isinstance(heads, LatentHeads):

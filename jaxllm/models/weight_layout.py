@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxllm.config.model import Config
 from jaxllm.layers.execution import ExecutionConfig
-from jaxllm.layers.recurrence import OPS, Op, Recurrence
+from jaxllm.layers.recurrence import OPS, Net, Op, Recurrence, from_zeros
 from jaxllm.models.decoder import Decoder, attention_block
 from jaxllm.parallel.tensor_parallel import MODEL, ONE_DEVICE, TensorParallel
 from jaxllm.quant import leaves
@@ -23,7 +23,7 @@ from pallas_kernels.promotion import standard_promotion
 @jax.tree_util.Partial
 def _no_attention(heads: Any, state: None) -> tuple[jax.Array, None]:
     if isinstance(heads, OPS):
-        return heads.over(jnp.arange(2), None, None, "xla"), state
+        return from_zeros(heads, jnp.arange(2)), state
     q, _, v = heads.apart()
     return jnp.zeros((*q.shape[:-1], v.shape[-1]), q.dtype), state
 
@@ -49,7 +49,9 @@ def state_shapes(config: Config, dtype: np.dtype) -> tuple[tuple[tuple[int, ...]
     spec, found = config.layer_specs[config.recurrent_layers[0]], []
     block = attention_block(spec)(config.of_layer(spec), ExecutionConfig())
 
-    def note(op: Op) -> jax.Array:
+    def note(op: Op | Net) -> jax.Array:
+        if isinstance(op, Net):
+            return op.in_parts(note)
         found.append((op.like.shape, op.like.dtype))
         return _no_attention(op, None)[0]
 

@@ -83,6 +83,12 @@ def unpack(source: Ref, target: Ref, tiled: bool = True) -> None:
     plgpu.commit_smem()
 
 
+def load_vector(ref: Ref, vector: int = 4) -> Float[Array, " size"]:
+    """In float32, spread over all threads. Each loads up to `vector` values at once."""
+    layout = plgpu.Layout.WG_STRIDED(ref.shape, vec_size=math.gcd(ref.shape[0] // 128, vector))
+    return plgpu.load(ref, layout=layout, optimized=False).astype(jnp.float32)
+
+
 def div(x: Scalar, y: int) -> Scalar:
     """Division of a value that is not negative, without the sign fix-up of `//`."""
     return lax.div(x, jnp.int32(y))

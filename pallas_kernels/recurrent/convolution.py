@@ -47,6 +47,18 @@ def causal_conv(
     out = sum(kernel[reach - lag] * earlier(lag) for lag in range(reach, 0, -1)) + kernel[-1] * x
     if states is None or before is None or not slots:
         return out.astype(x.dtype)
+    return out.astype(x.dtype), with_last_inputs(jnp.asarray(states), slots, before, x, starts)
+
+
+def with_last_inputs(
+    states: Float[Array, "slots size-1 channels"],
+    slots: StateSlots,
+    before: Float[Array, "batch size-1 channels"],
+    x: Float[Array, "tokens channels"],
+    starts: Int[Array, " batch+1"],
+) -> Float[Array, "slots size-1 channels"]:
+    """Writes the snapshots and the last states. `before` has those that were read."""
+    reach = before.shape[1]
 
     def after(counts: Int[Array, " batch"]) -> Float[Array, "batch size-1 channels"]:
         places = counts[:, None] + jnp.arange(-reach, 0)
@@ -54,5 +66,5 @@ def causal_conv(
         return jnp.where(places[..., None] < 0, old, x[starts[:-1, None] + places.clip(0)])
 
     assert slots.snapshot is not None and slots.snapshot_lens is not None
-    states = write_states(jnp.asarray(states), slots.snapshot, after(slots.snapshot_lens))
-    return out.astype(x.dtype), write_states(states, slots.write, after(jnp.diff(starts)))
+    states = write_states(states, slots.snapshot, after(slots.snapshot_lens))
+    return write_states(states, slots.write, after(jnp.diff(starts)))

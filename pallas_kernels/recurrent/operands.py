@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32
 
 CHUNK = 64  # tokens whose corrections are solved for together
@@ -16,6 +17,11 @@ class Tokens(NamedTuple):
     v: Float[Array, "*tokens v_heads value_d"]
     log_decay: Float32[Array, "*tokens v_heads"]
     beta: Float32[Array, "*tokens v_heads"]
+
+    def packed(self) -> Float[Array, "*tokens k_heads width"]:
+        """Each key head's query, key and values. If they were split from such an array, XLA takes
+        that as it is."""
+        return jnp.concatenate([self.q, self.k, self.v.reshape(*self.q.shape[:-1], -1)], axis=-1)
 
 
 def most_chunks(tokens: int, sequences: int) -> int:

@@ -143,6 +143,7 @@ FORMS = {
     "hybrid on kernels": lambda: on_kernels(
         *drafted(hybrid_for_kernels(), for_kernels(), num_drafts=2)
     ),
+    "hybrid on kernels, without drafts": lambda: on_kernels(hybrid_for_kernels(), {}),
     "heads of 512 on kernels": lambda: on_kernels(for_kernels(head_dim=512), {}),
     "kernels": lambda: on_kernels(for_kernels(), {}),
     "tree on kernels": lambda: on_kernels(

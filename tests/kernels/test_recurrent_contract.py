@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import pallas_kernels
-from pallas_kernels import StateSlots
+from pallas_kernels import StateSlots, recurrent
+from pallas_kernels.gemm import Norm
+from tests.kernels.conftest import MOSAIC
 from tests.kernels.problems import TOLERANCE
 
 
@@ -90,6 +92,88 @@ def test_decode(backend, small, dtype, d, q_len):
         assert_near(out[row], outs, dtype)
         written[write] = each[-1] if write >= 0 else written[write]
     np.testing.assert_allclose(found, written, atol=1e-4)
+
+
+def random_net(heads, group, hidden, dtype):
+    rng = np.random.default_rng(3)
+
+    def drawn(*shape, scale=1.0):
+        return (rng.standard_normal(shape) * scale).astype(jnp.dtype(dtype))
+
+    return recurrent.DeltaNet(
+        norm=Norm(drawn(hidden, scale=0.3), 1e-3, 1.0),
+        ba=drawn(heads, 2 * group, hidden, scale=2 / hidden**0.5),
+        a_log=drawn(heads * group),
+        dt_bias=drawn(heads * group, scale=3),
+        conv_kernel=drawn(heads, (2 + group) * 128, 4, scale=0.5),
+        out_norm=Norm(drawn(128), 1e-6),
+    ), drawn
+
+
+def silu(x):
+    return x / (1 + np.exp(-x))
+
+
+def normed(x, norm):
+    unit = x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.epsilon)
+    return unit * (np.float64(norm.scale) + norm.offset)
+
+
+def mixed_with(net, before, qkvz):
+    """The convolution of a sequence after its SiLU, and all its inputs."""
+    heads, width, size = net.conv_kernel.shape
+    text = np.float64([*before.reshape(-1, heads, width), *qkvz[..., :width]])
+    taps = np.moveaxis(np.float64(net.conv_kernel), 2, 0)
+    return silu(np.array([(text[t : t + size] * taps).sum(0) for t in range(len(qkvz))])), text
+
+
+@pytest.mark.parametrize("backend", MOSAIC, indirect=True)
+def test_a_nets_convolution(backend, small):
+    """Sequences begin on either side of where a thread block's run does."""
+    heads, starts = 1 if small else 16, np.array([0, 6, 7, 7, 9, 17 if small else 301])
+    net, drawn = random_net(heads, 2, 128, "bfloat16")
+    qkvz, states = drawn(starts[-1] + 1, heads, 768), drawn(6, 3, heads * 512)
+    qkvz[6], slots = np.nan, StateSlots(np.array([0, 1, 2, -1, 4]), np.array([0, -1, 2, 3, 5]))
+    out, found = recurrent.delta_net_conv(net, qkvz, starts, jnp.asarray(states), slots, backend)
+    for row in (0, 3, 4):
+        read, own = slots.read[row], slice(*starts[row : row + 2])
+        expected, text = mixed_with(net, states[read] * (read >= 0), qkvz[own])
+        assert_near(out[own], expected, "bfloat16", 1)
+        np.testing.assert_array_equal(np.float64(found[slots.write[row]]), text[-3:].reshape(3, -1))
+
+
+@pytest.mark.parametrize("backend", MOSAIC, indirect=True)
+@pytest.mark.parametrize(("dtype", "group", "more"), [("bfloat16", 3, 0), ("float16", 2, 9)])
+def test_a_whole_net_decodes(backend, small, dtype, group, more):
+    """One sequence goes on in another slot, one starts anew, and one is skipped."""
+    (heads, hidden), batch = (1, 128) if small else (16, 5120), 3 + more
+    net, drawn = random_net(heads, group, hidden, dtype)
+    x, qkvz = drawn(batch, hidden, scale=0.1), drawn(batch, heads, (2 + 2 * group) * 128)
+    last = drawn(batch + 1, 3, heads * (2 + group) * 128)
+    states = np.float32(drawn(batch + 1, heads * group, 128, 128))
+    last[0] = states[0] = np.nan
+    rest = range(4, batch + 1)
+    slots = StateSlots(np.array([3, -1, 1, *rest]), np.array([2, 0, -1, *rest]))
+    out, found = recurrent.delta_net_decode(net, x, qkvz, (last, states), slots, backend)
+
+    written = np.float64(last), np.float64(states)
+    for row, (read, write) in enumerate(zip(*slots[:2], strict=True)):
+        if write < 0:
+            np.testing.assert_array_equal(out[row], 0)
+            continue
+        before, state = (np.float64(pool[read]) * (read >= 0) for pool in (last, states))
+        mixed, text = mixed_with(net, before, qkvz[row, None])
+        q, k, v = np.split(np.float64(mixed.astype(x.dtype)), [128, 256], axis=2)
+        ba = np.float64(net.ba) @ normed(np.float64(x[row]), net.norm)
+        b, a = (y.reshape(1, -1) for y in np.split(ba, 2, axis=1))
+        log_decay = -np.exp(np.float64(net.a_log)) * np.logaddexp(0, a + np.float64(net.dt_bias))
+        (y,), each = loop(np, state, q, k, v.reshape(1, -1, 128), log_decay, 1 / (1 + np.exp(-b)))
+        z = np.float64(qkvz[row, :, -group * 128 :]).reshape(-1, 128)
+        assert_near(out[row], normed(y, net.out_norm) * silu(z), dtype)
+        written[0][write], written[1][write] = text[1:].reshape(3, -1), each[1]
+    np.testing.assert_array_equal(np.float64(found[0]), written[0])
+    for slot, expected in enumerate(written[1]):
+        assert_near(found[1][slot], expected, dtype, 1)
 
 
 def test_packed_sequences_and_their_gradient():

@@ -125,6 +125,15 @@ def test_experts_and_latent_attention_run_on_the_kernels(name, tokens, own):
     assert kernels_in(*abstract_step(config, 256, 64, tokens)) >= {"grouped_matmul", *own}
 
 
+@pytest.mark.parametrize(
+    ("tokens", "own"),
+    [models.slow(None, {"delta_net_decode"}), models.exhaustive(512, {"delta_net_conv"})],
+)
+def test_a_delta_net_runs_on_its_kernels(tokens, own):
+    config = dataclasses.replace(jaxllm.Config.named("qwen3.5-9b"), num_hidden_layers=4)
+    assert kernels_in(*abstract_step(config, 256, 8, tokens)) >= own
+
+
 @pytest.mark.parametrize("around", ["map", "checkpoint", "map of vmap"])
 @pytest.mark.slow
 def test_kernels_that_write_in_place_lower_inside_a_gradient(around):

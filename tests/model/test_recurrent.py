@@ -17,6 +17,7 @@ from tests.models import exhaustive, slow
 
 TOKENS = np.array(models.prompts(40, 40)) % 64
 SIZES = {"page_size": 4, "num_pages": 64, "max_batch_size": 4, "max_num_tokens": 32}
+GPU = pytest.mark.gpu
 GREEDY = {"max_new_tokens": 6, "temperature": 0, "ignore_eos": True}
 
 
@@ -74,6 +75,21 @@ def test_drafts_and_forks_in_the_core(name):
         logits, cache = jaxllm.decode_step(params, cache, TOKENS[rows, at])
         assert_close(logits, expected[rows, at])
         at += 1
+
+
+@pytest.mark.parametrize("backend", [exhaustive("interpret"), pytest.param("mosaic", marks=GPU)])
+def test_a_delta_net_with_an_adapter_on_its_kernels(backend):
+    sizes = {"hidden_size": 128, "head_dim": 64, "layers": [LayerSpec(recurrent=True), LayerSpec()]}
+    net = jaxllm.DeltaNetConfig(num_key_heads=1, num_value_heads=2)
+    params = models.tiny(dtype="float16", delta_net=net, **sizes)
+    adapter = jaxllm.lora.init(params, jax.random.key(0), rank=2)
+    params = params.with_adapter(jax.tree.map(lambda x: x + 0.02, adapter))
+    expected = jaxllm.forward(jax.tree.map(lambda x: x.astype("float32"), params), TOKENS[:, :12])
+    cache = jaxllm.KVCache.create(params, 2, 64, backend=backend)
+    _, cache = jaxllm.prefill(params, cache, TOKENS[:, :9], at := np.array([9, 2]))
+    for own in (np.arange(2), at), (np.arange(2), at + 1):
+        logits, cache = jaxllm.decode_step(params, cache, TOKENS[own])
+        assert np.linalg.norm(logits - expected[own]) < 0.01 * np.linalg.norm(expected[own])
 
 
 def test_what_a_state_cannot_do_is_refused():

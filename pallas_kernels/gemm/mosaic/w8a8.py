@@ -6,14 +6,12 @@ from the kernel of `matmul.py` where that serves the rows and the types, and oth
 """
 
 import dataclasses
-import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.gemm import xla
@@ -22,7 +20,7 @@ from pallas_kernels.gemm.mosaic.matmul import Scales, matmul
 from pallas_kernels.gemm.support import unsupported_rows_or_fused
 from pallas_kernels.gemm.weight import FP8, QuantizedWeight
 from pallas_kernels.mosaic.launch import make_kernel
-from pallas_kernels.mosaic.pages import Ref
+from pallas_kernels.mosaic.pages import Ref, load_vector
 from pallas_kernels.mosaic.softmax import ROWS
 
 LONGEST_ROW = 16_384  # that fits in a warpgroup's registers
@@ -69,15 +67,9 @@ def _round_rows(
 
 def _kernel(x_ref: Ref, norm: Norm | None, rounded_ref: Ref, scales_ref: Ref) -> None:
     row = lax.axis_index("row")
-    inputs = x_ref.shape[1]
-    layout = plgpu.Layout.WG_STRIDED((inputs,), vec_size=math.gcd(inputs // 128, 4))
-
-    def load(ref: Ref) -> Float32[Array, " inputs"]:
-        return plgpu.load(ref, layout=layout, optimized=False).astype(jnp.float32)
-
-    x = load(x_ref.at[row])
+    x = load_vector(x_ref.at[row])
     if norm:
-        gain = load(norm.scale) + norm.offset
+        gain = load_vector(norm.scale) + norm.offset
         x *= lax.rsqrt((x * x).sum() / len(x) + norm.epsilon)
         x = (x * gain).astype(x_ref.dtype).astype(jnp.float32)
     factor = xla.rounding_factor(abs(x).max())

@@ -76,9 +76,10 @@ def gated_delta_rule(
     row = origins[part] + (jnp.arange(most, dtype=jnp.int32) - bounds[part]) * CHUNK
     spans = Span(row, firsts[part] - row, stops[part] - row)
 
-    padding = 0, CHUNK + -count % TILE_ROWS
-    q, k, v, *gates = (jnp.pad(x, [padding] + [(0, 0)] * (x.ndim - 1)) for x in tokens)
-    systems = solved(Tokens(q, k, v, *(x.T for x in gates)), spans, interpret)
+    # A copy that passes the last row brings zeros, but the gates are loaded without one.
+    packed = jnp.pad(tokens.packed(), ((0, max(-count % TILE_ROWS, CHUNK - count)), (0, 0), (0, 0)))
+    gates = [jnp.pad(x.T, ((0, 0), (0, CHUNK))) for x in (tokens.log_decay, tokens.beta)]
+    systems = solved(packed, gates, spans, d, interpret)
     rings = [operand((STAGES, CHUNK, width), dtype) for width in (d, d, ROWS, CHUNK, CHUNK)]
     stages = _Stage._make([*rings, plgpu.SMEM((STAGES, *systems.factors.shape[2:]), jnp.float32)])
     shared = _Buffers(
@@ -91,9 +92,9 @@ def gated_delta_rule(
     out, states = over_tiles(
         _kernel,
         batch,
-        (_Stage(q, k, v, *systems), spans, bounds, slots),
+        (packed, systems, spans, bounds, slots),
         states,
-        out_type=jax.ShapeDtypeStruct((most * CHUNK, *v.shape[1:]), dtype),
+        out_type=jax.ShapeDtypeStruct((most * CHUNK, *tokens.v.shape[1:]), dtype),
         scratch_types={"shared": shared},
         name="gated_delta_rule",
         interpret=interpret,
@@ -108,21 +109,23 @@ def gated_delta_rule(
 def _kernel(
     sequence: Scalar, tile: StateTile, operands: tuple[Ref, ...], out_ref: Ref, *, shared: _Buffers
 ) -> None:
-    refs, spans, bounds, slots = operands
+    packed_ref, systems, spans, bounds, slots = operands
     first, stop = bounds[2 * sequence], bounds[2 * sequence + 2]
-    key_head = div(tile.head, refs.v.shape[1] // refs.q.shape[1])
+    heads, value_d, d = tile.pool.shape[1:]
+    key_head, member = (f(tile.head, heads // packed_ref.shape[1]) for f in (div, rem))
+    values = pl.ds(pl.multiple_of(2 * d + member * value_d + tile.rows.start, ROWS), ROWS)
 
     def span_of(chunk: Scalar) -> Span:
         return Span(*(x[jnp.minimum(chunk, x.shape[0] - 1)] for x in spans))
 
     def fetch(chunk: Scalar, rows: pl.Slice) -> None:
-        stage, keys, solution = rem(chunk, STAGES), (rows, key_head), (chunk, tile.head)
-        places = keys, keys, (rows, tile.head, tile.rows), solution, solution, solution
+        qkv = (packed_ref.at[rows, key_head, own] for own in (pl.ds(0, d), pl.ds(d, d), values))
+        stage, sources = rem(chunk, STAGES), [*qkv, *(ref.at[chunk, tile.head] for ref in systems)]
 
         @pl.when(chunk < stop)
         def _() -> None:
-            for ref, place, ring in zip(refs, places, shared.stages, strict=True):
-                plgpu.copy_gmem_to_smem(ref.at[place], ring.at[stage], shared.ready.at[stage])
+            for source, ring in zip(sources, shared.stages, strict=True):
+                plgpu.copy_gmem_to_smem(source, ring.at[stage], shared.ready.at[stage])
 
     def one_chunk(chunk: Scalar, state: Tile) -> Tile:
         stage, span, upcoming = rem(chunk, STAGES), span_of(chunk), span_of(chunk + STAGES)

@@ -20,7 +20,7 @@ from jaxtyping import Array, Float, Float32, Int
 from pallas_kernels.mosaic.launch import make_kernel
 from pallas_kernels.mosaic.pages import TILE_ROWS, Ref, Scalar, clear_head, clear_tail, div, operand
 from pallas_kernels.mosaic.softmax import ROWS, indices, load_column, scale_rows
-from pallas_kernels.recurrent.operands import CHUNK, EPSILON, Tokens
+from pallas_kernels.recurrent.operands import CHUNK, EPSILON
 
 SQUARE = (CHUNK, CHUNK)
 
@@ -72,9 +72,15 @@ class _Buffers(NamedTuple):
     out: list[Ref]
 
 
-def solved(tokens: Tokens, spans: Span, interpret: bool) -> Systems:
-    """The gates have their heads first. A chunk without rows is left unwritten."""
-    (_, _, d), dtype, grid = tokens.q.shape, tokens.q.dtype, (len(spans.row), len(tokens.beta))
+def solved(
+    packed: Float[Array, "tokens k_heads width"],
+    gates: list[Float32[Array, "v_heads padded"]],
+    spans: Span,
+    d: int,
+    interpret: bool,
+) -> Systems:
+    """The gates are `log_decay` and `beta`. A chunk without rows is left unwritten."""
+    dtype, grid = packed.dtype, (len(spans.row), len(gates[0]))
     square = jax.ShapeDtypeStruct((*grid, *SQUARE), dtype)
     factors = jax.ShapeDtypeStruct((*grid, len(Factors._fields), CHUNK), jnp.float32)
     shared = _Buffers(
@@ -86,11 +92,11 @@ def solved(tokens: Tokens, spans: Span, interpret: bool) -> Systems:
         out=[operand(SQUARE, dtype)] * 2,
     )
 
-    def kernel(refs: Tokens, spans: Span, *out: Ref, shared: _Buffers) -> None:
+    def kernel(packed: Ref, gates: list[Ref], spans: Span, *out: Ref, shared: _Buffers) -> None:
         here = chunk, head = lax.axis_index("chunk"), lax.axis_index("head")
         span, own = Span(*(x[chunk] for x in spans)), Systems(*(ref.at[here] for ref in out))
         pl.when(span.stop > jnp.maximum(span.start, 0))(
-            lambda: _solve(refs, span, head, shared, own)
+            lambda: _solve(packed, gates, span, head, shared, own)
         )
 
     return Systems(
@@ -102,14 +108,17 @@ def solved(tokens: Tokens, spans: Span, interpret: bool) -> Systems:
             grid_names=("chunk", "head"),
             name="gated_delta_systems",
             interpret=interpret,
-        )(tokens, spans)
+        )(packed, gates, spans)
     )
 
 
-def _solve(refs: Ref, span: Span, head: Scalar, shared: _Buffers, out: Ref) -> None:
-    key_head, (q, k) = div(head, refs.beta.shape[0] // refs.q.shape[1]), shared[:2]
-    for source, buffer in (refs.q, q), (refs.k, k):
-        plgpu.copy_gmem_to_smem(source.at[span.rows, key_head], buffer, shared.landed)
+def _solve(
+    packed: Ref, gates: list[Ref], span: Span, head: Scalar, shared: _Buffers, out: Ref
+) -> None:
+    key_head, (q, k) = div(head, gates[0].shape[0] // packed.shape[1]), shared[:2]
+    for index, buffer in enumerate((q, k)):
+        source = packed.at[span.rows, key_head, pl.ds(index * q.shape[1], q.shape[1])]
+        plgpu.copy_gmem_to_smem(source, buffer, shared.landed)
     row, column = indices(0, 0, CHUNK)
 
     def to_unit_length(buffer: Ref) -> _Column:
@@ -126,7 +135,7 @@ def _solve(refs: Ref, span: Span, head: Scalar, shared: _Buffers, out: Ref) -> N
             plgpu.load(buffer, layout=plgpu.Layout.WGMMA.reduce(0)), SQUARE, [1]
         )
 
-    log_decay, beta = (load_column(ref.at[head, span.rows]) for ref in refs[3:])
+    log_decay, beta = (load_column(ref.at[head, span.rows]) for ref in gates)
     beta = jnp.where(span.owns(row), in_rows(beta), 0.0).sum(axis=1) / CHUNK
     steps = jnp.where(span.owns(column), in_columns(log_decay, 0), 0.0)
     total, last = jnp.where(column <= row, steps, 0.0).sum(axis=1), steps.sum(axis=1)
