@@ -84,7 +84,7 @@ class Attention(Block):
     def heads(self, x: Hidden, norm: Norm | None) -> Heads:
         return self.project("qkv", self.group * (1 + self.config.attention_gate) + 2, x, norm)
 
-    def head_norms(self) -> tuple[Norm, Norm]:
+    def head_norms(self) -> tuple[Norm, ...]:
         return self.norm("q_norm", self.config.head_dim), self.norm("k_norm", self.config.head_dim)
 
     def project(self, name: str, rows: int, x: Hidden, norm: Norm | None) -> Heads:

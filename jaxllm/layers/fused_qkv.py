@@ -15,14 +15,14 @@ from pallas_kernels.kv_cache import split_and_rotate
 class FusedQKV(NamedTuple):
     """Each KV head's rows are its group's queries, then its key, then its value.
 
-    RoPE and the `norms` before it, of each query and each key, are not yet applied, since a kernel
-    may do that as it writes the cache. The other fields are the layer's options of attention, as
-    the kernels name them.
+    RoPE and the `norms` before it, of each query, each key and perhaps each value, are not yet
+    applied, since a kernel may do that as it writes the cache. The other fields are the layer's
+    options of attention, as the kernels name them.
     """
 
     fused: Float[Array, "*tokens kv_heads group+2 d"]
     rotate: Rotation
-    norms: tuple[Norm, Norm] | None = None
+    norms: tuple[Norm, ...] | None = None
     window_left: int = -1
     logits_soft_cap: float | None = None
     sinks: Float[Array, " q_heads"] | None = None
@@ -36,9 +36,9 @@ class FusedQKV(NamedTuple):
         elif factor == 1:
             return self
         if self.norms:  # the norm would undo a factor that came before it
-            q_norm, k_norm = self.norms
+            q_norm, *others = self.norms
             scaled = Norm(q_norm.gain.astype(jnp.float32) * factor, q_norm.epsilon)
-            return self._replace(norms=(scaled, k_norm))
+            return self._replace(norms=(scaled, *others))
         rows = self.fused.shape[-2]
         factors = jnp.where(jnp.arange(rows)[:, None] < rows - 2, factor, 1)
         fused = self.fused.astype(jnp.float32) * factors

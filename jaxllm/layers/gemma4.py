@@ -9,24 +9,19 @@ from pallas_kernels.gemm import Norm
 
 
 class NormedValues(Attention):
-    """The values get an RMS norm without weights."""
+    """Beside the norms of the queries and the keys, the values get one without weights."""
 
-    def heads(self, x: Hidden, norm: Norm | None) -> Heads:
-        """It norms all rows and selects the values, since XLA fuses that into one kernel."""
-        qkv = super().heads(x, norm)
-        is_value = jnp.arange(qkv.shape[-2])[:, None] == qkv.shape[-2] - 1
-        return jnp.where(is_value, self._normed(qkv), qkv)
-
-    def _normed(self, v: Heads) -> Heads:
-        return Norm(jnp.ones(v.shape[-1], v.dtype), self.config.rms_norm_eps)(v)
+    def head_norms(self) -> tuple[Norm, ...]:
+        of_queries, of_keys = super().head_norms()
+        return of_queries, of_keys, Norm(jnp.ones_like(of_keys.scale), of_keys.epsilon)
 
 
 class KeysAsValues(NormedValues):
-    """A value is its key before that gets its own norm and RoPE."""
+    """A value is its key before that gets the keys' norm and RoPE."""
 
     def heads(self, x: Hidden, norm: Norm | None) -> Heads:
         qk = self.project("qk", self.group + 1, x, norm)
-        return jnp.concatenate([qk, self._normed(qk[..., -1:, :])], axis=-2)
+        return qk[..., jnp.minimum(jnp.arange(self.group + 2), self.group), :]  # XLA joins slowly
 
 
 class QueriesOnly(Attention):
@@ -36,7 +31,7 @@ class QueriesOnly(Attention):
         q = self.project("q", self.group, x, norm)
         return jnp.pad(q, [(0, 0)] * (q.ndim - 2) + [(0, 2), (0, 0)])
 
-    def head_norms(self) -> tuple[Norm, Norm]:
+    def head_norms(self) -> tuple[Norm, ...]:
         return (self.norm("q_norm", self.config.head_dim),) * 2
 
 

@@ -87,7 +87,7 @@ def rope_and_append(
     slot_mapping: Int[Array, " tokens"],
     *,
     dtype: np.dtype,
-    norms: tuple[Norm, Norm] | None = None,
+    norms: tuple[Norm, ...] | None = None,
     scales: Float32[Array, " 2"] | None = None,
     backend: Backend,
 ) -> tuple[Float[Array, "tokens q_heads d"], Pool, Pool]:
@@ -96,7 +96,7 @@ def rope_and_append(
     Args:
         qkv: For each KV head, its group's queries, then its key, then its value.
         dtype: The type of the stored values. A pool may hold them as integers of the same size.
-        norms: Those of each query and of each key, which come before RoPE.
+        norms: Those of each query and of each key, which come before RoPE, and any of each value.
         scales: What the keys and the values are divided by before they are stored.
         backend: That of the model's attention. Mosaic does all of this in one kernel where the
             shapes allow it, and otherwise XLA does it.

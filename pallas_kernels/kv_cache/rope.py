@@ -38,15 +38,18 @@ def apply_rope(
 
 def split_and_rotate(
     qkv: Float[Array, "*tokens kv_heads group+2 d"],
-    norms: tuple[Norm, Norm] | None,
+    norms: tuple[Norm, ...] | None,
     cos: Float32[Array, "*#tokens pairs"],
     sin: Float32[Array, "*#tokens pairs"],
     backend: Backend = "xla",
 ) -> tuple[Float[Array, "*tokens _ d"], ...]:
-    """The queries and the keys, after their norms and RoPE, and the values. It is differentiable.
+    """The queries, the keys and the values, after any norms and RoPE. It is differentiable.
 
     `backend` is that of the model's attention. Mosaic has a kernel for some shapes.
     """
+    if norms and norms[2:]:
+        q, k, v = split_and_rotate(qkv, norms[:2], cos, sin, backend)
+        return q, k, norms[2](v)
     *tokens, kv_heads, rows, d = qkv.shape
     if backend in MOSAIC and fuses_rope(d, pairs := cos.shape[-1]):
         run = implementation("kv_cache.split_and_rotate", backend, Unsupported(None), qkv)

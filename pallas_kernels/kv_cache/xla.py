@@ -14,7 +14,7 @@ from pallas_kernels.slots import Pool, pool_rows, write_slots
 
 def rope_and_append(
     qkv: Float[Array, "tokens kv_heads group+2 d"],
-    norms: tuple[Norm, Norm] | None,
+    norms: tuple[Norm, ...] | None,
     cos: Float32[Array, "tokens pairs"],
     sin: Float32[Array, "tokens pairs"],
     k_pages: Pool,

@@ -74,17 +74,20 @@ def test_the_norms_come_before_rope(backend, kv_heads, group, d, offset):
     norms = (
         Norm(scales[0].astype(np.float32), 0.3, offset),
         Norm(scales[1].astype(half), 0.1, offset),
+        *[Norm(scales[0].astype(half), 0.2)] * offset,  # that case has one of the values too
     )
     pools = LayerCache(*(jnp.zeros((1, kv_heads, 16, d), half) for _ in "kv"), None, half)
     q, pools = append(pools, heads._replace(norms=norms), np.arange(3), backend)
 
     plain = heads.fused[:, :, :-2].reshape(3, -1, d), heads.fused[:, :, -2]
-    for found, x, norm in zip((q, pools.k[0, :, :3].swapaxes(0, 1)), plain, norms, strict=True):
+    for found, x, norm in zip((q, pools.k[0, :, :3].swapaxes(0, 1)), plain, norms, strict=False):
         expected = rotated(normalized(x, norm), heads.rotate)
         # A backend may round between the two steps, and a pair's errors can then add up.
         sizes = np.tile(np.hypot(*np.split(expected, 2, axis=-1)), 2)
         assert (abs(np.asarray(found, np.float64) - expected) <= sizes * 2**-10 + 1e-6).all()
-    np.testing.assert_array_equal(pools.v[0, :, :3].swapaxes(0, 1), heads.fused[:, :, -1])
+    values = heads.fused[:, :, -1]
+    values = normalized(values, norms[2]) if offset else values
+    np.testing.assert_allclose(pools.v[0, :, :3].swapaxes(0, 1), values, rtol=offset * 2**-10)
 
 
 @pytest.mark.parametrize(

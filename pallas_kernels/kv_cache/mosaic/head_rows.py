@@ -54,21 +54,19 @@ class HeadRows(NamedTuple):
     def gain(self, norm: Norm) -> Row:
         return self.for_all_heads(norm.scale) + norm.offset
 
+    def normed(self, rows: list[Row], norm: Norm) -> list[Row]:
+        """In float32."""
+        gain, wide = self.gain(norm), (row.astype(jnp.float32) for row in rows)
+        return [scale_rows(x, norm_factors(x, norm)) * gain for x in wide]
+
     def queries_and_key(
-        self, rows: list[Row], norms: tuple[Norm, Norm] | None, cos: Array, sin: Array
+        self, rows: list[Row], norms: tuple[Norm, ...] | None, cos: Array, sin: Array
     ) -> list[Row]:
         """These after their norms and RoPE, in their own type."""
         wide = [row.astype(jnp.float32) for row in rows]
         if norms:
-            gains = for_each_row([self.gain(norm) for norm in norms], len(rows))
-            each = zip(wide, for_each_row(norms, len(rows)), gains, strict=True)
-            wide = [scale_rows(x, norm_factors(x, norm)) * gain for x, norm, gain in each]
+            wide = [*self.normed(wide[:-1], norms[0]), *self.normed(wide[-1:], norms[1])]
         return [rotated(x, cos, sin).astype(rows[0].dtype) for x in wide]
-
-
-def for_each_row[T](pair: tuple[T, T] | list[T], rows: int) -> list[T]:
-    """The first is for all queries, and the second for the key."""
-    return [pair[0]] * (rows - 1) + [pair[1]]
 
 
 def norm_factors(x: Row, norm: Norm) -> Float32[Array, " heads"]:

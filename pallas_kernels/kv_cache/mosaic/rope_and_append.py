@@ -17,7 +17,7 @@ from pallas_kernels.slots import Pool
 @jax.jit(static_argnames="interpret")
 def rope_and_append(
     fused: Float[Array, "tokens kv_heads group+2 d"],
-    norms: tuple[Norm, Norm] | None,
+    norms: tuple[Norm, ...] | None,
     cos: Float32[Array, "tokens pairs"],
     sin: Float32[Array, "tokens pairs"],
     k_pages: Pool,
@@ -48,7 +48,7 @@ def rope_and_append(
 
 def _kernel(
     fused_ref: Ref,
-    norms: tuple[Norm, Norm] | None,
+    norms: tuple[Norm, ...] | None,
     cos_ref: Ref,
     sin_ref: Ref,
     slot_mapping_ref: Ref,
@@ -63,6 +63,8 @@ def _kernel(
     cos, sin = rows.for_all_heads(cos_ref.at[token]), rows.for_all_heads(sin_ref.at[token])
     target = slot_mapping_ref[token]
     *queries, key = rows.queries_and_key(plain, norms, cos, sin)
+    if norms and norms[2:]:
+        value = rows.normed([value], norms[2])[0].astype(value.dtype)
     for row, query in enumerate(queries):
         q_ref[token, heads, row] = query
 

@@ -22,7 +22,7 @@ from pallas_kernels.mosaic.softmax import scale_rows
 
 RUN = 8
 
-type _Norms = tuple[Norm, Norm] | None
+type _Norms = tuple[Norm, ...] | None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnames=("interpret",))
