@@ -11,6 +11,7 @@ from pallas_kernels.gemm.fused import Fused
 from pallas_kernels.gemm.weight import QuantizedWeight, Weight
 
 FEWEST_WEIGHTS = 2**22  # in a smaller matmul, starting a kernel takes longer than the reading
+MANY_WAVES = 4  # of `matmul`'s tiles, as an LM head has. Then a short last one costs little.
 QUANTIZED_ROWS = 256  # beyond them, it pays to widen the whole matrix once
 GROUP_SIZES = (32, 64, 128)
 PLAIN_ROWS = 64  # the most that `matmul`'s own kernel takes
@@ -61,7 +62,8 @@ def kernel_is_faster(x: Float[Array, "rows inputs"], weight: Weight, fused: Fuse
         waves = _waves(len(x), results, gated_width(len(x), results))
         return waves >= 0.85 * math.ceil(waves)
     count, _ = matmul_tiles(len(weight), fused.gated)
-    return 0.7 <= count / multiprocessors() <= 1
+    waves = count / multiprocessors()
+    return 0.7 <= waves <= 1 or waves >= MANY_WAVES
 
 
 def unsupported_reason(
@@ -75,9 +77,10 @@ def unsupported_reason(
             or unsupported_format(weight)
             or _unsupported_sizes(weight, 64, 128)
         )
-    if {weight.dtype, out_dtype, *(y.dtype for y in jax.tree.leaves(fused))} != {x.dtype}:
-        return f"everything must have the type of x, {x.dtype}"
     many = is_large_and_gated(x, fused)
+    result = x.dtype if out_dtype == np.float32 and not fused.gated else out_dtype
+    if {weight.dtype, result, *(y.dtype for y in jax.tree.leaves(fused))} != {x.dtype}:
+        return f"everything must have the type of x, {x.dtype}"
     return (
         (_unsupported_gate(x, weight, fused) if many else unsupported_rows_or_fused(x, fused))
         or unsupported_type(x.dtype)

@@ -11,6 +11,7 @@ import pytest
 
 from pallas_kernels import Norm, QuantizedWeight, backends, matmul
 from pallas_kernels.gemm import support
+from pallas_kernels.gemm.fused import Fused
 from pallas_kernels.mosaic import launch
 
 FP8 = jnp.float8_e4m3fn
@@ -28,6 +29,7 @@ LLAMA = [  # outputs, inputs and steps
     (28672, 4096, ("norm", "gated")),
     (4096, 14336, ("residual",)),
 ]
+HEAD = np.broadcast_to(0, (128_256, 4096))
 
 
 # The bits of a weight, the columns of a group, and what else the format has.
@@ -224,7 +226,17 @@ def test_tiles_that_do_not_divide_the_outputs(backend, rows, steps, monkeypatch)
     check(backend, *problem(rows, outputs, 128, steps))
 
 
-@pytest.mark.parametrize(("rows", "dtype"), [(1, "bfloat16"), (13, "bfloat16"), (16, "float16")])
+@pytest.mark.parametrize("rows", [8, 64])
+def test_an_lm_head_gives_float32(backend, small, rows):
+    x, _, matrix, _ = operands = problem(rows, 144 if small else 128_256, 256)
+    found = run(backend, *operands, out_dtype="float32")
+    assert found.dtype == jnp.float32 and support.kernel_is_faster(x, HEAD, Fused())
+    np.testing.assert_allclose(found, np.float64(x) @ matrix.T, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype"), [(1, "bfloat16"), (13, "bfloat16"), (16, "float16"), (32, "bfloat16")]
+)
 @pytest.mark.parametrize("format", ["int4", "fp8"])
 def test_quantized_weights_go_round_their_long_stages(backend, rows, dtype, format, monkeypatch):
     monkeypatch.setattr(launch, "multiprocessors", lambda: 1)  # so that the inputs are not split

@@ -34,6 +34,7 @@ from pallas_kernels.mosaic.softmax import ROWS
 FEWEST_BLOCKS = 2  # that a split of the longest possible sequence takes
 LONG = 4096  # up to this many slots, waiting for a sequence costs little more than a merge
 ENOUGH_SPLITS = 8  # of each sequence, with which a long one holds nothing up
+FEW_HEADS = 64  # of all sequences. Unsplit, they leave half of the GPU idle.
 MOST_SEQUENCES = 2**15  # of one launch, since CUDA limits that axis of the grid to 65,535
 MOST_IN_A_CASCADE = 2048  # since its plan compares all pairs
 
@@ -73,7 +74,7 @@ def decode_in_splits(
         grid=(places, splits, kv_heads, tiles),
         q_len=q_len,
         group=group,
-        blocks=_blocks(keys),
+        blocks=_blocks(keys, busy=not config.batch_invariant or batch * kv_heads > FEW_HEADS),
         out_dtype=jnp.float32 if merges else config.out_dtype,
         writes_lse=merges or config.return_lse,
         whole_tiles=whole_tiles,
@@ -177,9 +178,9 @@ def _splits(
     return 1, uneven_splits.cut(segments, keys.lens, at_once, capacity=1)
 
 
-def _blocks(keys: PagedKV) -> Blocks:
+def _blocks(keys: PagedKV, busy: bool = True) -> Blocks:
     """Shorter copies read less past a sequence's ends. They pay where reading sets the pace."""
-    run = BLOCK // 2 if keys.v is not None and keys.k.dtype.itemsize == 2 else BLOCK
+    run = BLOCK // 2 if keys.v is not None and keys.k.dtype.itemsize == 2 and busy else BLOCK
     return Blocks(BLOCK, keys.page_size, keys.pages, keys.layout, run)
 
 

@@ -110,8 +110,8 @@ def _sums(
 
 def _tiling(rows: int, weight: QuantizedWeight) -> Tiling:
     outputs, inputs = weight.shape
-    if rows <= 16 and weight.is_int4 and inputs % 256 == 0:  # some unpack while others multiply
-        return Tiling(ROWS, 256, 2, 6)
+    if rows <= 32 and weight.is_int4 and inputs % 256 == 0:  # some unpack while others multiply
+        return Tiling(ROWS, 256, 2, 6 if rows <= 16 else 4)
     if rows <= 16 and inputs % 512 == 0:  # long runs of a weight's row are the fastest to read
         return Tiling(ROWS, 512, 2, 2)
     if rows > 16 and outputs % 128 == 0:  # a wider tile reads x less often
