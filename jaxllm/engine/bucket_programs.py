@@ -47,18 +47,20 @@ class BucketPrograms:
     def model(self, bucket: Bucket) -> Compilation:
         """That of the whole launch, or of its first half."""
         if (key := (bucket, "model", keys.settings())) not in self._compilations:
-            tokens = bucket.tokens or bucket.rows * self._limits.nodes(bucket.rows)
-            wants, inputs = bucket.features.wants, launch.no_inputs(bucket, self._limits)
-            if self._model.drafter:
-                wants = wants._replace(step_tokens=self._limits.step_tokens)
-            if not bucket.in_halves:
-                program = self._program(launch.decode_steps, tokens, "caches", "held")
-            else:
-                program = self._program(launch.model_half, tokens, "caches")
-                wants = wants if wants.prompt_logprobs else wants._replace(top_logprobs=0)
-            arguments = self._model, self._caches, self._state, inputs
-            self._compilations[key] = program.compilation(*arguments, wants=wants)
+            self._compilations[key] = self._of_model(bucket)
         return self._compilations[key]
+
+    def _of_model(self, bucket: Bucket) -> Compilation:
+        tokens = bucket.tokens or bucket.rows * self._limits.nodes(bucket.rows)
+        wants, inputs = bucket.features.wants, launch.no_inputs(bucket, self._limits)
+        if self._model.drafter:
+            wants = wants._replace(step_tokens=self._limits.step_tokens)
+        if not bucket.in_halves:
+            program = self._program(launch.decode_steps, tokens, "caches", "held")
+        else:
+            program = self._program(launch.model_half, tokens, "caches")
+            wants = wants if wants.prompt_logprobs else wants._replace(top_logprobs=0)
+        return program.compilation(self._model, self._caches, self._state, inputs, wants=wants)
 
     def sampler(self, bucket: Bucket) -> Compilation:
         """That of the second half. It lowers the first, to learn the shapes of its results."""
@@ -93,6 +95,10 @@ class BucketPrograms:
             half.start()
         for bucket in later:
             self.model(bucket).start()
+
+    def start_for_others(self, later: Iterable[Bucket]) -> None:
+        """For other engines with these shapes, so `wait` does not wait for them."""
+        start_all(map(self._of_model, later))
 
     def are_ready_for(self, features: Features) -> bool:
         """Whether all steps that can have a request with these features are compiled. If not, it

@@ -50,6 +50,7 @@ class Limits:
     tree_sizes: tuple[int, ...] = (1,)  # a drafter's nodes, down to each depth
     step_tokens: int = STEP_TOKENS  # beyond which a step has fewer drafts
     batch_invariant: bool = False
+    quantized: bool = False
 
     @property
     def num_drafts(self) -> int:

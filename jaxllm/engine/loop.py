@@ -74,7 +74,7 @@ class EngineLoop:
                 done[update.request_id] = update.completion
                 advance(1)
         if not self.runner.programs.warm:  # or what is being compiled is for another's request
-            self.runner.programs.wait()  # so that nothing is left running when the call returns
+            self.runner.programs.wait()  # so that a later process finds them on disk
         return [done[number] for number in range(len(requests))]
 
     def stream(self, request: Request, show: bool | None) -> Iterator[str]:

@@ -208,9 +208,12 @@ class Runner:
             bucket = buckets.prompt_bucket(limits, requests, sum(work.values()), features)
         else:
             bucket = buckets.decode_bucket(limits, len(work), features)
-        self._compile_ahead(bucket, features, batch.num_requests)
+        compile_ahead = functools.partial(self._compile_ahead, bucket, features, batch.num_requests)
+        if not self.programs.model(bucket).is_ready:
+            compile_ahead()
         inputs = launch.inputs_of(bucket, limits, work, batch.num_steps, batch.cache.snapshots)
         output = self._run_bucket(bucket, inputs, list(work), before, batch.decodes)
+        compile_ahead()  # it takes milliseconds to find the programs, so the device starts first
         return InFlight(work, scored, jax.copy_to_host_async(output))
 
     def _compile_ahead(self, bucket: Bucket, features: Features, requests: int) -> None:
@@ -218,9 +221,10 @@ class Runner:
             later = buckets.likely_buckets(
                 self.limits, bucket, features, requests, devices.on_cpu()
             )
-            if self._expects_others and self.programs.model(bucket).is_new:
-                later += buckets.common_buckets(self.limits, features)
+            for_others = self._expects_others and self.programs.model(bucket).is_new
             self.programs.start(bucket, later)
+            if for_others:
+                self.programs.start_for_others(buckets.common_buckets(self.limits, features))
             self._met.add(key)
 
     def _run_bucket(

@@ -25,7 +25,7 @@ from jaxllm.kv_cache.groups import PAGE_SIZE
 from jaxllm.kv_cache.latent_attention import SPAN
 from jaxllm.kv_cache.spec import CacheSpec
 from jaxllm.models import costs
-from jaxllm.models.params import Params
+from jaxllm.models.params import Params, quantization_of
 from jaxllm.models.sharding import bytes_per_device
 from jaxllm.speculative.drafter import Costs
 
@@ -147,6 +147,7 @@ def choose_limits(
         if options.draft
         else max_num_tokens,
         batch_invariant=options.batch_invariant,
+        quantized=not devices.on_cpu() and bool(quantization_of(params)),
     )
 
 

@@ -110,6 +110,10 @@ class Compilation:
         self._queued = submit(_lowering, take_turn)
 
     @property
+    def is_ready(self) -> bool:
+        return self._compiled is not None
+
+    @property
     def is_new(self) -> bool:
         """Whether it has yet to be begun, by this process or by an earlier one."""
         return not (self._queued or self._is_built)

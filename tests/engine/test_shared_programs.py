@@ -1,5 +1,6 @@
 """Calls of `generate` share their programs, and so do engines whose weights are yet to load."""
 
+import functools
 import subprocess
 import sys
 import types
@@ -38,6 +39,14 @@ def test_short_calls_have_the_same_sizes_and_leave_most_of_the_card(name, on_an_
     assert limits.num_pages < limits_for(name, None).num_pages / 3.5
 
 
+@pytest.mark.all_shapes
+def test_only_quantized_weights_have_a_step_of_16_rows(on_an_h100):
+    made = functools.partial(jaxllm.init, jaxllm.Config.named("llama-3.2-1b"), jax.random.key(0))
+    for quantize, rows in ((None, 32), ("int4", 16)):
+        params = jax.eval_shape(functools.partial(made, quantize=quantize))
+        assert buckets.decode_rows(choose_limits(params, EngineOptions()), 12) == rows
+
+
 def test_a_long_call_gets_all_the_memory(on_an_h100):
     whole = limits_for("llama-3.1-8b", None).num_pages
     assert limits_for("llama-3.1-8b", [4000] * 512).num_pages >= whole
@@ -63,11 +72,16 @@ def test_a_second_kind_of_call_starts_the_common_sizes(params, on_an_h100, monke
 
     class Programs(runner.BucketPrograms):
         def model(self, bucket):
-            return types.SimpleNamespace(is_new=bucket not in begun)
+            return types.SimpleNamespace(is_new=bucket not in begun, is_ready=False, result=stop)
 
         def start(self, first, later):
             begun.extend([first, *later])
-            raise InterruptedError
+
+        def start_for_others(self, later):
+            begun.extend(later)
+
+    def stop():
+        raise InterruptedError
 
     def begins(length):
         before = set(begun)
