@@ -288,11 +288,10 @@ class Runner:
         if self._only_shapes:
             self._caches, self._state = empty.result().out_info
             return
-        caches, state = empty.result()(arrays)
-        layout = tuple(
-            cache.replace(pools=cache.partition_specs(), policy_arrays=P()) for cache in caches
-        )
-        self._caches, self._state = self._parallel.place((caches, state), (layout, P()))
+        self._caches, self._state = made = empty.result()(arrays)
+        if self._sharding is None:
+            layout = tuple(c.replace(pools=c.partition_specs(), policy_arrays=P()) for c in made[0])
+            self._caches, self._state = self._parallel.place(made, (layout, P()))
 
     def _put[T](self, tree: T) -> T:
         """Lays arrays out on the mesh, or copies to the one device those that are not there."""

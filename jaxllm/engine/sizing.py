@@ -25,9 +25,10 @@ from jaxllm.kv_cache.groups import PAGE_SIZE
 from jaxllm.kv_cache.latent_attention import SPAN
 from jaxllm.kv_cache.spec import CacheSpec
 from jaxllm.models import costs
-from jaxllm.models.params import Params, quantization_of
+from jaxllm.models.params import Params
 from jaxllm.models.sharding import bytes_per_device
 from jaxllm.speculative.drafter import Costs
+from pallas_kernels.gemm.weight import FP8, PACKED
 
 LONG_PAGE_STEP = 128  # a contiguous cache's page is a multiple of this
 SHORT_TEXT = 2048  # tokens
@@ -147,8 +148,12 @@ def choose_limits(
         if options.draft
         else max_num_tokens,
         batch_invariant=options.batch_invariant,
-        quantized=not devices.on_cpu() and bool(quantization_of(params)),
+        quantized=not devices.on_cpu() and _is_quantized(params),
     )
+
+
+def _is_quantized(params: Params) -> bool:
+    return not {FP8, PACKED}.isdisjoint(leaf.dtype for leaf in jax.tree.leaves(params.weights))
 
 
 def _check_mesh(params: Params) -> None:

@@ -265,7 +265,8 @@ class CacheSpec:
     def _storage(self, layers: tuple[int, ...]) -> dict[str, Any]:
         config, specs = self.config, self.config.layer_specs
         layers = tuple(n for n in layers if not specs[n].shares_kv)
-        shapes = {config.of_layer(specs[n]).cached_shape for n in layers} or {config.cached_shape}
+        kinds = {specs[n] for n in layers}
+        shapes = {config.of_layer(kind).cached_shape for kind in kinds} or {config.cached_shape}
         if len(shapes) > 1:
             raise ValueError(
                 "its windowed and its full layers have heads of different sizes, so it needs a "

@@ -109,6 +109,7 @@ def share_in_use(config: Config, name: str, tokens: float) -> float:
     return config.moe.share_in_use(tokens) if config.moe and leaves.is_expert(name) else 1
 
 
+@functools.lru_cache(64)
 def active_weights(config: Config, parallel: TensorParallel = ONE_DEVICE) -> float:
     """Those that each token is multiplied by, or looks up, on each device."""
     experts = count_weights(config, parallel, leaves.is_expert)

@@ -43,7 +43,9 @@ SOURCE = source_digest()  # as it was imported, since the files may be edited wh
 
 def settings() -> tuple[Any, ...]:
     """Those of JAX that hold in this thread, and XLA's."""
-    variables = sorted(item for item in os.environ.items() if item[0].startswith(VARIABLES))
+    variables = sorted(
+        (name, os.environ[name]) for name in os.environ if name.startswith(VARIABLES)
+    )
     return repr(jax.config.values), current_mesh(), default_device(), *variables
 
 

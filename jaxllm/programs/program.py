@@ -211,8 +211,7 @@ def submit[T](pool: ThreadPoolExecutor, task: Callable[[], T]) -> Future[T] | No
 
 def _type_of(leaf: Any, sharding: Sharding | None) -> tuple[Any, ...]:
     """An array that is not committed to its devices can go to any."""
-    aval = jax.typeof(leaf)
-    committed = isinstance(leaf, jax.Array) and leaf.committed
-    if sharding is None and (committed or isinstance(leaf, jax.ShapeDtypeStruct)):
+    if sharding is None and getattr(leaf, "committed", isinstance(leaf, jax.ShapeDtypeStruct)):
         sharding = leaf.sharding
+    aval = leaf if hasattr(leaf, "committed") else jax.typeof(leaf)  # which takes much longer
     return aval.shape, aval.dtype, aval.weak_type, sharding

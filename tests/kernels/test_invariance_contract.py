@@ -131,6 +131,7 @@ def short_splits(monkeypatch, small):
         {"with_sinks": True},
         {"window_left": 70, "page_size": 64, "logits_soft_cap": 5.0},
         {"d": 128, "heads": (4, 2), "dtype": "float16"},
+        {"d": 128, "heads": (24, 24)},  # too many for a decode to part their values
         {"d": 256, "pool_dtype": "float8_e4m3fn"},
         {"d": 512},
     ],

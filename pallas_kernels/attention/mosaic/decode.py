@@ -8,10 +8,14 @@ A block of fp8, or of pages too short for the layout that wgmma reads, is first 
 buffer of its own. That happens while the other matmul runs: a block's values during its scores, and
 the next block's keys during its weighing.
 
+A thread block that has a multiprocessor to itself hides its waits and its copies under the matmuls
+in that way too. Its values are then still being read, so it refills the stage of the block before.
+
 A split of several sequences needs their queries one below the other. No copy can lay them out so
 for wgmma, so they land in a plain buffer first, and pass through the registers.
 
-For heads of 512, two thread blocks compute the same scores, and each weighs half of the values.
+For heads of 512, and where most multiprocessors would be idle, two thread blocks compute the same
+scores, and each weighs half of the values.
 """
 
 import functools
@@ -71,7 +75,7 @@ def paged_decode(
         uneven = work.keys.splits
         height = mergeable_height(plan.height, keys.value_size) if uneven else plan.height
         return make_kernel(
-            functools.partial(_kernel, plan, stages),
+            functools.partial(_kernel, plan, stages + plan.alone),
             out_type=plan.out_types(height, keys.value_size, uneven),
             grid=plan.launch_grid,
             grid_names=AXES,
@@ -109,7 +113,7 @@ def _kernel(plan: Plan, stages: int, work: Work, out_ref: Ref, lse_ref: Ref = No
 def _attend(split: Split, stages: int, value_d: int) -> _State:
     work, blocks, steps = split.work, split.plan.blocks, split.steps
     k_ref, v_ref = work.keys.k, channels(work.keys.v, split.value_part, value_d)
-    d = k_ref.shape[3]
+    d, ahead = k_ref.shape[3], stages - split.plan.alone
 
     def attend(
         q: Ref, q_ready: Ref, k: Ref, v: Ref, k_ready: Ref, v_ready: Ref, *unpacked: Ref
@@ -127,18 +131,19 @@ def _attend(split: Split, stages: int, value_d: int) -> _State:
                     blocks.fetch(pool, split.head, runs, ring.at[stage], ready.at[stage])
 
         of_keys, of_values = (k_ref, k, k_ready), (v_ref, v, v_ready)
-        for step, runs in enumerate([split.locate(step) for step in range(stages)]):
+        for step, runs in enumerate([split.locate(step) for step in range(ahead)]):
             fetch(step, runs, of_keys, of_values)
         plgpu.barrier_wait(q_ready)
 
-        def unpack_keys(step: Scalar) -> None:
-            pl.when(step < steps)(lambda: acquire(k, k_ready, rem(step, stages), unpacked[0]))
+        def take_keys(step: Scalar) -> None:
+            into = unpacked[0] if unpacked else None
+            pl.when(step < steps)(lambda: acquire(k, k_ready, rem(step, stages), into))
 
         def fold(step: Scalar, state: _State) -> _State:
             running, out = state
             stage = rem(step, stages)
-            upcoming = split.locate(step + stages)  # early, so that the wait hides the lookup
-            refill = functools.partial(fetch, step + stages, upcoming)
+            upcoming = split.locate(step + ahead)  # early, so that the wait hides the lookup
+            refill = functools.partial(fetch, step + ahead, upcoming)
             keys, values = unpacked or (k.at[stage], v.at[stage])
 
             def take_values() -> None:
@@ -147,14 +152,14 @@ def _attend(split: Split, stages: int, value_d: int) -> _State:
 
             def look_ahead() -> None:
                 refill(of_keys, of_values)
-                unpack_keys(step + 1)
+                take_keys(step + 1)
 
             def add(scores: Float[Array, "rows block"]) -> tuple[Softmax, Array, Array]:
                 return running.add(
                     _masked(split, split.modified(scores, step), step), split.softmax_scale
                 )
 
-            if unpacked:
+            if unpacked or split.plan.alone:
                 running, weights, rescale = add(softmax.scores_of(q, keys, take_values))
                 return running, softmax.accumulate_values(out, rescale, weights, values, look_ahead)
             plgpu.barrier_wait(k_ready.at[stage])
@@ -166,8 +171,8 @@ def _attend(split: Split, stages: int, value_d: int) -> _State:
             refill(of_values)
             return running, out
 
-        if unpacked:
-            unpack_keys(jnp.int32(0))
+        if unpacked or split.plan.alone:
+            take_keys(jnp.int32(0))
         return lax.fori_loop(0, steps, fold, (split.begin(), softmax.zeros(value_d)))
 
     def with_queries(q: Ref, q_ready: Ref) -> _State:

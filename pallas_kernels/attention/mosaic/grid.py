@@ -65,6 +65,7 @@ class Plan(NamedTuple):
     whole_tiles: bool  # a split stores all its 64 rows as one output, and takes a place of its own
     value_parts: int
     fixed_splits: int = 0  # the most that a sequence can have, if it can have several
+    alone: bool = False  # each thread block has a multiprocessor to itself, and much to do
 
     @property
     def launch_grid(self) -> tuple[int, ...]:

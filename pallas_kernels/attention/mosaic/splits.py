@@ -22,6 +22,7 @@ from pallas_kernels.attention.mosaic.merge import (
 from pallas_kernels.attention.mosaic.score_mod import for_kernel
 from pallas_kernels.attention.mosaic.uneven_splits import UnevenSplits
 from pallas_kernels.attention.operands import Attended, AttentionConfig, PagedKV, as_operand
+from pallas_kernels.backends import multiprocessors
 from pallas_kernels.masks import Tree, first_visible
 from pallas_kernels.mosaic.launch import split_count
 from pallas_kernels.mosaic.pages import (
@@ -34,7 +35,6 @@ from pallas_kernels.mosaic.softmax import ROWS
 FEWEST_BLOCKS = 2  # that a split of the longest possible sequence takes
 LONG = 4096  # up to this many slots, waiting for a sequence costs little more than a merge
 ENOUGH_SPLITS = 8  # of each sequence, with which a long one holds nothing up
-FEW_HEADS = 64  # of all sequences. Unsplit, they leave half of the GPU idle.
 MOST_SEQUENCES = 2**15  # of one launch, since CUDA limits that axis of the grid to 65,535
 MOST_IN_A_CASCADE = 2048  # since its plan compares all pairs
 
@@ -70,15 +70,17 @@ def decode_in_splits(
     places = (
         batch if uneven is None else len(uneven.spans) if whole_tiles else batch + uneven.at_once
     )
+    alone = config.batch_invariant and _leaves_half_idle(keys, batch * splits * kv_heads * tiles)
     plan = Plan(
         grid=(places, splits, kv_heads, tiles),
         q_len=q_len,
         group=group,
-        blocks=_blocks(keys, busy=not config.batch_invariant or batch * kv_heads > FEW_HEADS),
+        blocks=_blocks(keys, alone),
         out_dtype=jnp.float32 if merges else config.out_dtype,
         writes_lse=merges or config.return_lse,
         whole_tiles=whole_tiles,
-        value_parts=value_parts(keys),
+        value_parts=2 if alone else value_parts(keys),
+        alone=alone,
         fixed_splits=fixed if fixed > 1 else 0,
     )
 
@@ -178,9 +180,19 @@ def _splits(
     return 1, uneven_splits.cut(segments, keys.lens, at_once, capacity=1)
 
 
-def _blocks(keys: PagedKV, busy: bool = True) -> Blocks:
+def _leaves_half_idle(keys: PagedKV, thread_blocks: int) -> bool:
+    """And whether the heads are of the kind whose decode can make up for that."""
+    plain = keys.v is not None and not _blocks(keys).needs_unpacking(keys.k)
+    return (
+        plain
+        and keys.value_size == keys.k.shape[3] == 128
+        and 2 * thread_blocks <= multiprocessors()
+    )
+
+
+def _blocks(keys: PagedKV, alone: bool = False) -> Blocks:
     """Shorter copies read less past a sequence's ends. They pay where reading sets the pace."""
-    run = BLOCK // 2 if keys.v is not None and keys.k.dtype.itemsize == 2 and busy else BLOCK
+    run = BLOCK // 2 if keys.v is not None and keys.k.dtype.itemsize == 2 and not alone else BLOCK
     return Blocks(BLOCK, keys.page_size, keys.pages, keys.layout, run)
 
 
