@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, cast
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -13,7 +13,18 @@ from jaxtyping import Array, Float
 from jaxllm.layers.execution import ExecutionConfig
 from jaxllm.quant.leaves import LORA
 from jaxllm.quant.slicing import own_inputs
-from pallas_kernels.gemm import Activation, Norm, QuantizedWeight, Weight, apply_gate, matmul
+from pallas_kernels.backends import MOSAIC
+from pallas_kernels.gemm import (
+    Activation,
+    Fused,
+    Norm,
+    QuantizedWeight,
+    Weight,
+    adapted_matmul,
+    apply_gate,
+    fuses_adapter,
+    matmul,
+)
 from pallas_kernels.invariance import batch_invariant, by_row
 
 FEW_TOKENS = 512  # up to here, an adapter's first matmul is split along its inputs
@@ -39,12 +50,17 @@ class Matrix(nn.Module):
         weight, zeros = matrix(self, "weight", self.shape), nn.initializers.zeros
         return weight, self.param("bias", zeros, self.shape[:-1]) if self.use_bias else None
 
-    def real(self, dtype: DTypeLike) -> Float[Array, "*outputs inputs"]:
-        """Widened if it is quantised, and with any adapter added."""
+    def real(
+        self, dtype: DTypeLike, adapted_dtype: DTypeLike | None = None
+    ) -> Float[Array, "*outputs inputs"]:
+        """Widened if it is quantised, and with any adapter added. In 16 bits, that rounds most of a
+        small change away."""
         weight, _ = self()
         if isinstance(weight, QuantizedWeight):
             weight = lax.stop_gradient(weight).dequantize(dtype)
-        return weight + adapter[1] @ adapter[0] if (adapter := _adapter(self)) else weight
+        if not (adapter := _adapter(self)):
+            return weight
+        return weight + jnp.matmul(adapter[1], adapter[0], preferred_element_type=adapted_dtype)
 
 
 def _adapter(module: nn.Module) -> list[Array]:
@@ -78,8 +94,13 @@ class Linear(nn.Module):
             bias = jnp.ravel(self.param("bias", nn.initializers.zeros, self.features))
         backend, parallel = self.execution.backend, self.execution.parallel
         multiply = functools.partial(matmul, backend=backend, only_if_faster=True)
+        adds_up, adapter = self.row_parallel and parallel.num_shards > 1, _adapter(self)
+        if adapter and backend in MOSAIC and not adds_up:
+            (a, b), fused = adapter, Fused(norm, bias, bool(gate), residual, gate or "silu")
+            if fuses_adapter(x, weight, a, fused):
+                return adapted_matmul(x, cast(Array, weight), a, b, fused, backend)
         adapted = self._adapted(x, norm)
-        if self.row_parallel and parallel.num_shards > 1:
+        if adds_up:
             assert norm is None and not gate, "they would need all the inputs, or all the sums"
             y = multiply(*own_inputs(x, weight, parallel.all_gather), residual=adapted)
             return _sum(residual, _sum(parallel.all_reduce(y), bias))

@@ -1,9 +1,9 @@
 """A model's matmuls, with plain or quantised weights, and with the steps around them fused in."""
 
 from pallas_kernels.gemm.checks import check_quantized
-from pallas_kernels.gemm.fused import Activation, Norm, apply_gate
-from pallas_kernels.gemm.ops import matmul, matmul_logsumexp
-from pallas_kernels.gemm.support import logsumexp_unsupported
+from pallas_kernels.gemm.fused import Activation, Fused, Norm, apply_gate
+from pallas_kernels.gemm.ops import adapted_matmul, matmul, matmul_logsumexp
+from pallas_kernels.gemm.support import fuses_adapter, logsumexp_unsupported
 from pallas_kernels.gemm.weight import (
     CODES_PER_WORD,
     FP8,
@@ -19,11 +19,14 @@ __all__ = [
     "FP8",
     "PACKED",
     "Activation",
+    "Fused",
     "Norm",
     "QuantizedWeight",
     "Weight",
+    "adapted_matmul",
     "apply_gate",
     "check_quantized",
+    "fuses_adapter",
     "logsumexp_unsupported",
     "matmul",
     "matmul_logsumexp",

@@ -78,6 +78,20 @@ def matmul(
 
 
 @standard_promotion()
+def adapted_matmul(
+    x: Float[Array, "rows inputs"],
+    weight: Float[Array, "*outputs inputs"],
+    a: Float[Array, "rank inputs"],
+    b: Float[Array, "*outputs rank"],
+    fused: Fused,
+    backend: Backend,
+) -> Float[Array, "rows results"]:
+    """`matmul` by `weight + b @ a`. Only Mosaic serves it, where `fuses_adapter` says so."""
+    run = implementation("gemm.adapted_matmul", backend, Unsupported(), x, weight)
+    return run(x, weight.reshape(-1, x.shape[1]), a, b.reshape(-1, len(a)).astype(x.dtype), fused)
+
+
+@standard_promotion()
 def matmul_logsumexp(
     x: Float[Array, "rows inputs"],
     weight: Float[Array, "outputs inputs"],

@@ -1,6 +1,7 @@
 """Which shapes and types the matmul kernels serve, and where they are faster than XLA."""
 
 import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,10 +10,12 @@ from jaxtyping import Array, Float
 from pallas_kernels.backends import multiprocessors, unsupported_type
 from pallas_kernels.gemm.fused import Fused
 from pallas_kernels.gemm.weight import QuantizedWeight, Weight
+from pallas_kernels.invariance import batch_invariant
 
 FEWEST_WEIGHTS = 2**22  # in a smaller matmul, starting a kernel takes longer than the reading
 MANY_WAVES = 4  # of `matmul`'s tiles, as an LM head has. Then a short last one costs little.
 QUANTIZED_ROWS = 256  # beyond them, it pays to widen the whole matrix once
+ADAPTER_RANKS = range(16, 97, 16)  # that of a fused matrix is the sum of its parts'
 GROUP_SIZES = (32, 64, 128)
 PLAIN_ROWS = 64  # the most that `matmul`'s own kernel takes
 WIDTH_STEP = 16  # its tiles are a multiple of this wide
@@ -64,6 +67,18 @@ def kernel_is_faster(x: Float[Array, "rows inputs"], weight: Weight, fused: Fuse
     count, _ = matmul_tiles(len(weight), fused.gated)
     waves = count / multiprocessors()
     return 0.7 <= waves <= 1 or waves >= MANY_WAVES
+
+
+def fuses_adapter(
+    x: Float[Array, "*rows inputs"], weight: Weight, a: Float[Array, "rank inputs"], fused: Fused
+) -> bool:
+    """Whether `adapted_matmul` serves the call, and is faster than XLA."""
+    if isinstance(weight, QuantizedWeight) or batch_invariant.value:
+        return False
+    matrix: Any = jax.ShapeDtypeStruct((math.prod(weight.shape[:-1]), a.shape[1]), weight.dtype)
+    fits = len(a) in ADAPTER_RANKS and a.dtype == x.dtype and a.shape[1] % 256 == 0
+    serves = fits and len(x) <= PLAIN_ROWS and not unsupported_reason(x, matrix, fused, x.dtype)
+    return serves and kernel_is_faster(x, matrix, fused)
 
 
 def unsupported_reason(

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from pallas_kernels import Norm, QuantizedWeight, backends, matmul
-from pallas_kernels.gemm import support
-from pallas_kernels.gemm.fused import Fused
+from pallas_kernels.gemm import Fused, adapted_matmul, support
 from pallas_kernels.mosaic import launch
+from tests.kernels.conftest import MOSAIC
 
 FP8 = jnp.float8_e4m3fn
 TOLERANCE = {"bfloat16": 0.01, "float16": 0.002, "float32": 1e-5}
@@ -140,6 +140,18 @@ def test_a_gate_on_many_rows(backend, rows, results, steps, dtype):
     check(backend, *problem(rows, 2 * results, 320, steps, dtype))
 
 
+def test_few_rows_have_xlas_gradients():
+    x, weight, _, options = problem(8, 64, 128, ("norm", "residual"))
+
+    def gradients(backend):
+        def loss(x, weight):
+            return matmul(x, weight, backend=backend, out_dtype="float32", **options).sum()
+
+        return jax.grad(loss, (0, 1))(x, weight)
+
+    jax.tree.map(np.testing.assert_array_equal, gradients("interpret"), gradients("xla"))
+
+
 def test_a_gate_on_many_rows_has_xlas_gradients():
     x, weight, _, options = problem(128, 256, 64, ("norm", "gated"))
 
@@ -224,6 +236,21 @@ def test_tiles_that_do_not_divide_the_outputs(backend, rows, steps, monkeypatch)
     outputs = 160 if "gated" in steps else 80
     assert support.matmul_tiles(outputs, "gated" in steps) == (2, 48)
     check(backend, *problem(rows, outputs, 128, steps))
+
+
+@pytest.mark.parametrize("backend", MOSAIC, indirect=True)
+@pytest.mark.parametrize(
+    ("rows", "rank", "shape", "dtype"),
+    [(64, 32, LLAMA[2], "bfloat16"), (1, 16, LLAMA[3], "bfloat16"), (8, 96, LLAMA[0], "float16")],
+)
+def test_an_adapter(backend, small, rows, rank, shape, dtype):
+    outputs, inputs = (64, 768) if small else shape[:2]
+    x, weight, matrix, options = problem(rows, outputs, inputs, shape[2], dtype)
+    a, b = weights("plain", rank, inputs, dtype)[0], weights("plain", outputs, rank, dtype)[0] * 16
+    found = adapted_matmul(x, weight, a, b, Fused(**options), backend)
+    expected = oracle(x, weight, matrix + np.float64(b) @ np.float64(a), options)
+    errors = np.linalg.norm(np.float64(found) - expected, axis=1)
+    assert (errors < TOLERANCE[dtype] * np.linalg.norm(expected, axis=1)).all()
 
 
 @pytest.mark.parametrize("rows", [8, 64])

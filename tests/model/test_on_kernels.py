@@ -134,6 +134,13 @@ def test_a_delta_net_runs_on_its_kernels(tokens, own):
     assert kernels_in(*abstract_step(config, 256, 8, tokens)) >= own
 
 
+@pytest.mark.exhaustive
+def test_an_adapter_runs_on_its_kernel():
+    plain = models.abstract(config := jaxllm.Config.named("llama-3.1-8b"))
+    params = jax.eval_shape(lambda p: p.with_adapter(jaxllm.lora.init(p, KEY, rank=16)), plain)
+    assert "adapted_matmul" in kernels_in(*abstract_step(config, 256, 64, None, params=params))
+
+
 @pytest.mark.parametrize("around", ["map", "checkpoint", "map of vmap"])
 @pytest.mark.slow
 def test_kernels_that_write_in_place_lower_inside_a_gradient(around):
@@ -462,6 +469,18 @@ def test_the_matmul_kernels_in_the_model(quantize, sharded):
     """They lie as near to float32 as XLA's matmuls do."""
     mesh = jax.make_mesh((1,), ("model",), devices=jax.devices()[:1]) if sharded else None
     params = two_layers_of_8b(quantize=quantize, mesh=mesh)
+    with jax.default_matmul_precision("highest"):
+        exact = jaxllm.forward(params, FOUR_TOKENS, dtype="float32", backend="xla")[:, 3]
+    assert_as_near_as_xla(params, exact)
+
+
+@pytest.mark.gpu
+def test_an_adapter_on_the_matmul_kernels():
+    params = two_layers_of_8b()
+    a_and_b = jaxllm.lora.init(params, KEY, rank=16)
+    params = params.with_adapter(
+        jax.tree.map(lambda x: jax.random.normal(KEY, x.shape) / 50, a_and_b)
+    )
     with jax.default_matmul_precision("highest"):
         exact = jaxllm.forward(params, FOUR_TOKENS, dtype="float32", backend="xla")[:, 3]
     assert_as_near_as_xla(params, exact)

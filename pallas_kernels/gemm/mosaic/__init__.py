@@ -1,9 +1,17 @@
 """Matmuls for Hopper GPUs, in Pallas Mosaic GPU."""
 
+from pallas_kernels.gemm.mosaic.adapted_matmul import adapted_matmul
 from pallas_kernels.gemm.mosaic.invariant import invariant_matmul
 from pallas_kernels.gemm.mosaic.logsumexp import matmul_logsumexp
 from pallas_kernels.gemm.mosaic.matmul import matmul
 from pallas_kernels.gemm.mosaic.quantized_matmul import quantized_matmul
 from pallas_kernels.gemm.mosaic.w8a8 import w8a8_matmul
 
-__all__ = ["invariant_matmul", "matmul", "matmul_logsumexp", "quantized_matmul", "w8a8_matmul"]
+__all__ = [
+    "adapted_matmul",
+    "invariant_matmul",
+    "matmul",
+    "matmul_logsumexp",
+    "quantized_matmul",
+    "w8a8_matmul",
+]

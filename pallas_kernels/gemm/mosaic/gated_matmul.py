@@ -3,12 +3,9 @@
 A tile of `tiled.py` has some of the gate's outputs, and those that they gate.
 """
 
-import functools
-
 import jax
 from jaxtyping import Array, Float
 
-from pallas_kernels.gemm import xla
 from pallas_kernels.gemm.fused import Activation, Fused
 from pallas_kernels.gemm.mosaic import steps
 from pallas_kernels.gemm.mosaic.tiled import Columns, Tile, tiled_matmul
@@ -16,7 +13,6 @@ from pallas_kernels.gemm.support import gated_width
 from pallas_kernels.mosaic.pages import Ref
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 def gated_matmul(
     x: Float[Array, "rows inputs"],
     weight: Float[Array, "2*results inputs"],
@@ -41,12 +37,3 @@ def gated_matmul(
         name="gated_matmul",
         interpret=interpret,
     )
-
-
-@gated_matmul.defjvp
-def _in_xla(
-    activation: Activation, interpret: bool, primals: tuple[Array, ...], tangents: tuple[Array, ...]
-) -> tuple[Array, Array]:
-    """Calls of this size are the ones that training makes, and a derivative needs the sums."""
-    fused = Fused(gated=True, activation=activation)
-    return jax.jvp(lambda x, weight: xla.matmul(x, weight, fused, x.dtype), primals, tangents)

@@ -19,7 +19,7 @@ invariance, `in_row_tiles` takes any multiple of 64 rows, with a block for each 
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32
 
+from pallas_kernels.gemm import xla
 from pallas_kernels.gemm.fused import Fused
 from pallas_kernels.gemm.mosaic import steps
 from pallas_kernels.gemm.mosaic.gated_matmul import gated_matmul
@@ -37,6 +38,7 @@ from pallas_kernels.mosaic import softmax
 from pallas_kernels.mosaic.launch import make_kernel
 from pallas_kernels.mosaic.pages import Ref, Scalar, div, operand, rem, top_rows
 from pallas_kernels.mosaic.softmax import ROWS
+from pallas_kernels.promotion import standard_promotion
 
 STAGES = 4
 SHARED_BYTES = 224 * 1024  # for the stages and the residual
@@ -44,20 +46,27 @@ SHARED_BYTES = 224 * 1024  # for the stages and the residual
 SMALL_SIDE, SMALL_PREFETCH_BYTES, PREFETCH_BYTES = 2048, 32 * 1024, 128 * 1024
 WIDEST_COPY = 256  # values
 
+type _Sums = tuple[Float32[Array, "64 columns"], Float32[Array, " 64"]]
+
 
 class Scales(NamedTuple):
     rows: Float32[Array, " 64"]
     outputs: Float32[Array, " outputs"]
 
 
-@jax.jit(static_argnames=("out_dtype", "interpret"))
-def matmul(
+class LowRank(NamedTuple):
+    """The sums start as the product of these, where `shrunk` comes in parts that add up to it."""
+
+    shrunk: Float32[Array, "parts 64 rank"]
+    b: Float[Array, "outputs rank"]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
+def _matmul(
     x: Float[Array, "rows inputs"],
     weight: Float[Array, "outputs inputs"],
     fused: Fused,
     out_dtype: np.dtype,
-    scales: Scales | None = None,
-    *,
     interpret: bool,
 ) -> Float[Array, "rows results"]:
     if len(x) > ROWS:
@@ -65,7 +74,21 @@ def matmul(
         return y if fused.residual is None else fused.residual + y
     if x.dtype == jnp.float16:  # x times the scale could overflow
         x, fused = fused.prologue(x), dataclasses.replace(fused, norm=None)
-    return in_row_tiles(x, weight, fused, out_dtype, scales, interpret)
+    return in_row_tiles(x, weight, fused, out_dtype, None, interpret)
+
+
+@_matmul.defjvp
+@standard_promotion()
+def _in_xla(out_dtype: np.dtype, interpret: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """A derivative needs the sums before the gate, which the kernels do not keep."""
+    return jax.jvp(functools.partial(xla.matmul, out_dtype=out_dtype), primals, tangents)
+
+
+@jax.jit(static_argnames=("out_dtype", "interpret"))
+def matmul(
+    x: Array, weight: Array, fused: Fused, out_dtype: np.dtype, *, interpret: bool
+) -> Float[Array, "rows results"]:
+    return _matmul(x, weight, fused, out_dtype, interpret)
 
 
 def in_row_tiles(
@@ -75,6 +98,7 @@ def in_row_tiles(
     out_dtype: np.dtype,
     scales: Scales | None,
     interpret: bool,
+    low_rank: LowRank | None = None,
 ) -> Float[Array, "rows results"]:
     results, row_tiles = len(weight) // (1 + fused.gated), pl.cdiv(len(x), ROWS)
     blocks, width = matmul_tiles(len(weight), fused.gated, row_tiles)
@@ -90,7 +114,7 @@ def in_row_tiles(
         prefetch=functools.partial(_prefetch, width),
         name="matmul",
         interpret=interpret,
-    )(x, weight, fused, scales)
+    )(x, weight, fused, scales, low_rank)
 
 
 def _place(x_ref: Ref) -> tuple[Scalar, pl.Slice | None]:
@@ -109,12 +133,16 @@ def _tiles(number: Scalar, width: int, weight_ref: Ref, gated: bool) -> list[pl.
     return [pl.ds(first + half * results, width) for half in range(1 + gated)]
 
 
-def _prefetch(width: int, x_ref: Ref, weight_ref: Ref, fused: Fused, *_: Ref) -> None:
+def _prefetch(
+    width: int, x_ref: Ref, weight_ref: Ref, fused: Fused, _: Any, low_rank: Ref, *_others: Ref
+) -> None:
     """Brings the block's first weights into L2."""
     tiles, inputs = _tiles(_place(x_ref)[0], width, weight_ref, fused.gated), weight_ref.shape[1]
     budget = PREFETCH_BYTES if min(weight_ref.shape) > SMALL_SIDE else SMALL_PREFETCH_BYTES
     block = math.gcd(inputs, WIDEST_COPY)
     count = budget // (len(tiles) * width * block * weight_ref.dtype.itemsize)
+    for tile in tiles if low_rank else ():
+        plgpu.async_prefetch(low_rank.b.at[tile])
     for first in range(0, min(count * block, inputs), block):
         for tile in tiles:
             plgpu.async_prefetch(weight_ref.at[tile, pl.ds(first, block)])
@@ -126,6 +154,7 @@ def _kernel(
     weight_ref: Ref,
     fused: Fused,
     scales: Scales | None,
+    low_rank: LowRank | None,
     out_ref: Ref,
     residual: Ref = None,
     landed: Ref = None,
@@ -139,7 +168,9 @@ def _kernel(
     tiles = _tiles(number, width, weight_ref, fused.gated)
     if residual is not None:
         plgpu.copy_gmem_to_smem(residual_ref.at[:, tiles[0]], residual.at[pl.ds(0, rows)], landed)
-    sums = _sums(x_ref, weight_ref, fused, tiles)
+    sums, squares = tile_sums(x_ref, weight_ref, fused, tiles, low_rank)
+    if fused.norm:
+        sums = softmax.scale_rows(sums, steps.factors(squares, x_ref.shape[1], fused.norm))
     halves = [sums[:, half * width : (half + 1) * width] for half in range(len(tiles))]
     if scales:
         of_rows, of_outputs = softmax.load_column(scales.rows), scales.outputs
@@ -168,8 +199,11 @@ def _kernel(
     pl.run_scoped(store, *[plgpu.SMEM((ROWS, strip), out_ref.dtype)] * (width // strip))
 
 
-def _sums(x_ref: Ref, weight_ref: Ref, fused: Fused, tiles: list[pl.Slice]) -> Array:
-    """The normalised rows times the weights' `tiles`, side by side."""
+def tile_sums(
+    x_ref: Ref, weight_ref: Ref, fused: Fused, tiles: list[pl.Slice], low_rank: LowRank | None
+) -> _Sums:
+    """The rows, times any norm's gain, times the weights' `tiles`, side by side. With a norm, it
+    also sums each row's squares."""
     top = top_rows(x_ref.shape[0], lax.axis_index("block"))
     inputs, norm, width = x_ref.shape[1], fused.norm, int(tiles[0].size)
     scale_ref: Ref = norm and norm.scale
@@ -180,7 +214,7 @@ def _sums(x_ref: Ref, weight_ref: Ref, fused: Fused, tiles: list[pl.Slice]) -> A
     room = SHARED_BYTES - (0 if fused.residual is None else ROWS * width * 2)
     stages = min(STAGES, count, room // ((ROWS + columns) * block * size))
 
-    def multiply(acc: Ref, xs: Ref, weights: Ref, scales: Ref, ready: Ref) -> Array:
+    def multiply(acc: Ref, xs: Ref, weights: Ref, scales: Ref, ready: Ref) -> _Sums:
         def fetch(step: Scalar | int, stage: Scalar | int) -> None:
             span = pl.ds(step * block, block)
             copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=ready.at[stage])
@@ -208,18 +242,34 @@ def _sums(x_ref: Ref, weight_ref: Ref, fused: Fused, tiles: list[pl.Slice]) -> A
         for stage in range(stages):
             fetch(stage, stage)
         squares = lax.fori_loop(jnp.int32(0), jnp.int32(count), fold, softmax.column(0.0))
-        if norm:
-            return softmax.scale_rows(acc[...], steps.factors(squares, inputs, norm))
-        return acc[...]
+        return acc[...], squares
 
-    def with_accumulator(*buffers: Ref) -> Array:
-        acc = plgpu.ACC((ROWS, columns), jnp.float32)
-        return pl.run_scoped(lambda acc: multiply(acc, *buffers), acc)
+    def with_accumulator(acc: Ref) -> _Sums:
+        if low_rank:
+            _add_low_rank(acc, low_rank, tiles)
+        return pl.run_scoped(
+            functools.partial(multiply, acc),
+            operand((stages, ROWS, block), x_ref.dtype),
+            operand((stages, columns, block), x_ref.dtype),
+            plgpu.SMEM((stages, block), x_ref.dtype),
+            plgpu.Barrier(num_arrivals=len(tiles) + 1 + bool(norm), num_barriers=stages),
+        )
 
-    return pl.run_scoped(
-        with_accumulator,
-        operand((stages, ROWS, block), x_ref.dtype),
-        operand((stages, columns, block), x_ref.dtype),
-        plgpu.SMEM((stages, block), x_ref.dtype),
-        plgpu.Barrier(num_arrivals=len(tiles) + 1 + bool(norm), num_barriers=stages),
-    )
+    return pl.run_scoped(with_accumulator, plgpu.ACC((ROWS, columns), jnp.float32))
+
+
+def _add_low_rank(acc: Ref, low_rank: LowRank, tiles: list[pl.Slice]) -> None:
+    """It comes before the stages, which then take the place of its buffer."""
+    shrunk_ref, b_ref = cast(tuple[Ref, Ref], low_rank)
+
+    def through(b: Ref, ready: Ref) -> None:
+        for half, tile in enumerate(tiles):
+            plgpu.copy_gmem_to_smem(b_ref.at[tile], b.at[pl.ds(half * tile.size, tile.size)], ready)
+        parts = (steps.load(shrunk_ref.at[part]) for part in range(shrunk_ref.shape[0]))
+        shrunk = functools.reduce(jnp.add, parts).astype(b.dtype)
+        plgpu.barrier_wait(ready)
+        plgpu.wgmma(acc, shrunk, b.transpose((1, 0)))
+        plgpu.wgmma_wait(0)
+
+    b = operand((acc.shape[1], b_ref.shape[1]), b_ref.dtype)
+    pl.run_scoped(through, b, plgpu.Barrier(num_arrivals=len(tiles)))

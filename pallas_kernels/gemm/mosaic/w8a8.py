@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.gemm import xla
 from pallas_kernels.gemm.fused import Fused, Norm
-from pallas_kernels.gemm.mosaic.matmul import Scales, matmul
+from pallas_kernels.gemm.mosaic.matmul import Scales, in_row_tiles
 from pallas_kernels.gemm.support import unsupported_rows_or_fused
 from pallas_kernels.gemm.weight import FP8, QuantizedWeight
 from pallas_kernels.mosaic.launch import make_kernel
@@ -44,7 +44,7 @@ def w8a8_matmul(
         return fused.epilogue(xla.fp8_dot(rounded, scales[: len(x)], weight, out_dtype))
     both = Scales(scales, weight.scales.astype(jnp.float32))
     after = dataclasses.replace(fused, norm=None)
-    return matmul(rounded, weight.values, after, out_dtype, both, interpret=interpret)
+    return in_row_tiles(rounded, weight.values, after, out_dtype, both, interpret)
 
 
 def _round_rows(
