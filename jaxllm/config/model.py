@@ -1,7 +1,6 @@
 """The shape of a model. Field names follow Hugging Face's `config.json`."""
 
 import dataclasses
-import functools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, get_args
@@ -288,7 +287,9 @@ class Config:
 
     def of_layer(self, spec: LayerSpec) -> Self:
         """With the layer's own sizes and RoPE."""
-        return _with_own(self, spec) if spec.own_sizes or spec.own_rope else self
+        own: dict[str, Any] = {**spec.own_sizes, **spec.own_rope}
+        own |= {"rope_scaling": None} if spec.own_rope else {}
+        return dataclasses.replace(self, **own, layers=()) if own else self
 
     @property
     def rope(self) -> RopeScaling:
@@ -315,13 +316,6 @@ class Config:
         if rope.rope_type == "yarn":
             return max(length, int(rope.original_max_position_embeddings * rope.factor))
         return length
-
-
-@functools.lru_cache(64)  # each call of `generate` asks for every layer's, and checking one is slow
-def _with_own(config: Config, spec: LayerSpec) -> Any:
-    own: dict[str, Any] = {**spec.own_sizes, **spec.own_rope}
-    own |= {"rope_scaling": None} if spec.own_rope else {}
-    return dataclasses.replace(config, **own, layers=())
 
 
 def _frozen(extra: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from jaxllm import arguments, devices
-from jaxllm.config.model import Config
+from jaxllm import arguments
 from jaxllm.engine import options as engine_options
 from jaxllm.engine.loop import EngineLoop
 from jaxllm.engine.new_requests import requests_of, streamed_request
@@ -19,8 +18,6 @@ from jaxllm.sampling import options as sampling_options
 from jaxllm.sampling.options import Sampling
 from jaxllm.submission import Submission, submissions
 from jaxllm.text.encode import Prompt
-
-_met: set[Config] = set()  # the models that `generate` has run
 
 
 def generate(
@@ -43,7 +40,7 @@ def generate(
     lengths = [length for item in work for length in _own_lengths(item, settings)]
     limits = choose_limits(params, settings, lengths, max(len(item.tokens) for item in work))
     requests = [request for item in work for request in requests_of(item, limits)]
-    runner = Runner(params, settings, limits, _expects_others(params, settings))
+    runner = Runner(params, settings, limits, one_call=True)
     return EngineLoop(runner).complete(requests, settings.progress)
 
 
@@ -69,14 +66,6 @@ def _for_a_stream(
     limits = choose_limits(params, settings, work.lengths, len(work.tokens))
     request = streamed_request(work, limits)
     return Runner(params, settings, limits), request, settings
-
-
-def _expects_others(params: Params, settings: EngineOptions) -> bool:
-    """If a second call needs other programs than the first, a third is likely to as well. But each
-    policy and drafter has programs of its own, and a CPU has no cores to spare."""
-    again = params.config in _met
-    _met.add(params.config)
-    return again and not (settings.sparse or settings.draft or devices.on_cpu())
 
 
 def _own_lengths(work: Submission, settings: EngineOptions) -> list[int]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Sharding
 
 from jaxllm import devices
@@ -14,9 +15,12 @@ from jaxllm.engine import buckets, launch
 from jaxllm.engine.buckets import Bucket, Features
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.masks import mask_words
+from jaxllm.engine.options import EngineOptions
 from jaxllm.kv_cache.paged_cache import Caches
 from jaxllm.programs import keys
-from jaxllm.programs.program import Compilation, Program, start_all
+from jaxllm.programs.program import Compilation, Program, start_all, start_when_idle
+
+_compiled_for: set[int] = set()  # hashes, which keep no model alive
 
 
 class BucketPrograms:
@@ -96,9 +100,23 @@ class BucketPrograms:
         for bucket in later:
             self.model(bucket).start()
 
-    def start_for_others(self, later: Iterable[Bucket]) -> None:
-        """For other engines with these shapes, so `wait` does not wait for them."""
-        start_all(map(self._of_model, later))
+    def precompile_common(self, features: Features, options: EngineOptions) -> None:
+        """For a call that has to compile. If an earlier one with its model and its options had to
+        as well, later ones are likely to need further sizes. `wait` does not wait for those."""
+        leaves, tree = jax.tree.flatten(self._model)
+        sizes = (value for value in vars(options).values() if isinstance(value, int | float | str))
+        kind = hash(
+            (
+                tree,
+                *map(np.shape, leaves),
+                *sizes,
+                self._caches[0].spec.policy,
+                features._replace(cascade=False),
+            )
+        )
+        if kind in _compiled_for:
+            start_when_idle(map(self._of_model, buckets.common_buckets(self._limits, features)))
+        _compiled_for.add(kind)
 
     def are_ready_for(self, features: Features) -> bool:
         """Whether all steps that can have a request with these features are compiled. If not, it

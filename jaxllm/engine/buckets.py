@@ -12,7 +12,7 @@ from jaxllm.engine.limits import Limits, power_of_two
 from jaxllm.engine.request import Request
 
 DECODE_ROWS = (1, 8, 32, 64, 128, 192, 256, 384, 512, 768, 1024)
-QUANTIZED_ROWS = 16  # a further size, since the matmuls of quantised weights pay for each row
+ROWS_IF_QUANTIZED = 16  # a further size, since the matmuls of quantised weights pay for each row
 PROMPT_TOKENS = (32, 64, 128, 256, 512, 768, 1024, 2048, 4096, 8192)
 MOST_PADDING = 128  # tokens; more than this costs more than leaving some for the next step
 SHORT = 4096  # slots, up to which a sequence needs no care
@@ -58,7 +58,7 @@ def rounded_up(count: int, sizes: Iterable[int]) -> int:
 
 
 def decode_rows(limits: Limits, requests: int) -> int:
-    sizes = sorted({*DECODE_ROWS, QUANTIZED_ROWS}) if limits.quantized else DECODE_ROWS
+    sizes = sorted({*DECODE_ROWS, ROWS_IF_QUANTIZED}) if limits.quantized else DECODE_ROWS
     return min(rounded_up(requests, sizes), power_of_two(limits.max_batch_size))
 
 

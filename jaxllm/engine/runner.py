@@ -35,15 +35,16 @@ from pallas_kernels.backends import default_device
 
 
 class Runner:
-    """With `expects_others`, a step that has to be compiled starts the common ones after it."""
+    """`one_call` says that it serves a single call of `generate`."""
 
     _caches: Caches
     _state: State
 
     def __init__(
-        self, params: Params, options: EngineOptions, limits: Limits, expects_others: bool = False
+        self, params: Params, options: EngineOptions, limits: Limits, one_call: bool = False
     ) -> None:
-        self._expects_others = expects_others
+        # A CPU has no cores to spare for the programs of later calls.
+        self._call_options = options if one_call and not devices.on_cpu() else None
         # A row whose mask is late runs again on the same token, which a state would take twice.
         self.limits, self._mask_timeout = limits, None if limits.recurrent else options.mask_timeout
         self._specs = tuple(
@@ -221,10 +222,11 @@ class Runner:
             later = buckets.likely_buckets(
                 self.limits, bucket, features, requests, devices.on_cpu()
             )
-            for_others = self._expects_others and self.programs.model(bucket).is_new
+            is_new = self._call_options and self.programs.model(bucket).is_new
             self.programs.start(bucket, later)
-            if for_others:
-                self.programs.start_for_others(buckets.common_buckets(self.limits, features))
+            if is_new and self._call_options:
+                self.programs.precompile_common(features, self._call_options)
+                self._call_options = None
             self._met.add(key)
 
     def _run_bucket(

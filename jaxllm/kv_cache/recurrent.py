@@ -19,7 +19,7 @@ import pallas_kernels
 from jaxllm.kv_cache.batch import Batch
 from jaxllm.kv_cache.layer_cache import LayerStates
 from jaxllm.kv_cache.paged_cache import Layers, PagedCache
-from jaxllm.layers.recurrence import DeltaRule, Net, Op, Pool
+from jaxllm.layers.recurrence import DeltaNetOp, DeltaRule, Op, Pool
 from pallas_kernels.backends import Backend
 from pallas_kernels.recurrent import StateSlots, delta_net_decode, read_states, write_states
 
@@ -59,8 +59,8 @@ class PagedRecurrence:
     batch: Batch
     backend: Backend = flax.struct.field(pytree_node=False)
 
-    def __call__(self, op: Op | Net, layer: LayerStates) -> tuple[Array, LayerStates]:
-        if isinstance(op, Net):
+    def __call__(self, op: Op | DeltaNetOp, layer: LayerStates) -> tuple[Array, LayerStates]:
+        if isinstance(op, DeltaNetOp):
             return self._net(op, layer)
         batch, pool, drafts, slots = (
             self.batch,
@@ -82,7 +82,7 @@ class PagedRecurrence:
         write = jnp.where(batch.sequences.active & (counts > 0), batch.table.page_table[:, 0], -1)
         return StateSlots(jnp.where(batch.table.kv_lens > counts, write, -1), write)
 
-    def _net(self, op: Net, layer: LayerStates) -> tuple[Array, LayerStates]:
+    def _net(self, op: DeltaNetOp, layer: LayerStates) -> tuple[Array, LayerStates]:
         def run(part: Op) -> Array:
             nonlocal layer
             out, layer = self(part, layer)
@@ -91,11 +91,13 @@ class PagedRecurrence:
         one_token = self.batch.decode_only and not self.batch.has_drafts
         if not (one_token and op.net.has_kernels(self.backend)):
             return op.in_parts(run), layer
-        last_inputs, states = (layer.states[name][:, 0] for name in op.names)
+        names = op.conv_name, op.name
+        last_inputs, states = (layer.states[name][:, 0] for name in names)
         out, pools = delta_net_decode(
             op.net, *op.xs, (last_inputs, states), self._slots, self.backend
         )
-        return out, LayerStates({n: x[:, None] for n, x in zip(op.names, pools, strict=True)}, {})
+        new = {name: pool[:, None] for name, pool in zip(names, pools, strict=True)}
+        return out, LayerStates(layer.states | new, layer.drafts)
 
     def _prompts(self, op: Op, pool: Pool, slots: StateSlots) -> tuple[Array, Pool]:
         """The decodes among them take the kernel that does not work in chunks."""

@@ -11,6 +11,11 @@ from pallas_kernels.gemm import Norm
 class NormedValues(Attention):
     """Beside the norms of the queries and the keys, the values get one without weights."""
 
+    def __post_init__(self) -> None:
+        if not self.config.qk_norm or self.config.qk_norm_across_heads:
+            raise ValueError("Gemma 4's attention needs qk_norm, and not qk_norm_across_heads")
+        super().__post_init__()
+
     def head_norms(self) -> tuple[Norm, ...]:
         of_queries, of_keys = super().head_norms()
         return of_queries, of_keys, Norm(jnp.ones_like(of_keys.scale), of_keys.epsilon)

@@ -13,7 +13,13 @@ from jaxtyping import Array, Float, Int, Shaped
 import pallas_kernels
 from pallas_kernels.backends import Backend
 from pallas_kernels.kv_cache import sequence_of_rows
-from pallas_kernels.recurrent import DeltaNet, StateSlots, delta_net_conv, read_states, write_states
+from pallas_kernels.recurrent import (
+    DeltaNetWeights,
+    StateSlots,
+    delta_net_conv,
+    read_states,
+    write_states,
+)
 
 type Pool = Shaped[Array, "slots ..."]
 type Starts = Int[Array, " batch+1"]
@@ -26,7 +32,7 @@ class Recurrence:
     The arrays' leading axes are those of the block's input, and hold the tokens of many sequences.
     """
 
-    def __init__(self, run: Callable[["Op | Net"], Array], tokens: tuple[int, ...]) -> None:
+    def __init__(self, run: Callable[["Op | DeltaNetOp"], Array], tokens: tuple[int, ...]) -> None:
         self._run, self._tokens, self._names = run, tokens, map(str, itertools.count())
 
     def convolve(
@@ -48,8 +54,9 @@ class Recurrence:
             )
         return self._call(Scan, xs, step, like)
 
-    def _delta_net(self, net: DeltaNet, x: Array, qkvz: Array) -> Array:
-        return self._call(Net, (x, qkvz), net)
+    def delta_net(self, net: DeltaNetWeights, x: Array, qkvz: Array) -> Array:
+        """For `GatedDeltaNet`. It keeps two states."""
+        return self._call(DeltaNetOp, (x, qkvz), net, next(self._names))
 
     def _call(self, kind: Any, xs: Any, *others: Any) -> Array:
         packed = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(self._tokens) :]), xs)
@@ -130,7 +137,7 @@ class Mixing(NamedTuple):
 
     name: str
     xs: Float[Array, "tokens heads mixed+gates"]
-    net: DeltaNet
+    net: DeltaNetWeights
 
     @property
     def like(self) -> Float[Array, "size-1 channels"]:
@@ -153,31 +160,27 @@ class Mixing(NamedTuple):
         return Convolution(self.name, self.net.unmixed(qkvz), self.net.taps)
 
 
-class Net(NamedTuple):
+class DeltaNetOp(NamedTuple):
     """A delta net's steps between its two large matmuls. A decode may run them in one kernel."""
 
     name: str
     xs: tuple[Float[Array, "tokens hidden"], Float[Array, "tokens heads mixed+gates"]]
-    net: DeltaNet
-
-    @property
-    def names(self) -> tuple[str, str]:
-        """Those of its two states. It is the only op of its block."""
-        return "0", "1"
+    net: DeltaNetWeights
+    conv_name: str  # of the convolution's state, where `name` is that of the delta rule's
 
     def in_parts(self, run: Callable[["Op"], Array]) -> Float[Array, "tokens v_heads value_d"]:
         (x, qkvz), net = self.xs, self.net
-        q, k, v = net.parted(run(Mixing(self.names[0], qkvz, net)))
+        q, k, v = net.parted(run(Mixing(self.conv_name, qkvz, net)))
         log_decay, beta = net.log_decay_and_beta(x)
-        return net.gated(run(DeltaRule(self.names[1], (q, k, v, log_decay, beta))), qkvz)
+        return net.gated(run(DeltaRule(self.name, (q, k, v, log_decay, beta))), qkvz)
 
 
 type Op = Scan | Convolution | DeltaRule | Mixing
-OPS = (Scan, Convolution, DeltaRule, Mixing, Net)
+OPS = (Scan, Convolution, DeltaRule, Mixing, DeltaNetOp)
 
 
-def from_zeros(op: Op | Net, starts: Starts) -> Array:
+def from_zeros(op: Op | DeltaNetOp, starts: Starts) -> Array:
     """Runs it without a cache, which has a gradient."""
-    if isinstance(op, Net):
+    if isinstance(op, DeltaNetOp):
         return op.in_parts(lambda part: from_zeros(part, starts))
     return op.over(starts, None, None, "xla")

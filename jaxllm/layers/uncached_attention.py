@@ -15,7 +15,7 @@ from jaxllm import arguments
 from jaxllm.config.model import Config
 from jaxllm.layers.fused_qkv import FusedQKV
 from jaxllm.layers.latent import LatentHeads
-from jaxllm.layers.recurrence import OPS, Net, Op, from_zeros
+from jaxllm.layers.recurrence import OPS, DeltaNetOp, Op, from_zeros
 from pallas_kernels.attention import TracedScoreMod, paged_unsupported
 from pallas_kernels.backends import MOSAIC, Backend, default_device, is_ampere_or_later, is_hopper
 from pallas_kernels.invariance import batch_invariant
@@ -54,7 +54,7 @@ class UncachedAttention:
     segments: Segments | None = None
 
     @jax.named_scope("uncached_attention")
-    def __call__(self, heads: _Heads | Op | Net, state: Any) -> tuple[Array, Any]:
+    def __call__(self, heads: _Heads | Op | DeltaNetOp, state: Any) -> tuple[Array, Any]:
         """An attention layer's new state is its keys and values, which a later one may share."""
         if isinstance(heads, OPS):
             return from_zeros(heads, self._starts), state

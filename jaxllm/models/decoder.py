@@ -24,7 +24,7 @@ from jaxllm.layers.layer_embeddings import AddEmbedding, LayerEmbeddings
 from jaxllm.layers.linear import matrix, normal
 from jaxllm.layers.lm_head import LMHead
 from jaxllm.layers.moe import MoE
-from jaxllm.layers.recurrence import Net, Op, Recurrence
+from jaxllm.layers.recurrence import DeltaNetOp, Op, Recurrence
 from jaxllm.layers.rope import Rotation, rotations
 from jaxllm.parallel.tensor_parallel import TensorParallel
 from pallas_kernels.attention import ScoreMod
@@ -61,7 +61,7 @@ class Layer(Block):
         attention = attention_block(spec)(config, self.execution, name="attention")
         mlp = (spec.mlp or (MoE if spec.moe else MLP))(config, self.execution, name="mlp")
 
-        def with_state(request: FusedQKV | LatentHeads | Op | Net) -> Array:
+        def with_state(request: FusedQKV | LatentHeads | Op | DeltaNetOp) -> Array:
             nonlocal state
             out, state = inputs.attend(request, state)
             return out

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxllm.config.model import Config
 from jaxllm.layers.execution import ExecutionConfig
-from jaxllm.layers.recurrence import OPS, Net, Op, Recurrence, from_zeros
+from jaxllm.layers.recurrence import OPS, DeltaNetOp, Op, Recurrence, from_zeros
 from jaxllm.models.decoder import Decoder, attention_block
 from jaxllm.parallel.tensor_parallel import MODEL, ONE_DEVICE, TensorParallel
 from jaxllm.quant import leaves
@@ -49,8 +49,8 @@ def state_shapes(config: Config, dtype: np.dtype) -> tuple[tuple[tuple[int, ...]
     spec, found = config.layer_specs[config.recurrent_layers[0]], []
     block = attention_block(spec)(config.of_layer(spec), ExecutionConfig())
 
-    def note(op: Op | Net) -> jax.Array:
-        if isinstance(op, Net):
+    def note(op: Op | DeltaNetOp) -> jax.Array:
+        if isinstance(op, DeltaNetOp):
             return op.in_parts(note)
         found.append((op.like.shape, op.like.dtype))
         return _no_attention(op, None)[0]

@@ -187,6 +187,18 @@ def start_all(compilations: Iterable[Compilation]) -> Compilation | None:
     return next((one for one in reversed(started) if one.in_progress), None)
 
 
+def start_when_idle(compilations: Iterable[Compilation]) -> None:
+    """Queues one at a time, so that whatever is started meanwhile comes before the next."""
+    as_here, rest = _with_these_settings(), iter(list(compilations))
+
+    def start_next() -> None:
+        if new := next((one for one in rest if one.is_new), None):
+            new.start()
+            submit(_lowering, lambda: as_here(start_next))
+
+    submit(_lowering, lambda: as_here(start_next))
+
+
 @contextlib.contextmanager
 def _sharing_the_gil() -> Iterator[None]:
     """An engine's thread takes the GIL dozens of times in a step, and would wait 5 ms each time."""

@@ -24,15 +24,15 @@ HEAD_SIZE = 128  # of the keys and the values, for the kernels
 
 type Hidden = Float[Array, "tokens hidden"]
 type QKVZ = Float[Array, "tokens heads mixed+gates"]
-type Mixed = Float[Array, "tokens heads mixed"]
+type Mixed = Float[Array, "tokens heads*mixed"]
 type Values = Float[Array, "tokens v_heads value_d"]
 type LastInputs = Float[Array, "slots size-1 heads*mixed"]
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class DeltaNet:
-    """Its small weights. Inside a kernel, the arrays are references."""
+class DeltaNetWeights:
+    """The small ones. Inside a kernel, the arrays are references."""
 
     norm: Norm | None  # of the layer's input
     ba: Float[Array, "heads 2*group hidden"]  # for the betas, and then for the decays
@@ -77,14 +77,14 @@ class DeltaNet:
     def has_kernels(self, backend: Backend) -> bool:
         on_hopper = backend == "auto" and backends.is_hopper(backends.default_device())
         fits = self.sizes == (HEAD_SIZE, HEAD_SIZE) and self.ba.shape[2] % 128 == 0
-        typed = not backends.unsupported_type(self.ba.dtype)
+        typed = not backends.unsupported_type(self.conv_kernel.dtype)
         return (on_hopper or backend in MOSAIC) and fits and typed
 
 
 @standard_promotion()
 @jax.named_scope("causal_conv")
 def delta_net_conv(
-    net: DeltaNet,
+    net: DeltaNetWeights,
     qkvz: QKVZ,
     starts: Int[Array, " batch+1"],
     states: LastInputs,
@@ -95,14 +95,14 @@ def delta_net_conv(
     run = implementation("recurrent.delta_net_conv", backend, Unsupported(), qkvz)
     checked: Any = checked_slots(states, slots, jnp.diff(starts))
     before = read_states(states, checked.read)
-    mixed = run(qkvz, net.taps, starts, before)
+    mixed = run(qkvz, net.taps, starts, before).reshape(len(qkvz), -1)
     return mixed, with_last_inputs(states, checked, before, net.unmixed(qkvz), starts)
 
 
 @standard_promotion()
 @jax.named_scope("gated_delta_decode")
 def delta_net_decode(
-    net: DeltaNet,
+    net: DeltaNetWeights,
     x: Hidden,
     qkvz: QKVZ,
     pools: tuple[LastInputs, States],

@@ -3,13 +3,15 @@
 import functools
 import subprocess
 import sys
+import threading
+import time
 import types
 
 import jax
 import pytest
 
 import jaxllm
-from jaxllm.engine import api, buckets, runner
+from jaxllm.engine import api, bucket_programs, buckets, runner
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.request import Request
 from jaxllm.engine.sizing import choose_limits
@@ -68,33 +70,58 @@ def test_only_long_or_shared_sequences_need_a_cascade(on_an_h100):
 
 
 def test_a_second_kind_of_call_starts_the_common_sizes(params, on_an_h100, monkeypatch):
-    begun = []
+    begun = set()
 
-    class Programs(runner.BucketPrograms):
-        def model(self, bucket):
-            return types.SimpleNamespace(is_new=bucket not in begun, is_ready=False, result=stop)
+    class Programs(bucket_programs.BucketPrograms):
+        def _of_model(self, bucket):
+            key = jax.tree.structure(self._model), bucket
+            return types.SimpleNamespace(
+                is_new=key not in begun, is_ready=False, result=stop, key=key
+            )
 
         def start(self, first, later):
-            begun.extend([first, *later])
-
-        def start_for_others(self, later):
-            begun.extend(later)
+            begun.add(self.model(first).key)
 
     def stop():
         raise InterruptedError
 
-    def begins(length):
+    def begins(params, length):
         before = set(begun)
         with pytest.raises(InterruptedError):
             jaxllm.generate(params, [[1] * length], max_new_tokens=2, max_seq_len=512)
-        return {(bucket.rows, bucket.tokens) for bucket in set(begun) - before}
+        return {(bucket.rows, bucket.tokens) for _, bucket in begun - before}
 
     monkeypatch.setattr(runner, "BucketPrograms", Programs)
-    monkeypatch.setattr(api, "_met", set())
+    monkeypatch.setattr(bucket_programs, "_compiled_for", set())
+    monkeypatch.setattr(
+        bucket_programs, "start_when_idle", lambda x: begun.update(y.key for y in x)
+    )
     monkeypatch.setattr(buckets, "PROMPT_TOKENS", (256, 512))
     monkeypatch.setattr(buckets, "common_buckets", COMMON_BUCKETS)
-    assert (begins(20), begins(21)) == ({(128, 256)}, set())
-    assert begins(400) == {(128, 512), (128, 8192), (8, None), (64, None), (128, None)}
+    assert (begins(params, 20), begins(params, 21)) == ({(128, 256)}, set())
+    assert begins(params.with_hooks({0: lambda x, _: x}), 20) == {(128, 256)}
+    assert begins(params, 400) == {(128, 512), (128, 8192), (8, None), (64, None), (128, None)}
+
+
+def test_what_is_needed_goes_before_the_common_sizes():
+    lowered, first_begun, needed_queued = [], threading.Event(), threading.Event()
+
+    def compilation(name):
+        def lower():
+            lowered.append(name)
+            first_begun.set()
+            needed_queued.wait()
+            return types.SimpleNamespace(compile=lambda: name)
+
+        return program.Compilation(lambda: None, None, lower)
+
+    program.start_when_idle(common := list(map(compilation, "abcd")))
+    first_begun.wait()
+    compilation("needed").start()
+    needed_queued.set()
+    while not common[-1].is_ready:
+        time.sleep(0.01)
+    assert lowered == ["a", "needed", "b", "c", "d"]
 
 
 @pytest.mark.slow

@@ -100,7 +100,7 @@ def random_net(heads, group, hidden, dtype):
     def drawn(*shape, scale=1.0):
         return (rng.standard_normal(shape) * scale).astype(jnp.dtype(dtype))
 
-    return recurrent.DeltaNet(
+    return recurrent.DeltaNetWeights(
         norm=Norm(drawn(hidden, scale=0.3), 1e-3, 1.0),
         ba=drawn(heads, 2 * group, hidden, scale=2 / hidden**0.5),
         a_log=drawn(heads * group),
@@ -138,7 +138,7 @@ def test_a_nets_convolution(backend, small):
     for row in (0, 3, 4):
         read, own = slots.read[row], slice(*starts[row : row + 2])
         expected, text = mixed_with(net, states[read] * (read >= 0), qkvz[own])
-        assert_near(out[own], expected, "bfloat16", 1)
+        assert_near(out[own], expected.reshape(len(expected), -1), "bfloat16", 1)
         np.testing.assert_array_equal(np.float64(found[slots.write[row]]), text[-3:].reshape(3, -1))
 
 

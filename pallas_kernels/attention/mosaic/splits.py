@@ -70,6 +70,7 @@ def decode_in_splits(
     places = (
         batch if uneven is None else len(uneven.spans) if whole_tiles else batch + uneven.at_once
     )
+    # Without invariance, splits fill the GPU.
     alone = config.batch_invariant and _leaves_half_idle(keys, batch * splits * kv_heads * tiles)
     plan = Plan(
         grid=(places, splits, kv_heads, tiles),

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels.mosaic.launch import make_kernel
 from pallas_kernels.mosaic.pages import Ref, div, load_vector, rem
-from pallas_kernels.recurrent.delta_net import QKVZ, Mixed
+from pallas_kernels.recurrent.delta_net import QKVZ
 from pallas_kernels.slots import sequence_of_rows
 
 RUN = 8
@@ -31,7 +31,7 @@ def delta_net_conv(
     before: Float[Array, "batch size-1 heads*mixed"],
     *,
     interpret: bool,
-) -> Mixed:
+) -> Float[Array, "tokens heads mixed"]:
     (count, heads, _), runs = qkvz.shape, pl.cdiv(len(qkvz), RUN)
     owners = sequence_of_rows(starts, runs * RUN)
     begins = jnp.where(starts[owners] == jnp.arange(runs * RUN), owners, -1)

@@ -22,7 +22,14 @@ from pallas_kernels.backends import multiprocessors
 from pallas_kernels.mosaic.launch import as_one_op, make_kernel
 from pallas_kernels.mosaic.pages import Ref, Scalar, div, load_vector, operand, rem
 from pallas_kernels.mosaic.softmax import ROWS, column, load_column
-from pallas_kernels.recurrent.delta_net import HEAD_SIZE, QKVZ, DeltaNet, Hidden, LastInputs, Values
+from pallas_kernels.recurrent.delta_net import (
+    HEAD_SIZE,
+    QKVZ,
+    DeltaNetWeights,
+    Hidden,
+    LastInputs,
+    Values,
+)
 from pallas_kernels.recurrent.mosaic.convolution import convolved, silu
 from pallas_kernels.recurrent.mosaic.decode import Direction, advanced
 from pallas_kernels.recurrent.operands import States
@@ -56,7 +63,13 @@ class _Place(NamedTuple):
 
 @jax.jit(static_argnames="interpret")
 def delta_net_decode(
-    net: DeltaNet, x: Hidden, qkvz: QKVZ, pools: _Pools, slots: StateSlots, *, interpret: bool
+    net: DeltaNetWeights,
+    x: Hidden,
+    qkvz: QKVZ,
+    pools: _Pools,
+    slots: StateSlots,
+    *,
+    interpret: bool,
 ) -> tuple[Values, _Pools]:
     (batch, heads, _), width = qkvz.shape, net.conv_kernel.shape[1]
     # With many thread blocks, three that share a multiprocessor hide more than further stages do.
@@ -87,7 +100,7 @@ def delta_net_decode(
 
 
 def _kernel(
-    net: DeltaNet,
+    net: DeltaNetWeights,
     x_ref: Ref,
     qkvz_ref: Ref,
     slots: StateSlots,
@@ -125,7 +138,7 @@ def _kernel(
 
 
 def _convolve_and_project(
-    net: DeltaNet, place: _Place, x_ref: Ref, qkvz_ref: Ref, pool: Ref, shared: _Buffers
+    net: DeltaNetWeights, place: _Place, x_ref: Ref, qkvz_ref: Ref, pool: Ref, shared: _Buffers
 ) -> list[tuple[Float32[Array, " rows"], Float32[Array, " rows"]]]:
     """Leaves the mixed channels in shared memory, and returns each value head's decay and beta.
 
@@ -160,7 +173,11 @@ def _convolve_and_project(
 
 
 def _advance(
-    net: DeltaNet, place: _Place, gates: list[tuple[Array, Array]], pool: Ref, shared: _Buffers
+    net: DeltaNetWeights,
+    place: _Place,
+    gates: list[tuple[Array, Array]],
+    pool: Ref,
+    shared: _Buffers,
 ) -> None:
     """Takes each tile of the states through the token, and leaves the outputs in shared memory."""
     q, k = (Direction.of(shared.mixed.at[pl.ds(n * HEAD_SIZE, HEAD_SIZE)]) for n in (0, 1))
@@ -179,10 +196,10 @@ def _advance(
             _fetch(net, place, pool, shared, tile + stages)
 
 
-def _fetch(net: DeltaNet, place: _Place, pool: Ref, shared: _Buffers, tile: int) -> None:
+def _fetch(net: DeltaNetWeights, place: _Place, pool: Ref, shared: _Buffers, tile: int) -> None:
     source, stage = _tile(net, pool, place.source, place.head, tile), tile % shared.tiles.shape[0]
     plgpu.copy_gmem_to_smem(source, shared.tiles.at[stage], shared.ready.at[stage])
 
 
-def _tile(net: DeltaNet, pool: Ref, slot: Scalar, head: Scalar, tile: int) -> Ref:
+def _tile(net: DeltaNetWeights, pool: Ref, slot: Scalar, head: Scalar, tile: int) -> Ref:
     return pool.at[slot, head * net.group + tile // PARTS, pl.ds(tile % PARTS * ROWS, ROWS)]
