@@ -225,5 +225,6 @@ def _type_of(leaf: Any, sharding: Sharding | None) -> tuple[Any, ...]:
     """An array that is not committed to its devices can go to any."""
     if sharding is None and getattr(leaf, "committed", isinstance(leaf, jax.ShapeDtypeStruct)):
         sharding = leaf.sharding
-    aval = leaf if hasattr(leaf, "committed") else jax.typeof(leaf)  # which takes much longer
+    is_array = hasattr(leaf, "committed") and hasattr(leaf, "weak_type")
+    aval = leaf if is_array else jax.typeof(leaf)  # which takes much longer
     return aval.shape, aval.dtype, aval.weak_type, sharding

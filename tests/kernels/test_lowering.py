@@ -156,6 +156,14 @@ def test_sparse_decode(stored, d, size):
     lower(pallas_kernels.sparse_decode, q, pool, pool, table, lens, selected, summary_size=size)
 
 
+@pytest.mark.exhaustive
+def test_sparse_decode_with_a_score_mod():
+    q, table, lens = ((4, 32, 128), "bfloat16"), ((4, 64), "int32"), ((4,), "int32")
+    pool, selected = ((512, 8, 64, 128), "bfloat16"), ((4, 8, 62), "int32")
+    options = {"summary_size": 4, "score_mod": lambda score, head, q, k: score + (k - q) * head}
+    lower(pallas_kernels.sparse_decode, q, pool, pool, table, lens, selected, **options)
+
+
 def test_scoring_many_wide_heads_fits_in_shared_memory():
     q, summaries = ((4, 64, 256), "bfloat16"), ((512, 1, 16, 512), "bfloat16")
     lower(pallas_kernels.score_summaries, q, summaries, ((4, 64), "int32"), ((4,), "int32"))
