@@ -434,7 +434,8 @@ def test_a_step_of_64_rows_lowers_with_the_matmul_kernels(quantize):
     config = jaxllm.Config.named("llama-3.1-8b")
     params = jax.eval_shape(lambda: jaxllm.init(config, KEY, dtype="bfloat16", quantize=quantize))
     found = kernels_in(*abstract_step(config, 256, 64, None, params=params))
-    expected = {None: {"matmul"}, "w8a8": {"w8a8_matmul", "matmul", "quantized_matmul"}}
+    expected = {None: {"matmul"}, "w8a8": {"w8a8_matmul", "quantized_matmul"}}
+    expected["int4"] = {"quantized_matmul", "matmul"}  # its LM head is not quantised
     assert {name for name in found if "matmul" in name} == expected.get(
         quantize, {"quantized_matmul"}
     )
