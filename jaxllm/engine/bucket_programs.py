@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import Sharding
 
 from jaxllm import devices
@@ -105,15 +104,9 @@ class BucketPrograms:
         as well, later ones are likely to need further sizes. `wait` does not wait for those."""
         leaves, tree = jax.tree.flatten(self._model)
         sizes = (value for value in vars(options).values() if isinstance(value, int | float | str))
-        kind = hash(
-            (
-                tree,
-                *map(np.shape, leaves),
-                *sizes,
-                self._caches[0].spec.policy,
-                features._replace(cascade=False),
-            )
-        )
+        # A tree's own hash leaves out its functions, and its text does not.
+        model, spec = repr((tree, list(map(jax.typeof, leaves)))), self._caches[0].spec
+        kind = hash((model, *sizes, spec.policy, spec.dtype, features._replace(cascade=False)))
         if kind in _compiled_for:
             start_when_idle(map(self._of_model, buckets.common_buckets(self._limits, features)))
         _compiled_for.add(kind)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Float32, Int
 from pallas_kernels import backends, checks
 from pallas_kernels.backends import Backend, Unsupported
 from pallas_kernels.dispatch import implementation
+from pallas_kernels.gemm import xla
 from pallas_kernels.gemm.checks import check_matmul
 from pallas_kernels.gemm.fused import Activation, Fused, Norm
 from pallas_kernels.gemm.support import (
@@ -86,8 +87,13 @@ def adapted_matmul(
     fused: Fused,
     backend: Backend,
 ) -> Float[Array, "rows results"]:
-    """`matmul` by `weight + b @ a`. Only Mosaic serves it, where `fuses_adapter` says so."""
-    run = implementation("gemm.adapted_matmul", backend, Unsupported(), x, weight)
+    """`matmul` by `weight + b @ a`. Only Mosaic serves it, where `fuses_adapter` says so.
+
+    Under `grad`, XLA takes over.
+    """
+    kernel = implementation("gemm.adapted_matmul", backend, Unsupported(), x, weight)
+    run = jax.custom_jvp(lambda *inputs: kernel(*inputs))
+    run.defjvp(lambda primals, tangents: jax.jvp(xla.adapted_matmul, primals, tangents))
     return run(x, weight.reshape(-1, x.shape[1]), a, b.reshape(-1, len(a)).astype(x.dtype), fused)
 
 

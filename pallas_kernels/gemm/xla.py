@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Float32
 from pallas_kernels.gemm.fused import Fused
 from pallas_kernels.gemm.weight import FP8, QuantizedWeight
 from pallas_kernels.invariance import TILE, by_row
+from pallas_kernels.promotion import standard_promotion
 
 # With 448 itself, many 16-bit values would land exactly between two of e4m3's, and which way they
 # round would depend on the last bit of a device's division.
@@ -27,6 +28,18 @@ def matmul(
     out_dtype: np.dtype,
 ) -> Float[Array, "*rows results"]:
     return fused.epilogue(_dot(fused.prologue(x), weight, out_dtype))
+
+
+@standard_promotion()
+def adapted_matmul(
+    x: Float[Array, "rows inputs"],
+    weight: Float[Array, "outputs inputs"],
+    a: Float[Array, "rank inputs"],
+    b: Float[Array, "outputs rank"],
+    fused: Fused,
+) -> Float[Array, "rows results"]:
+    x = fused.prologue(x)
+    return fused.epilogue(_dot(x, weight, x.dtype) + _dot(_dot(x, a, x.dtype), b, x.dtype))
 
 
 def invariant_matmul(
@@ -116,7 +129,7 @@ def _plain_dot(
     x: Float[Array, "*rows inputs"], matrix: Float[Array, "outputs inputs"], out_dtype: np.dtype
 ) -> Float[Array, "*rows outputs"]:
     wider = None if out_dtype == x.dtype else out_dtype
-    return jnp.tensordot(x, matrix, (-1, -1), preferred_element_type=wider)
+    return jnp.tensordot(x, matrix, (-1, -1), preferred_element_type=wider).astype(out_dtype)
 
 
 _dot = jax.custom_jvp(_plain_dot, nondiff_argnums=(2,))

@@ -64,7 +64,8 @@ class DeltaNetWeights:
         return q, k, v.reshape(len(v), -1, value_d)
 
     def log_decay_and_beta(self, x: Hidden) -> tuple[Float32[Array, "tokens v_heads"], ...]:
-        ba = matmul(x, self.ba, norm=self.norm, backend="xla").astype(jnp.float32)
+        ba = matmul(x, self.ba, norm=self.norm, out_dtype=self.ba.dtype, backend="xla")
+        ba = ba.astype(jnp.float32)
         b, a = (y.reshape(len(x), -1) for y in jnp.split(ba.reshape(-1, 2 * self.group), 2, 1))
         rate = jnp.exp(self.a_log.astype(jnp.float32))
         return -rate * jax.nn.softplus(a + self.dt_bias), jax.nn.sigmoid(b)

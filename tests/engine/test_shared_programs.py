@@ -99,7 +99,8 @@ def test_a_second_kind_of_call_starts_the_common_sizes(params, on_an_h100, monke
     monkeypatch.setattr(buckets, "PROMPT_TOKENS", (256, 512))
     monkeypatch.setattr(buckets, "common_buckets", COMMON_BUCKETS)
     assert (begins(params, 20), begins(params, 21)) == ({(128, 256)}, set())
-    assert begins(params.with_hooks({0: lambda x, _: x}), 20) == {(128, 256)}
+    for hook in lambda x, _: x, lambda x, _: 2 * x:
+        assert begins(params.with_hooks({0: hook}), 20) == {(128, 256)}
     assert begins(params, 400) == {(128, 512), (128, 8192), (8, None), (64, None), (128, None)}
 
 

@@ -140,6 +140,24 @@ def test_a_gate_on_many_rows(backend, rows, results, steps, dtype):
     check(backend, *problem(rows, 2 * results, 320, steps, dtype))
 
 
+def test_an_adapter_has_the_gradient_of_the_merged_matrix():
+    x, weight, _, options = problem(8, 64, 256, ("norm", "gated"), "float16")
+    a, b = weights("plain", 16, 256, "float16")[0], weights("plain", 64, 16, "float16")[0]
+    found = jax.grad(
+        lambda a: adapted_matmul(x, weight, a, b, Fused(**options), "interpret").sum()
+    )(a)
+    expected = jax.grad(lambda a: matmul(x, weight + b @ a, backend="xla", **options).sum())(a)
+    found, expected = np.float32([found, expected])
+    assert np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected)
+
+
+def test_a_wider_weight_gives_the_type_of_x_and_has_a_gradient():
+    x, weight = jnp.ones((2, 4), "bfloat16"), jnp.ones((3, 4), "float32")
+    y, pull = jax.vjp(functools.partial(matmul, x, backend="xla"), weight)
+    assert y.dtype == x.dtype
+    np.testing.assert_array_equal(pull(jnp.ones_like(y))[0], 2 * weight)
+
+
 def test_few_rows_have_xlas_gradients():
     x, weight, _, options = problem(8, 64, 128, ("norm", "residual"))
 

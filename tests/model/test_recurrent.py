@@ -92,6 +92,22 @@ def test_a_delta_net_with_an_adapter_on_its_kernels(backend):
         assert np.linalg.norm(logits - expected[own]) < 0.01 * np.linalg.norm(expected[own])
 
 
+@pytest.mark.slow
+def test_an_adapter_on_a_delta_net_trains_in_16_bits():
+    exact = model("qwen3_5")
+    adapter = jax.tree.map(lambda x: x + 0.02, jaxllm.lora.init(exact, jax.random.key(0), rank=2))
+
+    def gradient(dtype):
+        def loss(adapter):
+            params = exact.with_adapter(adapter)
+            return jaxllm.score(params, TOKENS[:, :8], [8, 8], dtype=dtype).sum()
+
+        return np.concatenate(jax.tree.leaves(jax.jit(jax.grad(loss))(adapter)), axis=None)
+
+    expected = gradient("float32")
+    assert np.linalg.norm(gradient("float16") - expected) < 0.05 * np.linalg.norm(expected)
+
+
 def test_what_a_state_cannot_do_is_refused():
     params = model("own")
     cache = jaxllm.KVCache.create(params, 2, 40, page_size=4)
