@@ -28,7 +28,7 @@ from jaxllm.models import costs
 from jaxllm.models.params import Params
 from jaxllm.models.sharding import bytes_per_device
 from jaxllm.speculative.drafter import Costs
-from pallas_kernels.gemm.weight import FP8, PACKED
+from pallas_kernels.gemm import FP8, PACKED
 
 LONG_PAGE_STEP = 128  # a contiguous cache's page is a multiple of this
 SHORT_TEXT = 2048  # tokens
