@@ -222,7 +222,7 @@ class Runner:
             later = buckets.likely_buckets(
                 self.limits, bucket, features, requests, devices.on_cpu()
             )
-            is_new = self._call_options and self.programs.model(bucket).is_new
+            is_new = self.programs.model(bucket).is_new
             self.programs.start(bucket, later)
             if is_new and self._call_options:
                 self.programs.precompile_common(features, self._call_options)

@@ -153,6 +153,7 @@ def choose_limits(
 
 
 def _is_quantized(params: Params) -> bool:
+    """`quantization_of` names every weight, which takes milliseconds of each call."""
     return not {FP8, PACKED}.isdisjoint(leaf.dtype for leaf in jax.tree.leaves(params.weights))
 
 

@@ -62,12 +62,8 @@ class PagedRecurrence:
     def __call__(self, op: Op | DeltaNetOp, layer: LayerStates) -> tuple[Array, LayerStates]:
         if isinstance(op, DeltaNetOp):
             return self._net(op, layer)
-        batch, pool, drafts, slots = (
-            self.batch,
-            layer.states[op.name][:, 0],
-            layer.drafts,
-            self._slots,
-        )
+        batch, slots = self.batch, self._slots
+        pool, drafts = layer.states[op.name][:, 0], layer.drafts
         if not batch.decode_only:
             out, pool = self._prompts(op, pool, slots)
         else:

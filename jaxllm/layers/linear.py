@@ -99,7 +99,7 @@ class Linear(nn.Module):
             (a, b), fused = adapter, Fused(norm, bias, bool(gate), residual, gate or "silu")
             if fuses_adapter(x, weight, a, fused):
                 return adapted_matmul(x, cast(Array, weight), a, b, fused, backend)
-        adapted = self._adapted(x, norm)
+        adapted = self._adapted(x, norm, *adapter) if adapter else None
         if adds_up:
             assert norm is None and not gate, "they would need all the inputs, or all the sums"
             y = multiply(*own_inputs(x, weight, parallel.all_gather), residual=adapted)
@@ -112,12 +112,10 @@ class Linear(nn.Module):
         return _sum(residual, by_row(lambda y: apply_gate(y, gate), multiply(residual=adapted)))
 
     def _adapted(
-        self, x: Float[Array, "*tokens inputs"], norm: Norm | None
-    ) -> Float[Array, "*tokens outputs"] | None:
+        self, x: Float[Array, "*tokens inputs"], norm: Norm | None, a: Array, b: Array
+    ) -> Float[Array, "*tokens outputs"]:
         """What a LoRA adapter adds to the outputs."""
-        if not (adapter := _adapter(self)):
-            return None
-        (a, b), backend = adapter, self.execution.backend
+        backend = self.execution.backend
         if batch_invariant.value:
             return matmul(matmul(x, a, norm=norm, backend=backend), b, backend=backend)
         return matmul(_shrunk(norm(x) if norm else x, a), b, backend="xla")
