@@ -5,7 +5,7 @@ import importlib.util
 import re
 import warnings
 from pathlib import Path
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, cast, get_args
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,22 @@ class Unsupported(NamedTuple):
 
     mosaic: str | None = None
     triton: str | None = "it does not serve this op"
+
+
+class DeviceModel(NamedTuple):
+    """All that tracing reads of a device."""
+
+    platform: str
+    device_kind: str
+    compute_capability: str | None
+    core_count: int | None
+
+    @classmethod
+    def of(cls, device: jax.Device) -> "DeviceModel":
+        return cls._make(getattr(device, name, None) for name in cls._fields)
+
+
+stand_in: DeviceModel | None = None  # in a process that only lowers, for another one's device
 
 
 def check_backend(backend: Backend) -> None:
@@ -76,7 +92,8 @@ def backend_without_triton(backend: Backend) -> Backend:
 
 @functools.cache
 def has_triton() -> bool:
-    return importlib.util.find_spec("jax_triton") is not None
+    """Lowering its kernel takes the GPU itself."""
+    return not stand_in and importlib.util.find_spec("jax_triton") is not None
 
 
 def is_hopper(device: jax.Device) -> bool:
@@ -97,6 +114,8 @@ def multiprocessors() -> int:
 
 def default_device() -> jax.Device:
     """The device that new computations run on, `jax.default_device` considered."""
+    if stand_in:
+        return cast(jax.Device, stand_in)
     chosen = jax.config.jax_default_device
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 

@@ -1,9 +1,12 @@
 """Compiled programs on disk: never stale, never unsafe, and never more than a loss of time."""
 
 import dataclasses
+import functools
 import os
 import subprocess
 import sys
+import threading
+import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +18,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 import jaxllm
 from jaxllm import files
-from jaxllm.programs import keys, program, store
+from jaxllm.programs import exporting, keys, program, store
 from tests import models
 
 TOKENS = np.array(models.prompts(9, 9))
@@ -203,6 +206,90 @@ def test_the_background_builds_under_the_callers_settings(home):
 
     (found, expected), (other, other_expected) = bits(True), bits(False)
     assert found == expected != other == other_expected
+
+
+def test_only_a_long_queue_and_optional_programs_go_to_other_processes(home, monkeypatch):
+    lowered, queued = {}, threading.Event()
+    monkeypatch.setattr(exporting, "pays", lambda: True)
+    monkeypatch.setattr(store, "save", lambda *_: None)
+    monkeypatch.setattr(program, "_in_line", set())
+
+    def compilation(name, key=None):
+        def lower(where):
+            queued.wait()
+            lowered[name] = where
+            return types.SimpleNamespace(compile=lambda: name)
+
+        return program.Compilation(key or name, None, lambda: lower("here"), lambda: lower("there"))
+
+    optional = [compilation("optional"), compilation("optional, with a hook", lambda: 0)]
+    needed = [*map(compilation, "abcd"), compilation("with a hook", lambda: 0)]
+    for each in optional + needed:
+        each.start(if_elsewhere=each in optional)
+    queued.set()
+    for each in optional + needed:
+        each.wait()
+    here = dict.fromkeys(["a", "b", "c", "with a hook"], "here")
+    assert lowered == here | {"optional": "there", "d": "there"}
+
+
+@pytest.fixture
+def exports(home, monkeypatch):
+    """Sends every program that can go to another process, and notes whether it came back."""
+    found, exported = [], exporting.exported
+
+    def spy(*args):
+        found.append((function := exported(*args)) is not None)
+        return function
+
+    monkeypatch.setattr(exporting, "exported", spy)
+    monkeypatch.setattr(exporting, "pays", lambda: True)
+    monkeypatch.setattr(program, "SHORT_QUEUE", 0)
+    return found
+
+
+def sampled_in_other_processes(params, exports, monkeypatch, **options):
+    def sampled():
+        program._compilations.clear()
+        engine = jaxllm.Engine(params, max_batch_size=1, max_seq_len=64, num_pages=4, **options)
+        engine.precompile()
+        engine._loop.runner.programs.wait()
+        (done,) = engine.generate(
+            [[3, 4, 5] * 4], max_new_tokens=8, temperature=1, seed=0, logprobs=True
+        )
+        return done.token_ids, done.logprobs
+
+    there = sampled()
+    assert exports and all(exports)
+    monkeypatch.setattr(keys, "name_of", lambda _: None)
+    assert sampled() == there
+
+
+@pytest.mark.slow
+def test_another_process_lowers_the_same_programs(params, exports, monkeypatch):
+    sampled_in_other_processes(params, exports, monkeypatch)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantize", [None, "int4", "w8a8"])
+def test_another_process_lowers_the_same_kernels(quantize, exports, monkeypatch):
+    config = jaxllm.Config.named("llama-3.2-1b")
+    config = dataclasses.replace(config, num_hidden_layers=1, layers=config.layers[:1])
+    params = jaxllm.init(config, jax.random.key(0), quantize=quantize)
+    sampled_in_other_processes(params, exports, monkeypatch)
+
+
+@pytest.mark.slow
+def test_what_another_process_cannot_trace_is_left_to_this_one(home, monkeypatch):
+    """As are its errors and warnings. If the process itself fails, a warning says why."""
+    shapes = (jax.ShapeDtypeStruct((2,), "float32"),)
+    widened = functools.partial(exporting.exported, jnp.asarray, shapes, {"dtype": "float64"})
+    assert widened() is None  # it warns
+    with jax.enable_x64():  # the other process takes over the settings
+        assert widened()(jnp.ones(2, "float32")).dtype == "float64"
+    monkeypatch.setattr(keys, "SOURCE", "as it was before an edit")
+    with pytest.warns(UserWarning, match="takes longer.*has changed"):
+        assert widened() is None
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from jaxllm.engine.masks import mask_words
 from jaxllm.engine.options import EngineOptions
 from jaxllm.kv_cache.paged_cache import Caches
 from jaxllm.programs import keys
-from jaxllm.programs.program import Compilation, Program, start_all, start_when_idle
+from jaxllm.programs.program import Compilation, Program, start_all
 
 _compiled_for: set[int] = set()  # hashes, which keep no model alive
 
@@ -108,7 +108,8 @@ class BucketPrograms:
         model, spec = repr((tree, list(map(jax.typeof, leaves)))), self._caches[0].spec
         kind = hash((model, *sizes, spec.policy, spec.dtype, features._replace(cascade=False)))
         if kind in _compiled_for:
-            start_when_idle(map(self._of_model, buckets.common_buckets(self._limits, features)))
+            for bucket in buckets.common_buckets(self._limits, features):
+                self._of_model(bucket).start(if_elsewhere=True)
         _compiled_for.add(kind)
 
     def are_ready_for(self, features: Features) -> bool:

@@ -14,13 +14,16 @@ from jax.sharding import Sharding
 from jax.stages import Compiled, Lowered
 
 from jaxllm import devices
-from jaxllm.programs import keys, store
+from jaxllm.programs import exporting, keys, store
 
 REMEMBERED = 1024  # compilations, so that few outlive their models
 SWITCH_INTERVAL = 2e-4  # seconds that a thread waits for the GIL while another one lowers
+SHORT_QUEUE = 3  # programs, which this process lowers sooner than a new one would
 
 # Lowering is Python, which gains nothing from threads, so it goes one at a time and in order.
 _lowering = ThreadPoolExecutor(1, "jaxllm-lower")
+_in_line: set["Compilation"] = set()  # for that thread
+_exporting = ThreadPoolExecutor(exporting.MOST_PROCESSES, "jaxllm-export")  # each runs a process
 _compiling = ThreadPoolExecutor(None, "jaxllm-compile")
 _compilations: dict[Hashable, "Compilation"] = {}
 _lock = threading.Lock()
@@ -38,7 +41,8 @@ class Program:
     ) -> None:
         parameters = inspect.signature(function).parameters.values()
         static = [one.name for one in parameters if one.kind is one.KEYWORD_ONLY]
-        self.jitted = jax.jit(function, static_argnames=static, **options)
+        self._jit = functools.partial(jax.jit, static_argnames=static, **options)
+        self.jitted = self._jit(function)
         self._function, self._sharding, self._options = function, sharding, options
 
     def __call__(self, *args: Any, **static: Any) -> Any:
@@ -61,23 +65,38 @@ class Program:
                     ],
                 )
                 lower = functools.partial(self.jitted.lower, *stand_ins, **static)
-                found = Compilation((self._function, self._options, key), tree, lower)
+                export = functools.partial(self._exported, stand_ins, static)
+                found = Compilation(
+                    (self._function, self._options, key),
+                    tree,
+                    lower,
+                    export if self._sharding else None,  # another process has no mesh
+                )
             _compilations[self, key] = found
             if len(_compilations) > REMEMBERED:
                 del _compilations[next(iter(_compilations))]
         return found
 
+    def _exported(self, stand_ins: tuple[Any, ...], static: dict[str, Any]) -> Lowered:
+        function = exporting.exported(self._function, stand_ins, static) or self._function
+        return self._jit(function).lower(*stand_ins, **static)
+
 
 class Compilation:
     """Whichever thread comes first loads, lowers or compiles it. One that fails is tried again.
 
-    A thread that calls it must have the settings of JAX under which it was asked for.
+    A thread that calls it must have the settings of JAX under which it was asked for. `export` is
+    like `lower`, but leaves the work to another process.
     """
 
     def __init__(
-        self, key: Any, tree: jax.tree_util.PyTreeDef, lower: Callable[[], Lowered]
+        self,
+        key: Any,
+        tree: jax.tree_util.PyTreeDef,
+        lower: Callable[[], Lowered],
+        export: Callable[[], Lowered] | None = None,
     ) -> None:
-        self._key, self._tree, self._lower = key, tree, lower
+        self._key, self._tree, self._lower, self._export = key, tree, lower, export
         self._lowered: Lowered | None = None
         self._compiled: Compiled | None = None
         self._lowering, self._building = threading.Lock(), threading.Lock()
@@ -94,20 +113,30 @@ class Compilation:
         """The shapes of its results, for which it need not be compiled."""
         return (self._lower_unless_stored() or self.result()).out_info
 
-    def start(self) -> None:
-        """Builds it in the background, if that can take over this thread's settings of JAX."""
+    def start(self, *, if_elsewhere: bool = False) -> None:
+        """Builds it in the background, if that can take over this thread's settings of JAX.
+
+        Args:
+            if_elsewhere: Starts it only if that takes none of this process's Python.
+        """
         if self._compiled or self._queued:
             return
         as_here = _with_these_settings()
+        elsewhere = (if_elsewhere or len(_in_line) >= SHORT_QUEUE) and self._can_export()
 
         def take_turn() -> Future[Compiled | None] | None:
             if not submit(_compiling, lambda: None):  # Python is exiting, and waits for this queue
                 return None
             with _sharing_the_gil(), contextlib.suppress(Exception):  # `result` raises it again
-                as_here(self._lower_unless_stored)
+                as_here(lambda: self._lower_unless_stored(self._export if elsewhere else None))
+            _in_line.discard(self)
             return submit(_compiling, lambda: as_here(self.result))
 
-        self._queued = submit(_lowering, take_turn)
+        if elsewhere:
+            self._queued = submit(_exporting, take_turn)
+        elif not if_elsewhere:
+            _in_line.add(self)
+            self._queued = submit(_lowering, take_turn)
 
     @property
     def is_ready(self) -> bool:
@@ -143,12 +172,16 @@ class Compilation:
     def _load(self) -> Compiled | None:
         return store.load(self._name, self._tree) if self._name else None
 
-    def _lower_unless_stored(self) -> Lowered | None:
-        return None if self._is_built else self._lower_once()
+    def _can_export(self) -> bool:
+        """What has a name is made of jaxllm alone, so any process can trace it."""
+        return bool(self._export and exporting.pays() and self._name and keys.current_mesh().empty)
 
-    def _lower_once(self) -> Lowered:
+    def _lower_unless_stored(self, lower: Callable[[], Lowered] | None = None) -> Lowered | None:
+        return None if self._is_built else self._lower_once(lower)
+
+    def _lower_once(self, lower: Callable[[], Lowered] | None = None) -> Lowered:
         with self._lowering:
-            self._lowered = lowered = self._lowered or self._lower()
+            self._lowered = lowered = self._lowered or (lower or self._lower)()
         return lowered
 
     def _compile(self) -> Compiled:
@@ -185,18 +218,6 @@ def start_all(compilations: Iterable[Compilation]) -> Compilation | None:
     for compilation in started:
         compilation.start()
     return next((one for one in reversed(started) if one.in_progress), None)
-
-
-def start_when_idle(compilations: Iterable[Compilation]) -> None:
-    """Queues one at a time, so that whatever is started meanwhile comes before the next."""
-    as_here, rest = _with_these_settings(), iter(list(compilations))
-
-    def start_next() -> None:
-        if new := next((one for one in rest if one.is_new), None):
-            new.start()
-            submit(_lowering, lambda: as_here(start_next))
-
-    submit(_lowering, lambda: as_here(start_next))
 
 
 @contextlib.contextmanager

@@ -3,8 +3,6 @@
 import functools
 import subprocess
 import sys
-import threading
-import time
 import types
 
 import jax
@@ -76,11 +74,14 @@ def test_a_second_kind_of_call_starts_the_common_sizes(params, on_an_h100, monke
         def _of_model(self, bucket):
             key = jax.tree.structure(self._model), bucket
             return types.SimpleNamespace(
-                is_new=key not in begun, is_ready=False, result=stop, key=key
+                is_new=key not in begun,
+                is_ready=False,
+                result=stop,
+                start=lambda **_: begun.add(key),
             )
 
         def start(self, first, later):
-            begun.add(self.model(first).key)
+            self.model(first).start()
 
     def stop():
         raise InterruptedError
@@ -93,36 +94,12 @@ def test_a_second_kind_of_call_starts_the_common_sizes(params, on_an_h100, monke
 
     monkeypatch.setattr(runner, "BucketPrograms", Programs)
     monkeypatch.setattr(bucket_programs, "_compiled_for", set())
-    monkeypatch.setattr(
-        bucket_programs, "start_when_idle", lambda x: begun.update(y.key for y in x)
-    )
     monkeypatch.setattr(buckets, "PROMPT_TOKENS", (256, 512))
     monkeypatch.setattr(buckets, "common_buckets", COMMON_BUCKETS)
     assert (begins(params, 20), begins(params, 21)) == ({(128, 256)}, set())
     for hook in lambda x, _: x, lambda x, _: 2 * x:
         assert begins(params.with_hooks({0: hook}), 20) == {(128, 256)}
     assert begins(params, 400) == {(128, 512), (128, 8192), (8, None), (64, None), (128, None)}
-
-
-def test_what_is_needed_goes_before_the_common_sizes():
-    lowered, first_begun, needed_queued = [], threading.Event(), threading.Event()
-
-    def compilation(name):
-        def lower():
-            lowered.append(name)
-            first_begun.set()
-            needed_queued.wait()
-            return types.SimpleNamespace(compile=lambda: name)
-
-        return program.Compilation(lambda: None, None, lower)
-
-    program.start_when_idle(common := list(map(compilation, "abcd")))
-    first_begun.wait()
-    compilation("needed").start()
-    needed_queued.set()
-    while not common[-1].is_ready:
-        time.sleep(0.01)
-    assert lowered == ["a", "needed", "b", "c", "d"]
 
 
 @pytest.mark.slow
