@@ -1,6 +1,6 @@
 """Learns how fast each head's attention fades with distance, and then generates with that."""
 
-import sys
+import argparse
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,18 @@ def fading(rates: jax.Array, score: jax.Array, *where: jax.Array) -> jax.Array:
     return score - rates[layer, head] * jnp.log(1.0 + query - key)
 
 
-model = jaxllm.load(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct")
-ids = model.tokenizer.encode("The capital of France is far from Rome, and near Lille.")  # type: ignore[union-attr]
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+params = jaxllm.load(parser.parse_args().model)
+assert params.tokenizer is not None
+
+ids = params.tokenizer.encode("The capital of France is far from Rome, and near Lille.")
 loss = jax.jit(jax.value_and_grad(lambda p: -jaxllm.score(p, [ids], [len(ids)]).mean()))
-rates = jnp.zeros((model.config.num_hidden_layers, model.config.num_attention_heads))
+rates = jnp.zeros((params.config.num_hidden_layers, params.config.num_attention_heads))
 for _ in range(20):
-    value, gradient = loss(model := model.with_score_mod(jax.tree_util.Partial(fading, rates)))
+    params = params.with_score_mod(jax.tree_util.Partial(fading, rates))
+    value, gradient = loss(params)
     rates -= 2 * gradient.score_mod.args[0]
     print(f"loss {value:.2f}")
 prompt = "The capital of France is"
-print(prompt + jaxllm.generate(model, prompt, max_new_tokens=12)[0].text)
+print(prompt + jaxllm.generate(params, prompt, max_new_tokens=12)[0].text)

@@ -1,6 +1,6 @@
 """A drafter of your own: it knows a text that the reply will probably follow."""
 
-import sys
+import argparse
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int
@@ -21,7 +21,9 @@ class Prediction(jaxllm.Drafter):
         return jnp.where(same.any(), drafts.ravel(), -1)  # level by level
 
 
-params = jaxllm.load(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct")
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+params = jaxllm.load(parser.parse_args().model)
 assert params.tokenizer is not None
 guess = "January, February, March, April, May, June, July, August, September, October"
 drafter = Prediction(jnp.array(params.tokenizer.encode(guess)))

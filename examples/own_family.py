@@ -1,9 +1,6 @@
-"""Adds a family from outside the package: Arcee's, a Llama whose MLP is a squared ReLU.
+"""Adds a family from outside the package: Arcee's, a Llama whose MLP is a squared ReLU."""
 
-python examples/own_family.py [CHECKPOINT]
-"""
-
-import sys
+import argparse
 import tempfile
 
 import flax.linen as nn
@@ -35,9 +32,12 @@ jaxllm.register(
 )
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", help="an Arcee checkpoint; by default, random weights")
+    source = parser.parse_args().model
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
     config = jaxllm.Config(vocab_size=100, num_hidden_layers=2, layers=LAYERS, **sizes)  # type: ignore[arg-type]
-    params = jaxllm.load(sys.argv[1]) if sys.argv[1:] else jaxllm.init(config, jax.random.key(0))
+    params = jaxllm.load(source) if source else jaxllm.init(config, jax.random.key(0))
     with tempfile.TemporaryDirectory() as folder:
         jaxllm.save(params, folder, format="hf")
         params = jaxllm.load(folder)

@@ -3,7 +3,7 @@
 Compare it with others: jaxllm eval MODEL --policy dense --policy examples/own_policy.py:policy
 """
 
-import sys
+import argparse
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -19,7 +19,9 @@ def weighted_attention(prompt: jaxllm.CachedPrompt) -> Float[Array, " n"]:
 policy = jaxllm.SparsePolicy(weighted_attention, prompt_budget=96, window_size=16)
 
 if __name__ == "__main__":
-    params = jaxllm.load(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    params = jaxllm.load(parser.parse_args().model)
     filler = "The river runs past the hills. " * 30
     prompt = f"{filler}The code for the harbour is 4817. {filler}\nThe code for the harbour is"
     for name, sparse in (("dense", None), ("ours", policy)):

@@ -1,9 +1,6 @@
-"""Steers a model by adding a vector to one layer's output: the difference between two texts.
+"""Steers a model by adding a vector to one layer's output: the difference between two texts."""
 
-python examples/steering.py [MODEL]
-"""
-
-import sys
+import argparse
 
 import jax
 import numpy as np
@@ -14,7 +11,9 @@ PROMPT = "I went to the new restaurant yesterday, and"
 HAPPY = "It was wonderful, delightful and amazing. I loved it and I am so happy."
 SAD = "It was terrible, miserable and disgusting. I hated it and I am so angry."
 
-params = jaxllm.load(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct")
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+params = jaxllm.load(parser.parse_args().model)
 layer = params.config.num_hidden_layers // 2 - 1
 
 

@@ -1,10 +1,7 @@
-"""An episode of two turns: the model writes a product, a tool computes it, and the model goes on.
+"""Two turns: the model writes a product, a tool computes it, and the model goes on."""
 
-python examples/tool_episode.py [MODEL]
-"""
-
+import argparse
 import re
-import sys
 
 import jax
 import numpy as np
@@ -16,7 +13,9 @@ A: calc(3 * 4) = 12. They hold 12 eggs.
 Q: What do 17 crates of 23 apples hold?
 A:"""
 
-params = jaxllm.load(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct")
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+params = jaxllm.load(parser.parse_args().model)
 if (tokenizer := params.tokenizer) is None:
     raise SystemExit("the model has no tokenizer.json")
 

@@ -1,9 +1,10 @@
 """Trains a drafter on a model's own conversations, and times it on prompts that it has not seen.
 
-It needs Optax (pip install optax), and its defaults need a GPU. This trial runs on a CPU, but is
-too short to learn anything:
+It needs Optax (pip install optax), and its defaults need a GPU. This trial takes a few minutes on a
+CPU, and is too short to learn much:
 
-train_drafter.py HuggingFaceTB/SmolLM2-135M-Instruct --texts 32 --length 16 --updates 5
+python examples/train_drafter.py HuggingFaceTB/SmolLM2-135M-Instruct --texts 32 --length 16 \
+  --updates 5
 """
 
 import argparse

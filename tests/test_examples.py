@@ -2,6 +2,7 @@ import json
 import runpy
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -39,10 +40,25 @@ def run(monkeypatch, name, *args):
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
 
-@pytest.mark.slow
-def test_a_family_of_ones_own_saves_loads_and_generates(monkeypatch, capsys):
+@pytest.fixture
+def own_registry(monkeypatch):
     monkeypatch.setattr(layer_spec, "BLOCKS", blocks := {})
     monkeypatch.setattr(families, "BLOCKS", blocks)
+    with mock.patch.dict(families.FAMILIES):
+        yield
+
+
+@pytest.mark.parametrize(
+    "name", sorted({path.name for path in EXAMPLES.glob("*.py")} - {"own_model.py"})
+)
+def test_examples_that_take_arguments_have_help(name, own_registry, monkeypatch, capsys):
+    with pytest.raises(SystemExit) as ended:
+        run(monkeypatch, name, "--help")
+    assert ended.value.code == 0 and capsys.readouterr().out.startswith("usage: ")
+
+
+@pytest.mark.slow
+def test_a_family_of_ones_own_saves_loads_and_generates(own_registry, monkeypatch, capsys):
     run(monkeypatch, "own_family.py", models.REFERENCE / "arcee")
     by_transformers = (models.REFERENCE / "arcee/greedy.json").read_text()
     assert capsys.readouterr().out == f"arcee {by_transformers}"
