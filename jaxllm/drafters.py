@@ -65,19 +65,16 @@ def init(
         options = {"block_size": block, "mask_token_id": target.vocab_size - 1} | options
     if taps is None:  # spread over the layers, without the last, which serves only the next token
         last = max(target.num_hidden_layers - 2, 1)
-        taps = (
-            np.unique(np.linspace(min(2, last), last, 3 if eagle else 5).round())
-            .astype(int)
-            .tolist()
-        )
+        spread = np.linspace(min(2, last), last, 3 if eagle else 5)
+        taps = np.unique(spread.round()).astype(int).tolist()
     if not (taps := inputs.token_ids("taps", taps, target.num_hidden_layers + 1)):
         raise ValueError("taps is empty; a learned drafter reads at least one layer")
+    if intermediate_size is None:
+        intermediate_size = target.intermediate_size
     config = Config(
         vocab_size=target.vocab_size,
         hidden_size=target.hidden_size,
-        intermediate_size=target.intermediate_size
-        if intermediate_size is None
-        else intermediate_size,
+        intermediate_size=intermediate_size,
         num_hidden_layers=(1 if eagle else 5) if num_layers is None else num_layers,
         num_attention_heads=target.num_attention_heads,
         num_key_value_heads=target.num_key_value_heads,

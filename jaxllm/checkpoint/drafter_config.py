@@ -16,8 +16,11 @@ ARCHITECTURES = {
     "LlamaForCausalLMEagle3": Eagle3,
     "Eagle3LlamaForCausalLM": Eagle3,
 }
-NOT_OF_LAYERS = {"architectures", "auto_map", "layer_types", "sliding_window", "use_sliding_window"}
-NOT_OF_LAYERS |= {"is_causal"}
+# These describe the drafter as a whole, so a family must not read them as its layers' settings.
+DRAFTER_FIELDS = {
+    *("architectures", "auto_map", "is_causal"),
+    *("layer_types", "sliding_window", "use_sliding_window"),
+}
 EAGLE_DRAFTS = 3  # where a config names no number
 
 
@@ -116,7 +119,7 @@ def _object(values: Values, name: str) -> Values:
 
 def _layers(values: Values, kind: type[LearnedDrafter]) -> Config:
     """DFlash has Qwen3's layers, whatever model its sizes were taken from."""
-    plain = {name: value for name, value in values.items() if name not in NOT_OF_LAYERS}
+    plain = {name: value for name, value in values.items() if name not in DRAFTER_FIELDS}
     family = plain.setdefault("model_type", "qwen3")
     if kind is Eagle3:
         arguments.choice("the layer's model_type", family, ("llama", "qwen3"))

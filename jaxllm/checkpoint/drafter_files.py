@@ -19,8 +19,9 @@ from jaxllm.models.weight_layout import flatten, nest
 from jaxllm.speculative.learned import LearnedDrafter
 
 STEM = "model"
-LENT = {"embedding": "embed_tokens", "head": "lm_head"}  # by the target, if the drafter has none
-MODULES = LENT | {name: f"markov_head.{name}" for name in ("markov_w1", "markov_w2")}
+# A drafter that lacks these uses the target's.
+BORROWED = {"embedding": "embed_tokens", "head": "lm_head"}
+MODULES = BORROWED | {name: f"markov_head.{name}" for name in ("markov_w1", "markov_w2")}
 IGNORED = ("t2d", "confidence_head.", "verifier_")
 TYPES = tensor_files.TYPES | {"I32": jnp.int32, "I64": jnp.int64}
 
@@ -45,7 +46,7 @@ def read(folder: Folder, dtype: np.dtype | None) -> LearnedDrafter:
     if offsets := tensors.pop("d2t", None):
         drafter = drafter.with_vocabulary(offsets.read() + np.arange(offsets.shape[0]))
     shapes = drafter.shapes()
-    for name in [name for name, module in LENT.items() if f"{module}.weight" not in tensors]:
+    for name in [name for name, module in BORROWED.items() if f"{module}.weight" not in tensors]:
         del shapes[name]
     layout = {name: _parts(name, shape) for name, shape in shapes.items()}
     wanted = {part.name: part.shape for parts in layout.values() for part in parts}

@@ -14,7 +14,7 @@ from jaxllm.config.model import Config
 from jaxllm.models.hf_layout import Part, layout
 
 NAME = re.compile(r"model\.layers\.(\d+)\.(?:mlp|block_sparse_moe)\.(.+)")
-OURS = {
+WEIGHT_NAMES = {
     "gate.weight": "router",
     "router.weight": "router",
     "experts.gate_up_proj": "experts_gate_up.weight",
@@ -46,7 +46,7 @@ def unfused(tensors: Mapping[str, Tensor], config: Config, label: str) -> dict[s
 
     for name, tensor in tensors.items():
         match = NAME.fullmatch(name)
-        parts = match and parts_of.get(f"layer_{match[1]}.mlp.{OURS.get(match[2])}")
+        parts = match and parts_of.get(f"layer_{match[1]}.mlp.{WEIGHT_NAMES.get(match[2])}")
         if not (parts and config.moe) or parts[0].name in tensors:
             continue
         if (stacked := parts[0].stacked) and stacked.like_gpt_oss:  # it has only the one form

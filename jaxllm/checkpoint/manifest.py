@@ -23,7 +23,7 @@ from pallas_kernels.gemm import FP8
 
 NEWEST_VERSION = 3
 # Fields that 0.2 lacks. They are written only if set, so that it can read the other models.
-NEWER = (
+NEWER_FIELDS = (
     "delta_net",
     "attention_gate",
     "query_scaling",
@@ -112,7 +112,7 @@ class Manifest:
 def _as_json(config: Config) -> dict[str, Any]:
     def fields(of: Any) -> dict[str, Any]:
         given = vars(of).items()
-        return {n: x for n, x in given if n != "num_shards" and (x or n not in NEWER)}
+        return {n: x for n, x in given if n != "num_shards" and (x or n not in NEWER_FIELDS)}
 
     return {
         **fields(config),

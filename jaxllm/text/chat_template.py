@@ -77,17 +77,17 @@ def with_plain_content(message: Message) -> Message:
 
 def check_messages(messages: Sequence[Any]) -> None:
     for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        fields = message if isinstance(message, Mapping) else {}
+        content = fields.get("content")
+        has_content = isinstance(content, str | list | tuple) or "tool_calls" in fields
+        if not (isinstance(fields.get("role"), str) and has_content):
             raise ValueError(f"message {index} needs a 'role' and a 'content', both strings")
-        content = message.get("content")
         if isinstance(content, list | tuple):
             for part in (part for part in content if not _is_text(part)):
                 raise ValueError(
                     f"message {index} has the part {arguments.brief(part)}, and jaxllm reads only "
                     "text parts, as in {'type': 'text', 'text': 'Hello'}"
                 )
-        elif not isinstance(content, str) and "tool_calls" not in message:
-            raise ValueError(f"message {index} needs a 'role' and a 'content', both strings")
 
 
 def from_transformers(name: str) -> Any:

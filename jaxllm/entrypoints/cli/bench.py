@@ -20,7 +20,6 @@ from jaxllm.models.params import init, quantization_of
 from pallas_kernels.backends import default_device
 
 NO_GRAPHS = f"--{devices.GRAPHS}="
-POSITIVE = click.IntRange(min=1)
 
 
 @flags.add(flags.without(flags.LOADING, "adapter"), flags.SAMPLING, flags.ENGINE)
@@ -28,12 +27,14 @@ POSITIVE = click.IntRange(min=1)
 @click.argument("model")
 @click.option(
     "--batch-size",
-    type=POSITIVE,
+    type=flags.POSITIVE,
     multiple=True,
     help="Sequences at a time, 1 by default. May be repeated.",
 )
-@click.option("--prompt-len", type=POSITIVE, default=1024, help="Random tokens in each prompt.")
-@click.option("--repeats", type=POSITIVE, default=3, help="Timed runs; the median counts.")
+@click.option(
+    "--prompt-len", type=flags.POSITIVE, default=1024, help="Random tokens in each prompt."
+)
+@click.option("--repeats", type=flags.POSITIVE, default=3, help="Timed runs; the median counts.")
 @click.option(
     "--profile",
     type=Path,

@@ -33,7 +33,6 @@ POLICIES = (
 )
 TASKS = (*tasks.TASKS, perplexity.TASK)
 LENGTH, DEPTHS = 2048, 10
-POSITIVE = click.IntRange(min=1)
 SAMPLING = flags.without(flags.SAMPLING, "evict_at")
 ENGINE = flags.without(flags.ENGINE, "sparse", "max_batch_size", "draft", "num_drafts")
 
@@ -47,14 +46,14 @@ type Writer = Callable[[Path], object]
 @click.option("--task", multiple=True, help=f"{', '.join(TASKS)}. May be repeated.")
 @click.option(
     "--length",
-    type=POSITIVE,
+    type=flags.POSITIVE,
     multiple=True,
     help=f"Tokens in a prompt, or in a window of text, {LENGTH}. May be repeated.",
 )
 @click.option(
     "--depths",
     "--windows",
-    type=POSITIVE,
+    type=flags.POSITIVE,
     help=f"Questions for each task and length, or the most windows of text, {DEPTHS}.",
 )
 @click.option(

@@ -41,6 +41,7 @@ def _flag(name: str, option: options.Option) -> Option:
 
 
 MODEL_HELP = "MODEL is a Hub id, a Hugging Face folder or a converted folder."
+POSITIVE = click.IntRange(min=1)
 QUIET = Option(["--quiet", "-q"], is_flag=True, help="Show no progress.")
 ENCODING = Option(["--encoding"], help="Of the input file, if it is not UTF-8 or UTF-16.")
 LOADING = [

@@ -32,7 +32,7 @@ from jaxllm.models.params import Params
 )
 @click.option(
     "--max-queued",
-    type=click.IntRange(min=1),
+    type=flags.POSITIVE,
     default=4096,
     help="The most sequences that run or wait.",
 )

@@ -9,7 +9,7 @@ A string has no escapes, so the next such tag ends it.
 import re
 
 from jaxllm.entrypoints.server.replies.delimited import Delimited
-from jaxllm.entrypoints.server.replies.parser import PYTHON, Call, json_string, whole_json
+from jaxllm.entrypoints.server.replies.parser import Call, json_constant, json_string, whole_json
 from jaxllm.entrypoints.server.replies.rules import Part, Rules, Schema, literal
 from jaxllm.entrypoints.server.replies.schemas import arguments_of, is_text
 
@@ -57,5 +57,5 @@ def _as_json(token: re.Match[str]) -> str:
     if token["key"]:
         return f"{json_string(token['key'].rstrip())}:"
     if token["word"]:
-        return PYTHON.get(token["word"].rstrip(), token["word"])
+        return json_constant(token["word"])
     return token[0] if token["text"] is None else json_string(token["text"])

@@ -12,8 +12,8 @@ from typing import Any
 
 from jaxllm.entrypoints.server.replies.delimited import Delimited
 from jaxllm.entrypoints.server.replies.parser import (
-    PYTHON,
     Call,
+    json_constant,
     json_object,
     json_string,
     whole_json,
@@ -106,7 +106,7 @@ def _as_json(node: ast.expr | None) -> str:
     match node:
         case ast.Constant(str(text)):
             return json_string(text)
-        case ast.Name(name) if source := whole_json(PYTHON.get(word := _word(name), word)):
+        case ast.Name(name) if source := whole_json(json_constant(_word(name))):
             return source
         case ast.List(items) | ast.Tuple(items):
             return f"[{', '.join(map(_as_json, items))}]"

@@ -11,7 +11,6 @@ from jaxllm.entrypoints.server.replies.rules import Rules, Schema, one_of
 
 THINK, END_THINK = "<think>", "</think>"
 ARGUMENTS = re.compile(r'"(arguments|parameters)"\s*:')
-PYTHON = {"True": "true", "False": "false", "None": "null"}  # as many templates write them
 
 
 class Call(NamedTuple):
@@ -168,6 +167,11 @@ def whole_json(text: str) -> str:
 def json_object(members: Mapping[str, str]) -> str:
     """Of values that are JSON already."""
     return "{" + ", ".join(f"{json_string(key)}: {own}" for key, own in members.items()) + "}"
+
+
+def json_constant(text: str) -> str:
+    """Many templates write Python's constants. Any other text stays as it is."""
+    return {"True": "true", "False": "false", "None": "null"}.get(text.strip(), text)
 
 
 def json_string(text: str) -> str:

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from jaxllm.entrypoints.server.replies.parser import PYTHON, json_string, whole_json
+from jaxllm.entrypoints.server.replies.parser import json_constant, json_string, whole_json
 from jaxllm.entrypoints.server.replies.rules import Schema
 
 TYPES: dict[type, set[str]] = {
@@ -42,7 +42,7 @@ def arguments_of(schema: Schema, keys: str) -> list[Argument] | None:
 def as_json(value: str, key: str, schema: Schema, constrained: bool) -> str:
     """Types a value that has no quotes. One that does not have its type stays a string, for the
     caller to refuse."""
-    own, source = _find(schema, "properties", key), whole_json(PYTHON.get(value.strip(), value))
+    own, source = _find(schema, "properties", key), whole_json(json_constant(value))
     if own is None or not source:
         return json_string(value)
     if constrained:
