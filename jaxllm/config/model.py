@@ -1,6 +1,7 @@
 """The shape of a model. Field names follow Hugging Face's `config.json`."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, get_args
@@ -285,6 +286,7 @@ class Config:
         """What turns the kernels' scale of the scores into the model's."""
         return (self.attention_multiplier or self.head_dim**-0.5) / self.head_dim**-0.5
 
+    @functools.lru_cache(256)  # noqa: B019, since every call of `generate` asks several times
     def of_layer(self, spec: LayerSpec) -> Self:
         """With the layer's own sizes and RoPE."""
         own: dict[str, Any] = {**spec.own_sizes, **spec.own_rope}

@@ -43,6 +43,7 @@ class PagedAttention:
     topk: int | None = flax.struct.field(pytree_node=False, default=None)
     layer_index: Int[Array, ""] | None = None  # for a policy that reads hidden states
     cascade: Any = None  # one of `plans`
+    only_last_rows: bool = flax.struct.field(pytree_node=False, default=False)  # the rest get zeros
 
     @property
     def policy(self) -> Policy | None:
@@ -121,7 +122,8 @@ class PagedAttention:
             if qkv.shared:
                 q = qkv.apart(backend_without_triton(self.backend))[0]
             else:
-                q, layer = write.append(layer, qkv, slot_mapping, self.backend)
+                q_len = batch.nodes if batch.decode_only and layer.summaries is None else 1
+                q, layer = write.append(layer, qkv, slot_mapping, self.backend, q_len)
             layer = layer if scores is None else token_scores.written(layer, scores, slot_mapping)
         k_scale, v_scale = (None, None) if layer.scales is None else layer.scales
         scaled = _times(q, k_scale, query_type(q.dtype, layer.dtype))
@@ -154,7 +156,10 @@ class PagedAttention:
                 *inputs, mask=tree_mask(batch), plan=self.cascade, **dense
             )
 
-        out = attend_by_kind(batch, scaled, prefill, decode)
+        if self.only_last_rows:
+            out = _decode_last_rows(batch, scaled, decode)
+        else:
+            out = attend_by_kind(batch, scaled, prefill, decode)
         return q, _times(out, v_scale, q.dtype), layer
 
     def _select(
@@ -203,6 +208,16 @@ def attend_by_kind(
     if batch.decodes is None:
         return prefill(batch.q_starts, kv_lens)
     return split_mixed_batch(q, batch.q_starts, kv_lens, batch.decodes, prefill, decode)
+
+
+def _decode_last_rows(
+    batch: Batch, q: Float[Array, "tokens heads d"], decode: Any
+) -> Float[Array, "tokens heads d"]:
+    """A sequence's last token sees all its keys, as a decode does."""
+    has_rows = jnp.diff(batch.q_starts) > 0
+    out = decode(q[batch.last_rows, None], jnp.where(has_rows, batch.table.kv_lens, 0))[:, 0]
+    rows = jnp.where(has_rows, batch.last_rows, len(q))
+    return jnp.zeros((len(q), *out.shape[1:]), out.dtype).at[rows].set(out, mode="drop")
 
 
 def tree_mask(batch: Batch) -> Array | None:

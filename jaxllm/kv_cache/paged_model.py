@@ -50,7 +50,10 @@ def run[C: PagedCache](
         params: Params, pools: Layers, batch: Batch, arrays: PolicyArrays, given: Any
     ) -> tuple[Any, Layers, Any]:
         shard = as_shard(params)
-        states = list(zip(_readers(shard, spec, pools, batch, arrays), pools, strict=True))
+        *readers, last = _readers(shard, spec, pools, batch, arrays)
+        if only_logits and isinstance(last, PagedAttention) and not spec.policy:
+            last = dataclasses.replace(last, only_last_rows=True, cascade=None)
+        states = list(zip([*readers, last], pools, strict=True))
         rows = None if batch.decode_only else batch.last_rows
         where = batch.positions, batch.prompt_lens[batch.owners]
         inputs = batch.tokens, *where, jax.tree_util.Partial(_attend), states, rows

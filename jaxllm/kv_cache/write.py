@@ -14,7 +14,11 @@ from pallas_kernels.sparse import write_summaries
 
 
 def append(
-    layer: LayerCache, qkv: FusedQKV, slot_mapping: Int[Array, " tokens"], backend: Backend
+    layer: LayerCache,
+    qkv: FusedQKV,
+    slot_mapping: Int[Array, " tokens"],
+    backend: Backend,
+    q_len: int = 1,
 ) -> tuple[Float[Array, "tokens q_heads d"], LayerCache]:
     """Writes a step's keys and values, and returns its queries. Both have RoPE applied."""
     q, k, v = rope_and_append(
@@ -26,6 +30,7 @@ def append(
         dtype=layer.dtype,
         norms=qkv.norms,
         scales=layer.scales,
+        q_len=q_len,
         backend=backend,
     )
     return q, summarised(dataclasses.replace(layer, stored_k=k, stored_v=v), slot_mapping)

@@ -31,7 +31,8 @@ def activation_bytes(params: Params, tokens: int, sequences: int, expanded_rows:
 def seconds(params: Params) -> tuple[float, float]:
     """Of a decode step, less its attention: the fixed part, and what each token adds."""
     bandwidth, flops = devices.nominal_rates()
-    always, with_one = (bytes_per_device(params, tokens) for tokens in (0, 1))
+    always = bytes_per_device(params, tokens=0)
+    with_one = bytes_per_device(params, tokens=1) if params.config.moe else always
     multiplying = 2 * active_weights(params.config, tensor_parallel(params)) / flops
     own_experts = (with_one - always) / bandwidth
     fixed = always / bandwidth + params.config.num_hidden_layers * SECONDS_PER_LAYER

@@ -36,6 +36,9 @@ class SamplingMetadata(NamedTuple):
             return self.settings[name]
         return jnp.full(len(self.sample), NEUTRAL[name], jnp.float32)
 
+    def repeated(self, times: int) -> "SamplingMetadata":
+        return jax.tree.map(lambda x: x.repeat(times, axis=0), self)
+
     def asks_for(self, *names: str) -> Condition:
         """Whether any row has any of these options."""
         asking = [self.settings[name] != NEUTRAL[name] for name in names if name in self.settings]

@@ -41,15 +41,21 @@ def greedy(logits: Logits, top: int) -> Drawn:
 def distribution(
     logits: Logits, sampling: SamplingMetadata, history: History, backend: Backend
 ) -> Distribution:
-    """Applies the adjustments, the temperature and the filters. A greedy row keeps one token."""
+    """Applies the adjustments, the temperature and the filters. A greedy row keeps one token.
+
+    Each row of `sampling` may serve several neighbouring rows of the logits.
+    """
+    nodes = len(logits) // len(sampling.sample)
 
     def plain() -> Logits:
         return _shifted(processed(logits, history))
 
     def with_adjustments() -> Logits:
-        return _shifted(processed(adjusted(logits, sampling, history), history))
+        each = sampling.repeated(nodes)  # before the branch, each array would take a kernel
+        return _shifted(processed(adjusted(logits, each, history), history))
 
     shifted = cond(sampling.asks_for(*ADJUSTMENTS), with_adjustments, plain)
+    sampling = sampling.repeated(nodes)
     likeliest = jnp.arange(shifted.shape[1]) == shifted.argmax(axis=1, keepdims=True)
     kept = sampling.asks_for(*FILTERS) is False or _kept(shifted, sampling, backend)
     kept = jnp.where(sampling.get("temperature")[:, None] == 0, likeliest, kept)

@@ -49,9 +49,8 @@ def accept(
     node_logits = logits.reshape(-1, logits.shape[2])  # a row for each node
 
     def at_random() -> sampler.Drawn:
-        each_node = jax.tree.map(lambda x: x.repeat(tree.size, axis=0), sampling)
-        of_nodes = _of_nodes(tree, drafts, history)
-        scaled, filtered = sampler.distribution(node_logits, each_node, of_nodes, backend)
+        each_node, of_nodes = sampling.repeated(tree.size), _of_nodes(tree, drafts, history)
+        scaled, filtered = sampler.distribution(node_logits, sampling, of_nodes, backend)
         noisy = filtered + sampler.noise(each_node, of_nodes.progress.position + 1, logits.shape[2])
         return sampler.scored(scaled, noisy.argmax(axis=1).astype(jnp.int32), top)
 

@@ -62,6 +62,12 @@ class Fused:
     def prologue(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows inputs"]:
         return x if self.norm is None else self.norm(x)
 
+    def with_norm_applied(
+        self, x: Float[Array, "*rows inputs"]
+    ) -> tuple[Float[Array, "*rows inputs"], "Fused"]:
+        """The normed rows, and the steps that are left."""
+        return self.prologue(x), dataclasses.replace(self, norm=None)
+
     def epilogue(self, y: Float[Array, "*rows outputs"]) -> Float[Array, "*rows results"]:
         if self.bias is not None:
             y += self.bias

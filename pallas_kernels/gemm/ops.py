@@ -25,7 +25,7 @@ from pallas_kernels.gemm.weight import QuantizedWeight, Weight
 from pallas_kernels.invariance import batch_invariant
 from pallas_kernels.promotion import standard_promotion
 
-UNROUNDED_ROWS = 16  # up to here, reading the weights takes longer than a 16-bit matmul does
+UNROUNDED_ROWS = 8  # up to here, reading the weights takes longer than a 16-bit matmul does
 
 
 @standard_promotion()
@@ -135,5 +135,6 @@ def _prepared(
     if (order := weight.order) is not None:
         if order.ndim > 1:  # no one order of x suits all the rows
             return x, weight, fused
-        x, fused = fused.prologue(x)[..., order], dataclasses.replace(fused, norm=None)
+        x, fused = fused.with_norm_applied(x)
+        x = x[..., order]
     return x, weight._as_matrix(), fused

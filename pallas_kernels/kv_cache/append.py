@@ -89,6 +89,7 @@ def rope_and_append(
     dtype: np.dtype,
     norms: tuple[Norm, ...] | None = None,
     scales: Float32[Array, " 2"] | None = None,
+    q_len: int = 1,
     backend: Backend,
 ) -> tuple[Float[Array, "tokens q_heads d"], Pool, Pool]:
     """Applies RoPE, writes the keys and values, and returns the queries and the pools.
@@ -98,13 +99,15 @@ def rope_and_append(
         dtype: The type of the stored values. A pool may hold them as integers of the same size.
         norms: Those of each query and of each key, which come before RoPE, and any of each value.
         scales: What the keys and the values are divided by before they are stored.
+        q_len: That of the decode that reads the queries. It changes only the speed.
         backend: That of the model's attention. Mosaic does all of this in one kernel where the
             shapes allow it, and otherwise XLA does it.
     """
     arrays = qkv, norms, cos, sin, k_pages, v_pages, slot_mapping
     plain = scales is None and dtype == qkv.dtype
     if backend in MOSAIC and plain and fuses_rope(qkv.shape[3], cos.shape[1]):
-        return implementation("kv_cache.rope_and_append", backend, Unsupported(None), qkv)(*arrays)
+        run = implementation("kv_cache.rope_and_append", backend, Unsupported(None), qkv)
+        return run(*arrays, q_len=q_len)
     return xla.rope_and_append(*arrays, dtype, scales)
 
 

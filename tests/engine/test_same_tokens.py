@@ -54,7 +54,7 @@ def test_like_alone(params, alone, options, fired):
 
 
 @pytest.mark.slow
-def test_a_long_step_whose_last_mlp_runs_on_few_tokens(params):
+def test_a_long_step_whose_last_layer_runs_on_few_tokens(params):
     seen = []
 
     def hook(hidden, positions):

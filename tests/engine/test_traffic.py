@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import jaxllm
+from jaxllm.core import step
 from jaxllm.engine import buckets, waiting
 from jaxllm.models.params import cast
 from tests import models
@@ -70,9 +71,10 @@ def invariant(params, options):
 
 
 @pytest.fixture(autouse=True)
-def short_prefixes_count(monkeypatch):
+def small_sizes_count_as_large(monkeypatch):
     monkeypatch.setattr(waiting, "PREFIX_STEP", 8)
     monkeypatch.setattr(buckets, "CASCADE_SLOTS", STEM)
+    monkeypatch.setattr(step, "LONG_STEP", 48)
 
 
 # Each gives a model, and the engine's options beyond `SIZES`.
@@ -111,6 +113,7 @@ FORMS = {
     "hybrid dflash": lambda: learned(reference("qwen3_5_moe"), "dflash", num_layers=1),
     "shared keys": lambda: (reference("gemma4_shared"), {"draft": jaxllm.NGram(2)}),
     "shared keys, adaptive": lambda: (reference("gemma4_shared"), {"sparse": H2O}),
+    "long steps": lambda: (reference("gemma4_shared"), {"max_num_tokens": 48}),
     "warm": lambda: (models.tiny(), {"warm": True}),
     "stem": lambda: with_stem(models.tiny(), {}),
     "invariant": lambda: invariant(
@@ -121,6 +124,9 @@ FORMS = {
     ),
     "invariant on kernels": lambda: invariant(
         *with_stem(*on_kernels(*drafted(models.with_adapter(for_kernels()), for_kernels())))
+    ),
+    "invariant heads of 128 on kernels": lambda: invariant(
+        *with_stem(*on_kernels(for_kernels(head_dim=128), {}))
     ),
     "cascade on kernels": lambda: with_stem(*on_kernels(for_kernels(), {})),
     "tree and cascade on kernels": lambda: with_stem(*FORMS["tree on kernels"]()),
@@ -295,7 +301,7 @@ def check(form, num_samples, seed=0, tolerance=1e-4):
         *map(slow, ["some windows", "latent", "chain", "warm"]),
         *map(slow, ["selection and evict_every", "adaptive", "hybrid", "invariant"]),
         *map(exhaustive, ["convolutions", "evicting hybrid", "hybrid dflash"]),
-        *map(exhaustive, ["shared keys", "shared keys, adaptive"]),
+        *map(exhaustive, ["shared keys", "shared keys, adaptive", "long steps"]),
         *map(exhaustive, ["h2o", "kvzip", "invariant experts"]),
         *map(exhaustive, ["window", "ngram", "tree", "windowed tree", "eviction", "stem"]),
         *map(exhaustive, ["score_mod", "latent score_mod", "eagle3", "dspark"]),

@@ -4,7 +4,6 @@ That kernel multiplies x by the adapter's `a`. Grid: one warpgroup for each part
 since a single one would take longer than the large matmul can hide by prefetching.
 """
 
-import dataclasses
 import math
 
 import jax
@@ -31,7 +30,7 @@ def adapted_matmul(
     interpret: bool,
 ) -> Float[Array, "rows results"]:
     if x.dtype == jnp.float16:  # x times the scale could overflow
-        x, fused = fused.prologue(x), dataclasses.replace(fused, norm=None)
+        x, fused = fused.with_norm_applied(x)
     rank, inputs = a.shape
     size = math.gcd(inputs, 1024 if inputs > 8192 else 512)
 

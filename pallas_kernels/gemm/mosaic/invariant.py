@@ -51,7 +51,7 @@ def invariant_matmul(
     halves = 1 + fused.gated
     results = len(weight) // halves
     if x.dtype == jnp.float16 or inputs % 64:  # x times the scale could overflow; or a wrong mean
-        x, fused = fused.prologue(x), dataclasses.replace(fused, norm=None)
+        x, fused = fused.with_norm_applied(x)
 
     def padded(y: Array) -> Array:
         y = _padded(y.reshape(halves, results, *y.shape[1:]), 1, 16, 64)

@@ -16,7 +16,6 @@ Above 64 rows `matmul` serves only gated calls, and `gated_matmul.py` does those
 invariance, `in_row_tiles` takes any multiple of 64 rows, with a block for each 64 and each tile.
 """
 
-import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple, cast
@@ -73,7 +72,7 @@ def _matmul(
         y = gated_matmul(fused.prologue(x), weight, fused.activation, interpret)
         return y if fused.residual is None else fused.residual + y
     if x.dtype == jnp.float16:  # x times the scale could overflow
-        x, fused = fused.prologue(x), dataclasses.replace(fused, norm=None)
+        x, fused = fused.with_norm_applied(x)
     return in_row_tiles(x, weight, fused, out_dtype, None, interpret)
 
 

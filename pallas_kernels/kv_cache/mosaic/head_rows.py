@@ -59,13 +59,12 @@ class HeadRows(NamedTuple):
         gain, wide = self.gain(norm), (row.astype(jnp.float32) for row in rows)
         return [scale_rows(x, norm_factors(x, norm)) * gain for x in wide]
 
-    def queries_and_key(
-        self, rows: list[Row], norms: tuple[Norm, ...] | None, cos: Array, sin: Array
+    def normed_and_rotated(
+        self, rows: list[Row], norm: Norm | None, cos_ref: Ref, sin_ref: Ref
     ) -> list[Row]:
-        """These after their norms and RoPE, in their own type."""
-        wide = [row.astype(jnp.float32) for row in rows]
-        if norms:
-            wide = [*self.normed(wide[:-1], norms[0]), *self.normed(wide[-1:], norms[1])]
+        """In their own type."""
+        cos, sin = self.for_all_heads(cos_ref), self.for_all_heads(sin_ref)
+        wide = self.normed(rows, norm) if norm else [row.astype(jnp.float32) for row in rows]
         return [rotated(x, cos, sin).astype(rows[0].dtype) for x in wide]
 
 

@@ -51,9 +51,10 @@ def _each_row(parts: Any, token: Scalar, heads: pl.Slice) -> list[Ref]:
 
 def _split(fused_ref: Ref, norms: _Norms, cos_ref: Ref, sin_ref: Ref, *out_refs: Ref) -> None:
     token, heads = (rows := HeadRows(fused_ref.shape[1], cos_ref.shape[1])).own()
-    *plain, value = map(rows.load, _each_row([fused_ref], token, heads))
-    cos, sin = rows.for_all_heads(cos_ref.at[token]), rows.for_all_heads(sin_ref.at[token])
-    results = *rows.queries_and_key(plain, norms, cos, sin), value
+    *queries, key, value = map(rows.load, _each_row([fused_ref], token, heads))
+    (q_norm, k_norm, *_), angles = norms or (None, None), (cos_ref.at[token], sin_ref.at[token])
+    queries = rows.normed_and_rotated(queries, q_norm, *angles)
+    results = *queries, *rows.normed_and_rotated([key], k_norm, *angles), value
     for ref, row in zip(_each_row(out_refs, token, heads), results, strict=True):
         ref[...] = row
 

@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.mosaic.pages import TILE_ROWS, Ref, Scalar, div, operand, rem
+from pallas_kernels.mosaic.pages import TILE_ROWS, Ref, Scalar, operand, rem
 from pallas_kernels.mosaic.softmax import ROWS, load_column, scale_rows
 from pallas_kernels.recurrent.mosaic.state_tile import StateTile, over_tiles
 from pallas_kernels.recurrent.mosaic.systems import (
@@ -111,9 +111,7 @@ def _kernel(
 ) -> None:
     packed_ref, systems, spans, bounds, slots = operands
     first, stop = bounds[2 * sequence], bounds[2 * sequence + 2]
-    heads, value_d, d = tile.pool.shape[1:]
-    key_head, member = (f(tile.head, heads // packed_ref.shape[1]) for f in (div, rem))
-    values = pl.ds(pl.multiple_of(2 * d + member * value_d + tile.rows.start, ROWS), ROWS)
+    d, (key_head, values) = tile.pool.shape[3], tile.in_packed(packed_ref.shape[1])
 
     def span_of(chunk: Scalar) -> Span:
         return Span(*(x[jnp.minimum(chunk, x.shape[0] - 1)] for x in spans))

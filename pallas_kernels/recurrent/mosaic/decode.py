@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.mosaic.pages import Ref, Scalar, div, rem
+from pallas_kernels.mosaic.pages import Ref, Scalar
 from pallas_kernels.mosaic.softmax import ROWS, column, load_column, load_row, scale_rows
 from pallas_kernels.recurrent.mosaic.state_tile import StateTile, over_tiles
 from pallas_kernels.recurrent.operands import EPSILON, States, Tokens
@@ -37,9 +37,8 @@ def gated_delta_decode(
 
 def _kernel(sequence: Scalar, tile: StateTile, operands: tuple[Ref, ...], out_ref: Ref) -> None:
     packed_ref, gates_ref, read_ref, write_ref = operands
-    (_, heads, value_d, d), (_, q_len, key_heads, _) = tile.pool.shape, packed_ref.shape
-    key_head, member = (f(tile.head, heads // key_heads) for f in (div, rem))
-    values = pl.ds(pl.multiple_of(2 * d + member * value_d + tile.rows.start, ROWS), ROWS)
+    d, (_, q_len, key_heads, _) = tile.pool.shape[3], packed_ref.shape
+    key_head, values = tile.in_packed(key_heads)
 
     def one_token(index: Scalar, state: _Tile) -> _Tile:
         own, qkv = (sequence, index, tile.head), packed_ref.at[sequence, index, key_head]

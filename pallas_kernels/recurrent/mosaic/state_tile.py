@@ -22,6 +22,14 @@ class StateTile(NamedTuple):
     head: Scalar
     rows: pl.Slice  # the value's channels
 
+    def in_packed(self, key_heads: int) -> tuple[Scalar, pl.Slice]:
+        """Where `Tokens.packed` has its values: the key head, and the channels."""
+        heads, value_d, d = self.pool.shape[1:]
+        key_head, member = (f(self.head, heads // key_heads) for f in (div, rem))
+        return key_head, pl.ds(
+            pl.multiple_of(2 * d + member * value_d + self.rows.start, ROWS), ROWS
+        )
+
     def read(self, slot: Scalar) -> Float32[Array, "rows d"]:
         def load() -> Array:
             tile = self.pool.at[slot, self.head, self.rows]
