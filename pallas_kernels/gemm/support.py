@@ -59,7 +59,8 @@ def kernel_is_faster(x: Float[Array, "rows inputs"], weight: Weight, fused: Fuse
     if math.prod(weight.shape) < FEWEST_WEIGHTS:
         return False
     if isinstance(weight, QuantizedWeight):
-        return weight.round_activations or len(x) <= QUANTIZED_ROWS
+        few = len(x) <= QUANTIZED_ROWS
+        return few or weight.round_activations or widens_for_gate(x, weight, fused)
     if is_large_and_gated(x, fused):
         results = len(weight) // 2
         waves = _waves(len(x), results, gated_width(len(x), results))
@@ -67,6 +68,14 @@ def kernel_is_faster(x: Float[Array, "rows inputs"], weight: Weight, fused: Fuse
     count, _ = matmul_tiles(len(weight), fused.gated)
     waves = count / multiprocessors()
     return 0.7 <= waves <= 1 or waves >= MANY_WAVES
+
+
+def widens_for_gate(x: Float[Array, "rows inputs"], weight: QuantizedWeight, fused: Fused) -> bool:
+    """Whether it pays to widen the whole matrix for `gated_matmul`. XLA would too, but without
+    groups it scales the sums, which is more exact."""
+    wide: Any = jax.ShapeDtypeStruct(weight.shape, x.dtype)
+    serves = fused.gated and weight.group_size and not unsupported_reason(x, wide, fused, x.dtype)
+    return bool(len(x) > QUANTIZED_ROWS and serves and kernel_is_faster(x, wide, fused))
 
 
 def fuses_adapter(

@@ -325,6 +325,7 @@ def test_nan_stays_in_its_row(backend, format):
         (200, "w8a8"),
         (1, "int4"),
         (200, "int4"),
+        (1024, "int4"),
     ],
 )
 @pytest.mark.parametrize(("outputs", "inputs", "steps"), [*LLAMA, (5120, 5120, ("residual",))])
@@ -384,9 +385,9 @@ def test_large_matmuls_of_few_rows_lower_to_a_kernel(rows, shape, format, dtype)
     assert uses_a_kernel(rows, *shape, format, dtype)
 
 
-@pytest.mark.parametrize("rows", [128, 8192])
-def test_a_large_gated_matmul_lowers_to_a_kernel(rows):
-    assert uses_a_kernel(rows, *LLAMA[2])
+@pytest.mark.parametrize(("rows", "format"), [(128, "plain"), (8192, "plain"), (8192, "int4")])
+def test_a_large_gated_matmul_lowers_to_a_kernel(rows, format):
+    assert uses_a_kernel(rows, *LLAMA[2], format)
 
 
 def test_an_h100_pcie_uses_the_kernel_too(monkeypatch):

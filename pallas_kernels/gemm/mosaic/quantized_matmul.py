@@ -27,6 +27,8 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.gemm.fused import Fused
 from pallas_kernels.gemm.mosaic.dequantize import dequantize, in_unpacked_order
+from pallas_kernels.gemm.mosaic.matmul import matmul
+from pallas_kernels.gemm.support import widens_for_gate
 from pallas_kernels.gemm.weight import CODES_PER_WORD, QuantizedWeight
 from pallas_kernels.mosaic.launch import make_kernel, split_count
 from pallas_kernels.mosaic.pages import TILE_ROWS, Ref, Scalar, copied_rows, div, operand, rem
@@ -52,6 +54,9 @@ def quantized_matmul(
     *,
     interpret: bool,
 ) -> Float[Array, "rows results"]:
+    if out_dtype == x.dtype and widens_for_gate(x, weight, fused):
+        x, weight = lax.optimization_barrier((x, weight))  # or all layers might be widened at once
+        return _widened(x, lax.stop_gradient(weight), fused, interpret)
     scales: Any = weight.scales if weight.group_size is None else 1.0
     if (norm := fused.norm) and x.dtype == jnp.bfloat16:  # float16 could overflow
         # Without the division, the norm can join the kernel that makes x.
@@ -61,6 +66,11 @@ def quantized_matmul(
     else:
         sums, _ = _sums(fused.prologue(x), weight, None, 0, interpret)
     return fused.epilogue((sums * scales).astype(out_dtype))
+
+
+@functools.partial(jax.checkpoint, static_argnums=3)  # a backward pass widens it again
+def _widened(x: Array, weight: QuantizedWeight, fused: Fused, interpret: bool) -> Array:
+    return matmul(x, weight.dequantize(x.dtype), fused, x.dtype, interpret=interpret)
 
 
 def _sums(
