@@ -28,7 +28,7 @@ from jaxllm.layers.recurrence import DeltaNetOp, Op, Recurrence
 from jaxllm.layers.rope import Rotation, rotations
 from jaxllm.parallel.tensor_parallel import TensorParallel
 from pallas_kernels.attention import ScoreMod
-from pallas_kernels.gemm import Norm
+from pallas_kernels.gemm import Norm, add_normed
 from pallas_kernels.invariance import by_row
 
 # (heads or a recurrent op, a layer's state) -> (the output [*tokens, q_heads, d], its new state).
@@ -94,24 +94,31 @@ class Layer(Block):
             raise
         if rows is not None:
             y, embedding = jax.tree.map(lambda x: x[rows], (y, embedding))
-        y = self._add(mlp, y)
-        if embedding is not None:
-            y = AddEmbedding(config, self.execution, name="embedding")(y, embedding)
+        gain = None
         if config.layer_gains:  # transformers does not train them
             gain = jax.lax.stop_gradient(self.param("gain", nn.initializers.ones, (1,)))
-            y = by_row(jnp.multiply, y, shared=(gain,))
-        return y, state
+        if embedding is None:
+            return self._add(mlp, y, gain=gain), state
+        y = AddEmbedding(config, self.execution, name="embedding")(self._add(mlp, y), embedding)
+        return _times(y, gain), state
 
-    def _add(self, block: Any, x: Hidden, *inputs: Any) -> Hidden:
-        """Adds a block's output to the residual stream."""
+    def _add(self, block: Any, x: Hidden, *inputs: Any, gain: Array | None = None) -> Hidden:
+        """Adds a block's output to the residual stream, and multiplies the sum by `gain`."""
         config, norms, name = self.config, self.spec.norms, block.name
         before = None if norms == "after" else self.norm(f"{name}_norm", config.hidden_size)
         if norms == "before" and config.residual_multiplier == 1:
-            return block(x, before, x, *inputs)
+            return _times(block(x, before, x, *inputs), gain)
         y = block(x, before, None, *inputs)
         if norms != "before":
-            y = self.norm(f"{name}_out_norm", config.hidden_size)(y)
-        return by_row(lambda x, y: x + y * config.residual_multiplier, x, y)
+            after = self.norm(f"{name}_out_norm", config.hidden_size)
+            if config.residual_multiplier == 1:
+                return add_normed(x, y, after, gain, self.execution.backend)
+            y = after(y)
+        return _times(by_row(lambda x, y: x + y * config.residual_multiplier, x, y), gain)
+
+
+def _times(x: Hidden, gain: Float[Array, " 1"] | None) -> Hidden:
+    return x if gain is None else by_row(jnp.multiply, x, shared=(gain,))
 
 
 def attention_block(spec: LayerSpec) -> Any:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,7 @@ from pallas_kernels.gemm import xla
 from pallas_kernels.gemm.checks import check_matmul
 from pallas_kernels.gemm.fused import Activation, Fused, Norm
 from pallas_kernels.gemm.support import (
+    adds_normed_faster,
     invariant_unsupported,
     kernel_is_faster,
     logsumexp_unsupported,
@@ -92,9 +95,29 @@ def adapted_matmul(
     Under `grad`, XLA takes over.
     """
     kernel = implementation("gemm.adapted_matmul", backend, Unsupported(), x, weight)
-    run = jax.custom_jvp(lambda *inputs: kernel(*inputs))
-    run.defjvp(lambda primals, tangents: jax.jvp(xla.adapted_matmul, primals, tangents))
+    run = _with_derivative_of(xla.adapted_matmul, kernel)
     return run(x, weight.reshape(-1, x.shape[1]), a, b.reshape(-1, len(a)).astype(x.dtype), fused)
+
+
+@standard_promotion()
+def add_normed(
+    residual: Float[Array, "*rows width"],
+    x: Float[Array, "*rows width"],
+    norm: Norm,
+    gain: Float[Array, " 1"] | None,
+    backend: Backend,
+) -> Float[Array, "*rows width"]:
+    """`(residual + norm(x)) * gain`. It runs on Mosaic only where that is faster."""
+    run: Callable[..., Any] = xla.add_normed
+    if backend in backends.MOSAIC and adds_normed_faster(residual, x, norm):
+        run = _with_derivative_of(run, implementation("gemm.add_normed", backend, Unsupported(), x))
+    return run(residual, x, norm, gain)
+
+
+def _with_derivative_of(twin: Callable[..., Any], kernel: Callable[..., Any]) -> Callable[..., Any]:
+    run = jax.custom_jvp(lambda *inputs: kernel(*inputs))
+    run.defjvp(lambda primals, tangents: jax.jvp(twin, primals, tangents))
+    return run
 
 
 @standard_promotion()

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from pallas_kernels.backends import multiprocessors, unsupported_type
-from pallas_kernels.gemm.fused import Fused
+from pallas_kernels.gemm.fused import Fused, Norm
 from pallas_kernels.gemm.weight import QuantizedWeight, Weight
 from pallas_kernels.invariance import batch_invariant
 
@@ -88,6 +88,13 @@ def fuses_adapter(
     fits = len(a) in ADAPTER_RANKS and a.dtype == x.dtype and a.shape[1] % 256 == 0
     serves = fits and len(x) <= PLAIN_ROWS and not unsupported_reason(x, matrix, fused, x.dtype)
     return serves and kernel_is_faster(x, matrix, fused)
+
+
+def adds_normed_faster(residual: Array, x: Array, norm: Norm) -> bool:
+    """A row must fit in the registers. With more rows, XLA also joins the next norm to it."""
+    fits = x.ndim == 2 and 0 < len(x) <= PLAIN_ROWS and x.shape[1] in range(128, 8193, 128)
+    alike = residual.dtype == norm.scale.dtype == x.dtype and not unsupported_type(x.dtype)
+    return fits and alike and not batch_invariant.value
 
 
 def unsupported_reason(

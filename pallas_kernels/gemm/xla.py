@@ -11,7 +11,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.gemm.fused import Fused
+from pallas_kernels.gemm.fused import Fused, Norm
 from pallas_kernels.gemm.weight import FP8, QuantizedWeight
 from pallas_kernels.invariance import TILE, by_row
 from pallas_kernels.promotion import standard_promotion
@@ -40,6 +40,17 @@ def adapted_matmul(
 ) -> Float[Array, "rows results"]:
     x = fused.prologue(x)
     return fused.epilogue(_dot(x, weight, x.dtype) + _dot(_dot(x, a, x.dtype), b, x.dtype))
+
+
+@standard_promotion()
+def add_normed(
+    residual: Float[Array, "*rows width"],
+    x: Float[Array, "*rows width"],
+    norm: Norm,
+    gain: Float[Array, " 1"] | None,
+) -> Float[Array, "*rows width"]:
+    total = by_row(jnp.add, residual, norm(x))
+    return total if gain is None else by_row(jnp.multiply, total, shared=(gain,))
 
 
 def invariant_matmul(

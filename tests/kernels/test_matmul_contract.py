@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import Norm, QuantizedWeight, backends, matmul
-from pallas_kernels.gemm import Fused, adapted_matmul, support
+from pallas_kernels.gemm import Fused, adapted_matmul, add_normed, support
 from pallas_kernels.mosaic import launch
 from tests.kernels.conftest import MOSAIC
 
@@ -254,6 +254,25 @@ def test_tiles_that_do_not_divide_the_outputs(backend, rows, steps, monkeypatch)
     outputs = 160 if "gated" in steps else 80
     assert support.matmul_tiles(outputs, "gated" in steps) == (2, 48)
     check(backend, *problem(rows, outputs, 128, steps))
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "offset", "gain", "dtype"),
+    [(2, 384, 1, 0.5, "bfloat16"), (1, 3840, 0, 3, "bfloat16"), (64, 8192, 0, None, "float16")],
+)
+def test_a_norm_after_a_block(backend, rows, width, offset, gain, dtype):
+    rng, gains = np.random.default_rng(0), gain and jnp.full(1, gain, dtype)
+    residual, x, scale = jnp.asarray(rng.standard_normal((3, rows, width)), dtype)
+    x *= 300  # its squares would overflow in float16
+
+    def run(residual):
+        return add_normed(residual, x, Norm(scale[0], 1e-6, offset), gains, backend)
+
+    unit = np.float64(x) / np.sqrt(np.square(np.float64(x)).mean(axis=1, keepdims=True))
+    expected = (np.float64(residual) + unit * (np.float64(scale[0]) + offset)) * (gain or 1)
+    errors = np.linalg.norm(np.float64(run(residual)) - expected, axis=1)
+    assert (errors < TOLERANCE[dtype] * np.linalg.norm(expected, axis=1)).all()
+    assert (jax.grad(lambda residual: run(residual).sum())(residual) == (gain or 1)).all()
 
 
 @pytest.mark.parametrize("backend", MOSAIC, indirect=True)
