@@ -17,6 +17,8 @@ from pallas_kernels.sampling import thresholds
 
 FLAT = 1e-4  # logits within this range, after the temperature, count as equally likely in top-p
 
+type _Column = Float32[Array, " rows"]
+
 
 class Drawn(NamedTuple):
     tokens: Int[Array, "*rows"]
@@ -89,29 +91,36 @@ def _kept(
     A high temperature rounds different logits to one probability. So top-k looks at the
     logits before the temperature, and where all probabilities are alike, top-p becomes a top-k.
     """
-    vocab, (top_k, top_p, min_p) = shifted.shape[1], map(sampling.get, FILTERS)
-    top_k = jnp.where(top_k > 0, jnp.minimum(top_k, vocab), vocab)
-    flat = shifted.min(axis=1) > -FLAT * sampling.get("temperature")
-    top_k, top_p = jnp.where(flat, jnp.ceil(top_p * top_k), top_k), jnp.where(flat, 1, top_p)
+    vocab, temperature = shifted.shape[1], sampling.get("temperature")
 
     def sort_keys() -> Logits:  # in the order of the logits, and from 0 to 1, as the search needs
         return 1 / (1 - shifted)
 
-    def probabilities(least_key: Float32[Array, " rows"]) -> Logits:  # relative to the greatest
-        scaled = logprobs.tempered(shifted, sampling.get("temperature"))
+    def probabilities(least_key: _Column) -> Logits:  # relative to the greatest
+        scaled = logprobs.tempered(shifted, temperature)
         return jnp.where(sort_keys() >= least_key[:, None], jnp.exp(scaled), 0)
 
-    def top_k_threshold() -> Float32[Array, " rows"]:
-        return thresholds(
-            sort_keys(), jnp.where(top_k < vocab, top_k, jnp.inf), True, backend=backend
-        )
+    def none() -> _Column:
+        return jnp.zeros_like(temperature)
 
-    def top_p_threshold() -> Float32[Array, " rows"]:
-        left = probabilities(least_key)
-        enough = jnp.where(top_p < 1, top_p * row_sum(left)[:, 0], jnp.inf)
-        return thresholds(left, enough, False, backend=backend)
+    def least_key_and_probability() -> tuple[_Column, _Column]:
+        top_k, top_p, min_p = map(sampling.get, FILTERS)
+        top_k = jnp.where(top_k > 0, jnp.minimum(top_k, vocab), vocab)
+        flat = shifted.min(axis=1) > -FLAT * temperature
+        top_k, top_p = jnp.where(flat, jnp.ceil(top_p * top_k), top_k), jnp.where(flat, 1, top_p)
 
-    least_key = lax.cond((top_k < vocab).any(), top_k_threshold, lambda: jnp.zeros_like(top_p))
-    least = lax.cond((top_p < 1).any(), top_p_threshold, lambda: jnp.zeros_like(top_p))
-    least = jnp.maximum(least, min_p)
+        def top_k_threshold() -> _Column:
+            count = jnp.where(top_k < vocab, top_k, jnp.inf)
+            return thresholds(sort_keys(), count, True, backend=backend)
+
+        def top_p_threshold() -> _Column:
+            left = probabilities(least_key)
+            enough = jnp.where(top_p < 1, top_p * row_sum(left)[:, 0], jnp.inf)
+            return thresholds(left, enough, False, backend=backend)
+
+        least_key = lax.cond((top_k < vocab).any(), top_k_threshold, none)
+        return least_key, jnp.maximum(lax.cond((top_p < 1).any(), top_p_threshold, none), min_p)
+
+    asked = sampling.asks_for(*FILTERS)
+    least_key, least = cond(asked, least_key_and_probability, lambda: (none(), none()))
     return (sort_keys() >= least_key[:, None]) & (probabilities(least_key) >= least[:, None])

@@ -2,7 +2,13 @@
 
 from pallas_kernels.gemm.checks import check_quantized
 from pallas_kernels.gemm.fused import Activation, Fused, Norm, apply_gate
-from pallas_kernels.gemm.ops import adapted_matmul, add_normed, matmul, matmul_logsumexp
+from pallas_kernels.gemm.ops import (
+    adapted_matmul,
+    add_normed,
+    last_outputs,
+    matmul,
+    matmul_logsumexp,
+)
 from pallas_kernels.gemm.support import fuses_adapter, logsumexp_unsupported
 from pallas_kernels.gemm.weight import (
     CODES_PER_WORD,
@@ -28,6 +34,7 @@ __all__ = [
     "apply_gate",
     "check_quantized",
     "fuses_adapter",
+    "last_outputs",
     "logsumexp_unsupported",
     "matmul",
     "matmul_logsumexp",

@@ -114,6 +114,21 @@ def add_normed(
     return run(residual, x, norm, gain)
 
 
+@standard_promotion()
+def last_outputs(
+    x: Float[Array, "*rows inputs"],
+    weight: Float[Array, "heads outputs inputs"],
+    count: int,
+    backend: Backend,
+) -> Float[Array, "*rows heads count"]:
+    """`matmul` by `weight[:, -count:]`. For few rows, Mosaic reads those without a copy."""
+    one_head: Any = jax.ShapeDtypeStruct((count, weight.shape[2]), weight.dtype)
+    if backend in backends.MOSAIC and not unsupported_reason(x, one_head, Fused(), x.dtype):
+        return implementation("gemm.last_outputs", backend, Unsupported(), x)(x, weight, count)
+    y = matmul(x, weight[:, -count:], backend=backend, only_if_faster=True)
+    return y.reshape(*y.shape[:-1], len(weight), count)
+
+
 def _with_derivative_of(twin: Callable[..., Any], kernel: Callable[..., Any]) -> Callable[..., Any]:
     run = jax.custom_jvp(lambda *inputs: kernel(*inputs))
     run.defjvp(lambda primals, tangents: jax.jvp(twin, primals, tangents))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import Norm, QuantizedWeight, backends, matmul
-from pallas_kernels.gemm import Fused, adapted_matmul, add_normed, support
+from pallas_kernels.gemm import Fused, adapted_matmul, add_normed, last_outputs, support
 from pallas_kernels.mosaic import launch
 from tests.kernels.conftest import MOSAIC
 
@@ -254,6 +254,17 @@ def test_tiles_that_do_not_divide_the_outputs(backend, rows, steps, monkeypatch)
     outputs = 160 if "gated" in steps else 80
     assert support.matmul_tiles(outputs, "gated" in steps) == (2, 48)
     check(backend, *problem(rows, outputs, 128, steps))
+
+
+@pytest.mark.parametrize(
+    ("rows", "heads", "count", "inputs"), [(3, 2, 32, 128), (8, 8, 384, 4096), (64, 5, 192, 960)]
+)
+def test_the_last_outputs_of_each_head(backend, rows, heads, count, inputs):
+    x, weight, matrix, _ = problem(rows, heads * (count + 64), inputs)
+    found = last_outputs(x, weight.reshape(heads, -1, inputs), count, backend)
+    expected = (np.float64(x) @ matrix.T).reshape(rows, heads, -1)[..., -count:]
+    errors = np.linalg.norm(np.float64(found) - expected, axis=2)
+    assert (errors < TOLERANCE["bfloat16"] * np.linalg.norm(expected, axis=2)).all()
 
 
 @pytest.mark.parametrize(

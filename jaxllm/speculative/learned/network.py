@@ -1,5 +1,7 @@
 """The parts that learned drafters are made of, bound to their weights and to a target."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,14 +15,14 @@ from jaxllm.layers.blocks import MLP, Attention, Hidden
 from jaxllm.layers.execution import ExecutionConfig
 from jaxllm.layers.fused_qkv import FusedQKV
 from jaxllm.layers.lm_head import LMHead
-from jaxllm.layers.rope import rotation
+from jaxllm.layers.rope import Rotation, rotation
 from jaxllm.models.params import Params
 from jaxllm.models.sharding import tensor_parallel
 from jaxllm.parallel.tensor_parallel import TensorParallel
 from jaxllm.quant import leaves
 from jaxllm.speculative.learned.past import Past
 from pallas_kernels.backends import Backend
-from pallas_kernels.gemm import Norm, matmul
+from pallas_kernels.gemm import Norm, last_outputs, matmul
 
 type Heads = Float[Array, "anchors rows heads d"]
 
@@ -47,15 +49,16 @@ class Network(NamedTuple):
         return self.weights.get("embedding", self.target.weights["embedding"])[tokens]
 
     def heads(self, layer: int, x: Float[Array, "*tokens inputs"], positions: Array) -> FusedQKV:
-        """What a layer makes of `x` before it attends."""
-        found = []
-
-        def keep(qkv: FusedQKV) -> Array:
-            found.append(qkv)
-            return qkv.fused[..., :-2, :]
-
-        self._attention(layer, x, None, None, positions, keep)
-        return found[0]
+        """The keys and values that a layer makes of `x`. Of each group's queries, which nobody
+        reads, it makes only the one that a `FusedQKV` must have."""
+        config, path = self.config, (f"layer_{layer}", "attention")
+        qkv, shape = self.weights[path[0]]["attention"]["qkv"], (3, config.head_dim)
+        weight = qkv["weight"].reshape(config.num_key_value_heads, -1, x.shape[-1])
+        fused = last_outputs(x, weight, math.prod(shape), self.backend)
+        fused = fused.reshape(*fused.shape[:-1], *shape)
+        fused = fused + qkv["bias"][:, -3:] if config.qkv_bias else fused
+        norms = tuple(self.norm(*path, f"{n}_norm") for n in "qk") if config.qk_norm else None
+        return FusedQKV(fused, self._rotation(positions), norms)
 
     def layer(
         self,
@@ -68,14 +71,15 @@ class Network(NamedTuple):
     ) -> Hidden:
         """Attention on `norm(x)`, and then the MLP. `attend` gets q, k and v."""
 
-        def by_anchor(qkv: FusedQKV) -> Array:
-            parts = qkv.apart(self.backend)
+        def by_anchor(heads: Array, norms: tuple[Norm, ...] | None) -> Array:
+            parts = FusedQKV(heads, self._rotation(positions.ravel()), norms).apart(self.backend)
             return attend(*(part.reshape(*positions.shape, *part.shape[1:]) for part in parts))
 
-        x = self._attention(layer, x, norm, residual, positions.ravel(), by_anchor)
-        name, mlp = f"layer_{layer}", MLP(self.config, ExecutionConfig(self.backend))
-        found: Any = mlp.apply(
-            {"params": self.weights[name]["mlp"]}, x, self.norm(name, "mlp_norm"), x
+        name, settings = f"layer_{layer}", (self.config, ExecutionConfig(self.backend))
+        own = {"params": self.weights[name]["attention"]}
+        attended: Any = Attention(*settings).apply(own, x, norm, residual, by_anchor)
+        found: Any = MLP(*settings).apply(
+            {"params": self.weights[name]["mlp"]}, attended, self.norm(name, "mlp_norm"), attended
         )
         return found
 
@@ -102,14 +106,8 @@ class Network(NamedTuple):
         places[self.token_ids] = np.arange(len(self.token_ids))
         return logits.at[..., places].get(mode="fill", fill_value=-jnp.inf)
 
-    def _attention(
-        self, layer: int, x: Array, norm: Any, residual: Any, positions: Array, attend: Any
-    ) -> Any:
-        rotate = rotation(self.config, positions, jnp.zeros_like(positions))
-        weights = {"params": self.weights[f"layer_{layer}"]["attention"]}
-        return Attention(self.config, ExecutionConfig(self.backend)).apply(
-            weights, x, norm, residual, lambda heads, norms: attend(FusedQKV(heads, rotate, norms))
-        )
+    def _rotation(self, positions: Int[Array, "*tokens"]) -> Rotation:
+        return rotation(self.config, positions, jnp.zeros_like(positions))
 
 
 def attend_with_drafts(
@@ -131,6 +129,10 @@ def attend_with_drafts(
     k, v = (x.swapaxes(1, 2)[:, :, None, None].astype(jnp.float32) for x in (k, v))
     scores = (q[..., None, :] * k).sum(axis=5) * d**-0.5
     scores = jnp.where(np.broadcast_to(seen, (rows, k.shape[4]))[:, None], scores, -jnp.inf)
-    weights = jax.nn.softmax(jnp.concatenate([lse.reshape(*q.shape[:4], 1), scores], axis=4))
-    out = weights[..., :1] * before.reshape(q.shape) + (weights[..., 1:, None] * v).sum(axis=4)
+    # Term by term, so that XLA makes one kernel of all that follows.
+    scores = [lse.reshape(*q.shape[:4], 1), *jnp.split(scores, scores.shape[4], axis=4)]
+    peak = jax.lax.stop_gradient(functools.reduce(jnp.maximum, scores))
+    weights = [jnp.exp(score - peak) for score in scores]
+    values = before.reshape(q.shape), *jnp.unstack(v, axis=4)
+    out = functools.reduce(jnp.add, map(jnp.multiply, weights, values)) / sum(weights)
     return out.astype(q.dtype).swapaxes(1, 2).reshape(anchors, rows, -1, d)

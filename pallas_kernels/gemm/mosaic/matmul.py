@@ -105,12 +105,12 @@ def in_row_tiles(
     if fused.residual is not None:
         landing = [plgpu.SMEM((ROWS, width), fused.residual.dtype), plgpu.Barrier()]
     return make_kernel(
-        functools.partial(_kernel, width),
+        functools.partial(multiply_tile, width),
         out_type=jax.ShapeDtypeStruct((len(x), results), out_dtype),
         scratch_types=landing,
         grid=(blocks * row_tiles,),
         grid_names=("block",),
-        prefetch=functools.partial(_prefetch, width),
+        prefetch=functools.partial(prefetch_tile, width),
         name="matmul",
         interpret=interpret,
     )(x, weight, fused, scales, low_rank)
@@ -132,7 +132,7 @@ def _tiles(number: Scalar, width: int, weight_ref: Ref, gated: bool) -> list[pl.
     return [pl.ds(first + half * results, width) for half in range(1 + gated)]
 
 
-def _prefetch(
+def prefetch_tile(
     width: int, x_ref: Ref, weight_ref: Ref, fused: Fused, _: Any, low_rank: Ref, *_others: Ref
 ) -> None:
     """Brings the block's first weights into L2."""
@@ -147,7 +147,7 @@ def _prefetch(
             plgpu.async_prefetch(weight_ref.at[tile, pl.ds(first, block)])
 
 
-def _kernel(
+def multiply_tile(
     width: int,
     x_ref: Ref,
     weight_ref: Ref,
