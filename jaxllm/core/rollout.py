@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_args
@@ -85,7 +86,7 @@ def rollout(
         dtype: The type to compute in, if not the weights': `"bfloat16"` for float32 master weights.
     """
     check_params(params)
-    arguments.known("option", options, NEUTRAL)
+    arguments.known("option", options, [*NEUTRAL, *inspect.signature(rollout).parameters])
     if not isinstance(after, Rollout | None):
         raise arguments.WrongType(f"after must be a Rollout, not {arguments.brief(after)}")
     if arguments.flag("resume", resume) and after is None:

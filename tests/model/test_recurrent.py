@@ -211,3 +211,20 @@ def test_mistakes_in_a_block_with_a_state_are_named():
     assert_close(logits, jaxllm.forward(params, TOKENS[:, :1])[:, 0])
     with pytest.raises(ValueError, match="other kinds or sizes of layer"):
         jaxllm.decode_step(model("own"), cache, [1, 2])
+
+
+class OwnDeltaRule(jaxllm.Block):
+    @nn.compact
+    def __call__(self, x, norm, residual, recur):
+        qkv = self.linear("state_in", 2, 3, 8)(x, norm).reshape(*x.shape[:-1], 2, 3, 8)
+        q, k, v = jnp.unstack(qkv, axis=-2)
+        y = recur.delta_rule(q, k, v, -jnp.exp(q[..., 0]), jax.nn.sigmoid(k[..., 0]))
+        out = self.linear("state_out", self.config.hidden_size, row_parallel=True)
+        return out(y.reshape(*x.shape[:-1], -1), residual=residual)
+
+
+@pytest.mark.slow
+def test_a_block_of_ones_own_with_the_delta_rule():
+    params = models.tiny(layers=[LayerSpec(recurrent=True, attention=OwnDeltaRule), LayerSpec()])
+    engine = jaxllm.Engine(params, max_batch_size=2, max_num_tokens=16)
+    models.assert_greedy(params, engine.generate(models.prompts(21, 9), max_new_tokens=6))
