@@ -14,6 +14,7 @@ import safetensors.numpy
 import jaxllm
 from jaxllm import drafters
 from jaxllm.engine import buckets
+from jaxllm.speculative.learned.dflash import DFlash
 from tests import models
 from tests.models import exhaustive, slow
 
@@ -69,6 +70,29 @@ def test_a_greedy_run_takes_the_oracles_rounds(name):
     assert rounds_of(engine, tokens, 22, 20, n=3) == oracle_rounds(name, 22, 20)
     engine.sleep()
     assert rounds_of(engine, tokens, 34, 8) == oracle_rounds(name, 34, 8)
+
+
+@pytest.mark.slow
+def test_a_whole_block_attends_through_the_pages_as_it_does_in_training(monkeypatch):
+    params, drafter, tokens, _ = reference("dflash")
+    drafter, drafted, real = drafter.replace(num_drafts=drafter.most_drafts), {}, DFlash.predict
+    expected = drafters.logits(params, drafter, tokens[None], np.arange(len(tokens))[None])[0]
+
+    def note(active, anchor, logits):
+        drafted.update({int(anchor): logits} if active else {})
+
+    def predict(self, net, past, *args):
+        logits, drafts = real(self, net, past, *args)
+        assert past.can_hold(self.block_size)
+        jax.debug.callback(note, past.sequences.active[0], past.positions[0], logits[0])
+        return logits, drafts
+
+    monkeypatch.setattr(DFlash, "predict", predict)
+    engine = jaxllm.Engine(params, draft=drafter, **SIZES | {"max_num_tokens": 48})
+    rounds_of(engine, tokens, PROMPT, 20)
+    assert len(drafted) >= 4
+    for anchor, logits in drafted.items():
+        np.testing.assert_allclose(logits, expected[anchor], atol=1e-4)
 
 
 @pytest.mark.exhaustive

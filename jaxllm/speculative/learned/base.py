@@ -1,7 +1,7 @@
 """What EAGLE-3, DFlash and DSpark share.
 
 Each turns the target's taps into a token's *features*, and caches keys and values that follow from
-those without any attention. So the cache is written as the target runs, and drafting only reads it.
+those without any attention. So the cache is written as the target runs.
 """
 
 import dataclasses
@@ -149,18 +149,19 @@ class LearnedDrafter(Drafter):
         return (self._on_each_device(LearnedDrafter._cached, target, caches[0], batch, taps),)
 
     def draft(self, context: Context, caches: Caches) -> tuple[Int[Array, "batch drafts"], Caches]:
-        def drafted(drafter: Self, net: Network, cache: PagedCache, arrays: Any) -> Array:
+        def drafted(drafter: Self, net: Network, cache: PagedCache, arrays: Any) -> Any:
             own = context._replace(target=net.target, **arrays)
 
             def choose(logits: Logits, first: int) -> Array:
                 depths = first + 1 + jnp.arange(logits.shape[1], dtype=jnp.int32)
                 return own.perturbed(logits, depths).argmax(axis=2).astype(jnp.int32)
 
-            past = InPages(cache, own.sequences)
-            return drafter.predict(net, past, own.newest[:, 0], own.tree.depth, choose)[1]
+            past = InPages(cache, own.sequences, room=own.tree.size)
+            _, drafts = drafter.predict(net, past, own.newest[:, 0], own.tree.depth, choose)
+            return drafts, (past.cache,)
 
         arrays = {name: getattr(context, name) for name in ("tokens", "sequences", "sampling")}
-        return self._on_each_device(drafted, context.target, caches[0], arrays), caches
+        return self._on_each_device(drafted, context.target, caches[0], arrays)
 
     def logits_on_text(
         self,

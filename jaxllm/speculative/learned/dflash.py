@@ -8,10 +8,11 @@ from jaxtyping import Array, Float32, Int
 
 from jaxllm import arguments
 from jaxllm.layers.blocks import Hidden
+from jaxllm.layers.fused_qkv import FusedQKV
 from jaxllm.speculative.drafter import Taps
 from jaxllm.speculative.learned.base import Choose, LearnedDrafter, Logits, static
-from jaxllm.speculative.learned.network import Network, attend_with_drafts
-from jaxllm.speculative.learned.past import Past
+from jaxllm.speculative.learned.network import Heads, Network, attend_with_drafts
+from jaxllm.speculative.learned.past import InPages, Past
 
 
 class DFlash(LearnedDrafter):
@@ -60,12 +61,17 @@ class DFlash(LearnedDrafter):
     ) -> Float32[Array, "anchors drafts draft_vocab"]:
         places = np.arange(self.block_size, dtype=np.int32)
         x = net.embed(jnp.where(places == 0, anchors[:, None], self.mask_token_id).ravel())
-        for index, spec in enumerate(self.config.layer_specs):
-            attend = functools.partial(attend_with_drafts, past, index)
-            if spec.windowed:
-                seen = (places <= places[:, None]) | self.sliding_window_non_causal
-                attend = functools.partial(attend, seen=seen, window=self.config.sliding_window)
+        for index in range(self.config.num_hidden_layers):
+            attend = functools.partial(self._attend, net, past, index)
             norm = net.norm(f"layer_{index}", "attention_norm")
             x = net.layer(index, x, norm, x, past.positions[:, None] + places, attend)
         logits = net.logits(net.norm("norm")(x)).reshape(len(anchors), self.block_size, -1)
         return logits[:, int(not self.sample_from_anchor) :][:, :count]
+
+    def _attend(self, net: Network, past: Past, layer: int, qkv: FusedQKV) -> Heads:
+        size, windowed = self.block_size, self.config.layer_specs[layer].windowed
+        if not windowed and isinstance(past, InPages) and past.can_hold(size):
+            return past.append_and_attend(layer, qkv)
+        seen = np.tri(size, dtype=bool) | (self.sliding_window_non_causal or not windowed)
+        window = self.config.sliding_window if windowed else None
+        return attend_with_drafts(past, layer, *net.by_anchor(qkv, size), seen=seen, window=window)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxllm.layers.blocks import Hidden
+from jaxllm.layers.fused_qkv import FusedQKV
 from jaxllm.models.params import Params
 from jaxllm.models.weight_layout import weight_shapes
 from jaxllm.speculative.drafter import Taps
@@ -76,7 +77,8 @@ class Eagle3(LearnedDrafter):
         over = functools.partial(attend_with_drafts, past, 0, first=1, window=window)
         keys, values, logits, tokens = list[Heads](), list[Heads](), [], [anchors[:, None]]
 
-        def attend(q: Heads, k: Heads, v: Heads) -> Heads:
+        def attend(qkv: FusedQKV) -> Heads:
+            q, k, v = net.by_anchor(qkv, rows=1)
             keys.append(k)
             values.append(v)
             return over(q, jnp.concatenate(keys, axis=1), jnp.concatenate(values, axis=1))

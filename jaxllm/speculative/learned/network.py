@@ -67,21 +67,24 @@ class Network(NamedTuple):
         norm: Norm | None,
         residual: Hidden,
         positions: Int[Array, "anchors rows"],
-        attend: Callable[[Heads, Heads, Heads], Heads],
+        attend: Callable[[FusedQKV], Heads],
     ) -> Hidden:
-        """Attention on `norm(x)`, and then the MLP. `attend` gets q, k and v."""
+        """Attention on `norm(x)`, and then the MLP."""
 
-        def by_anchor(heads: Array, norms: tuple[Norm, ...] | None) -> Array:
-            parts = FusedQKV(heads, self._rotation(positions.ravel()), norms).apart(self.backend)
-            return attend(*(part.reshape(*positions.shape, *part.shape[1:]) for part in parts))
+        def at_positions(heads: Array, norms: tuple[Norm, ...] | None) -> Heads:
+            return attend(FusedQKV(heads, self._rotation(positions.ravel()), norms))
 
         name, settings = f"layer_{layer}", (self.config, ExecutionConfig(self.backend))
         own = {"params": self.weights[name]["attention"]}
-        attended: Any = Attention(*settings).apply(own, x, norm, residual, by_anchor)
+        attended: Any = Attention(*settings).apply(own, x, norm, residual, at_positions)
         found: Any = MLP(*settings).apply(
             {"params": self.weights[name]["mlp"]}, attended, self.norm(name, "mlp_norm"), attended
         )
         return found
+
+    def by_anchor(self, qkv: FusedQKV, rows: int) -> list[Heads]:
+        """The queries, the keys and the values."""
+        return [part.reshape(-1, rows, *part.shape[1:]) for part in qkv.apart(self.backend)]
 
     def logits(self, normalised: Hidden) -> Float32[Array, "tokens draft_vocab"]:
         target, shards = self.target, 1

@@ -1,8 +1,9 @@
 """What a learned drafter knows of the text before an anchor, which is the token it drafts from.
 
-Drafting reads that from pages, and training from whole rows. Neither holds a draft's own keys.
+Drafting reads that from pages, and training from whole rows.
 """
 
+import dataclasses
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -10,8 +11,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int
 
 import pallas_kernels
-from jaxllm.kv_cache.batch import Sequences
+from jaxllm.kv_cache import write
+from jaxllm.kv_cache.batch import Batch, Sequences
+from jaxllm.kv_cache.groups import Window
 from jaxllm.kv_cache.paged_cache import PagedCache
+from jaxllm.layers.fused_qkv import FusedQKV
 
 HIDDEN = -1e30  # as a score. With -inf, an anchor that has no past would have NaN gradients.
 
@@ -30,9 +34,13 @@ class Past(Protocol):
         """Over the slots before the anchor, from `first` on, and at most the last `window`."""
 
 
-class InPages(NamedTuple):
+@dataclasses.dataclass
+class InPages:
+    """`room` counts the slots from the anchor's on. Verification overwrites them in this step."""
+
     cache: PagedCache
     sequences: Sequences
+    room: int
 
     @property
     def positions(self) -> Int[Array, " anchors"]:
@@ -61,6 +69,24 @@ class InPages(NamedTuple):
             q.reshape(len(q), 1, -1, q.shape[3]), pool.k, pool.v, *where, return_lse=True, **options
         )
         return out.reshape(q.shape), lse.reshape(q.shape[:3])
+
+    def can_hold(self, rows: int) -> bool:
+        """Under a window, the kernel would show each row another part of the past."""
+        return rows <= self.room and not isinstance(self.cache.spec.groups[0], Window)
+
+    def append_and_attend(self, layer: int, qkv: FusedQKV) -> Float[Array, "anchors rows heads d"]:
+        """Each of an anchor's rows sees the past and all of them. It takes fewer kernels than
+        `attend` and a merge."""
+        pools, backend = list(self.cache.pools), self.cache.spec.groups[0].backend
+        shape = len(self.positions), len(qkv.fused) // len(self.positions)
+        batch, size = Batch.decode(self.sequences, jnp.zeros(shape, int)), pools[layer].page_size
+        q, pools[layer] = write.append(
+            pools[layer], qkv, batch.slot_mapping(size), backend, shape[1]
+        )
+        self.cache = dataclasses.replace(self.cache, pools=tuple(pools))
+        keys = pools[layer].k, pools[layer].v, batch.decode_table(size), batch.table.kv_lens
+        q = q.reshape(*shape, *q.shape[1:])
+        return pallas_kernels.paged_decode(q, *keys, causal=False, backend=backend)
 
 
 def features_before(
