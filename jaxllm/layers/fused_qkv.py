@@ -9,7 +9,7 @@ from jaxllm.layers.rope import Rotation
 from pallas_kernels.attention import ScoreMod
 from pallas_kernels.backends import Backend
 from pallas_kernels.gemm import Norm
-from pallas_kernels.kv_cache import split_and_rotate
+from pallas_kernels.kv_cache import HeadNorm, split_and_rotate
 
 
 class FusedQKV(NamedTuple):
@@ -32,13 +32,13 @@ class FusedQKV(NamedTuple):
 
     def with_queries_times(self, factor: float | Float[Array, "*tokens"]) -> "FusedQKV":
         if isinstance(factor, Array):
+            assert not self.norms, "a config refuses query_scaling with qk_norm"
             factor = factor[..., None, None, None]
         elif factor == 1:
             return self
-        if self.norms:  # the norm would undo a factor that came before it
-            q_norm, *others = self.norms
-            scaled = Norm(q_norm.gain.astype(jnp.float32) * factor, q_norm.epsilon)
-            return self._replace(norms=(scaled, *others))
+        elif self.norms:  # the norm would undo a factor that came before it
+            q, *others = self.norms
+            return self._replace(norms=(HeadNorm(q.scale, q.epsilon, q.offset, factor), *others))
         rows = self.fused.shape[-2]
         factors = jnp.where(jnp.arange(rows)[:, None] < rows - 2, factor, 1)
         fused = self.fused.astype(jnp.float32) * factors

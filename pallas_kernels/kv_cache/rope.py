@@ -1,5 +1,8 @@
 """Rotary position embeddings, given the cosines and sines of their angles."""
 
+import dataclasses
+
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32
 
@@ -10,6 +13,18 @@ from pallas_kernels.gemm import Norm
 from pallas_kernels.invariance import by_row
 from pallas_kernels.kv_cache.checks import check_rope
 from pallas_kernels.kv_cache.support import fuses_rope
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class HeadNorm(Norm):
+    """A head's norm, times a `factor` that the kernels of this folder apply at no cost."""
+
+    factor: float = dataclasses.field(default=1, metadata={"static": True})
+
+    @property
+    def gain(self) -> Float32[Array, " d"]:
+        return super().gain.astype(jnp.float32) * self.factor
 
 
 def apply_rope(

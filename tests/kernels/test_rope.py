@@ -1,11 +1,12 @@
 """RoPE, against multiplication by complex numbers."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import pallas_kernels
-from pallas_kernels.kv_cache import rope_and_append
+from pallas_kernels.kv_cache import HeadNorm, rope_and_append, split_and_rotate
 from tests.kernels.conftest import MOSAIC
 
 X = np.random.default_rng(0).standard_normal((2, 5, 3, 12), np.float32)
@@ -41,7 +42,7 @@ def test_the_kernel_that_also_appends(backend, kv_heads, group, d, q_len):
         return jnp.asarray(rng.standard_normal(shape), "bfloat16")
 
     angles, pools = normal(4, d // 2).astype("float32"), normal(2, 2, kv_heads, 8, d)
-    norms = tuple(pallas_kernels.Norm(normal(d), 1e-6) for _ in "qkv")
+    norms = HeadNorm(normal(d), 1e-6, 1, 0.7), *(pallas_kernels.Norm(normal(d), 1e-6) for _ in "kv")
     inputs = normal(4, kv_heads, group + 2, d), jnp.cos(angles), jnp.sin(angles)
     found, expected = (
         rope_and_append(
@@ -51,3 +52,18 @@ def test_the_kernel_that_also_appends(backend, kv_heads, group, d, q_len):
     )
     for ours, theirs in zip(found, expected, strict=True):  # XLA also rounds before it rotates
         np.testing.assert_allclose(np.float32(ours), np.float32(theirs), rtol=2**-6, atol=2**-5)
+
+
+@pytest.mark.parametrize("backend", MOSAIC)
+def test_the_gradient_of_a_gain_has_its_factor(backend):
+    rng = np.random.default_rng(0)
+    qkv, along = (jnp.asarray(rng.standard_normal((8, 2, 4, 128)), "bfloat16") for _ in "xy")
+    angles = rng.standard_normal((8, 64), np.float32)
+
+    def loss(scale, backend):
+        norms = HeadNorm(scale, 1e-6, 1, 0.25), pallas_kernels.Norm(jnp.ones(128), 1e-6)
+        q, _, _ = split_and_rotate(qkv, norms, np.cos(angles), np.sin(angles), backend)
+        return jnp.vdot(q.astype("float32"), along[:, :, :2].astype("float32"))
+
+    found, expected = (jax.grad(loss)(jnp.ones(128), name) for name in (backend, "xla"))
+    assert np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected)

@@ -4,6 +4,7 @@ A warp takes one KV head's rows, and a thread holds the same channels of each ru
 has each channel's partner, and a norm's sum stays within the warp.
 """
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -52,7 +53,7 @@ class HeadRows(NamedTuple):
         return lax.broadcast_in_dim(values.astype(jnp.float32), (self.heads, len(values)), [1])
 
     def gain(self, norm: Norm) -> Row:
-        return self.for_all_heads(norm.scale) + norm.offset
+        return dataclasses.replace(norm, scale=self.for_all_heads(norm.scale)).gain
 
     def normed(self, rows: list[Row], norm: Norm) -> list[Row]:
         """In float32."""

@@ -4,7 +4,6 @@ Grid: (token, up to four KV heads), one warpgroup each. A block of the backward 
 tokens in turn, and leaves their part of the gains' gradients for XLA to add up.
 """
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -72,10 +71,8 @@ def _backward(interpret: bool, saved: Any, d_parts: list[Array]) -> tuple[Any, .
         name="split_and_rotate_gradient",
         interpret=interpret,
     )(d_parts, norms and fused, norms, cos, sin)
-    d_norms = norms and tuple(
-        dataclasses.replace(norm, scale=d_gain.sum(axis=(0, 1)).astype(norm.scale.dtype))
-        for norm, d_gain in zip(norms, d_gains, strict=True)
-    )
+    _, pull = jax.vjp(lambda norms: [norm.gain.astype(jnp.float32) for norm in norms or ()], norms)
+    (d_norms,) = pull([d_gain.sum(axis=(0, 1)) for d_gain in d_gains])
     return d_fused, d_norms, None, None
 
 
