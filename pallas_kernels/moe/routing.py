@@ -12,6 +12,7 @@ from pallas_kernels.invariance import by_row, row_sum
 from pallas_kernels.promotion import standard_promotion
 
 Scoring = Literal["softmax", "sigmoid"]
+FEW_PAIRS = 2**20  # of experts in all tokens. Comparing so many takes fewer kernels than top-k.
 
 
 @standard_promotion()
@@ -45,11 +46,12 @@ def route(
         )
     if checks.static_int("k", k, least=1) > top_groups * size:
         raise ValueError(f"k is {k}, but a token can use only {top_groups * size} experts")
-    scores = by_row(_softmax if scoring == "softmax" else jax.nn.sigmoid, logits.astype("float32"))
-    ranks = lax.stop_gradient(scores)
+    ranks = logits.astype(jnp.float32)
+    scores = by_row(_softmax if scoring == "softmax" else jax.nn.sigmoid, ranks)
     if bias is not None:
         checks.check_shape("bias", bias, (experts,), "one for each expert")
-        ranks += lax.stop_gradient(bias).astype(jnp.float32)
+        ranks = scores + bias.astype(jnp.float32)
+    ranks = lax.stop_gradient(ranks)
     if top_groups < num_groups:
         best = lax.top_k(
             ranks.reshape(tokens, num_groups, size), 1 if bias is None else min(size, 2)
@@ -57,11 +59,28 @@ def route(
         groups = lax.top_k(best[0].sum(axis=2), top_groups)[1]
         allowed = (groups[:, :, None] == jnp.arange(experts) // size).any(axis=1)
         ranks = jnp.where(allowed, ranks, -jnp.inf)
-    chosen = lax.top_k(ranks, k)[1]
-    weights = jnp.take_along_axis(scores, chosen, axis=1)
+    weights, chosen = _best(scores, ranks, k)
     if checks.flag("renormalize", renormalize):
         weights = by_row(lambda weights: weights / (row_sum(weights) + 1e-20), weights)
     return weights, chosen
+
+
+def _best(
+    scores: Float32[Array, "tokens experts"], ranks: Float32[Array, "tokens experts"], k: int
+) -> tuple[Float32[Array, "tokens k"], Int[Array, "tokens k"]]:
+    """The scores and the indices of the greatest ranks. Of equal ones, the first comes first."""
+    tokens, experts = ranks.shape
+    if tokens * experts**2 > FEW_PAIRS:
+        chosen = lax.top_k(ranks, k)[1]
+        return jnp.take_along_axis(scores, chosen, axis=1), chosen
+    ranks = lax.optimization_barrier(ranks)  # or XLA might compute them twice, with other rounding
+    own, others = ranks[:, :, None], ranks[:, None]
+    ahead = jnp.where(jnp.tri(experts, k=-1, dtype=bool), others >= own, others > own)
+    taken = ahead.sum(axis=2)[:, None] == jnp.arange(k)[:, None]
+    indices = jnp.arange(experts, dtype=jnp.int32)
+    return jnp.where(taken, scores[:, None], 0).sum(axis=2), jnp.where(taken, indices, 0).max(
+        axis=2
+    )
 
 
 def _softmax(logits: Float32[Array, "tokens experts"]) -> Float32[Array, "tokens experts"]:

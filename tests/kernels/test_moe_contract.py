@@ -261,6 +261,15 @@ def test_routing():
     np.testing.assert_allclose(route(np.log(scores), 1, renormalize=False)[0], 0.9 / 2.6, rtol=1e-6)
 
 
+@pytest.mark.parametrize("tokens", [1, 32, 100])
+def test_routing_takes_the_first_of_equal_experts_in_a_batch_of_any_size(tokens):
+    logits = np.random.default_rng(0).integers(-20, 20, (tokens, 128)).astype(np.float32) / 4
+    shares, chosen = jax.jit(route, static_argnums=1)(logits, 8)
+    np.testing.assert_array_equal(chosen, np.argsort(-logits, kind="stable")[:, :8])
+    expected = np.exp(np.take_along_axis(logits, np.asarray(chosen), axis=1))
+    np.testing.assert_allclose(shares, expected / expected.sum(axis=1, keepdims=True), rtol=1e-5)
+
+
 def test_bad_arguments():
     x, gate_up, down = np.zeros((2, 8), "f"), np.zeros((3, 2, 4, 8), "f"), np.zeros((3, 8, 4), "f")
     chosen = np.zeros((2, 1), "f"), np.zeros((2, 1), int)
