@@ -11,7 +11,6 @@ from jax.extend.core import get_opaque_trace_state
 from pallas_kernels.backends import default_device, is_ampere_or_later, is_hopper
 
 FEW_ROWS = 8
-MANY_ROWS = 2048
 # Compiler options. cuBLAS's own choice of a kernel is as fast as one that XLA finds by timing them.
 CUBLAS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 GRAPHS = "xla_gpu_enable_command_buffer"  # the option that says what CUDA graphs may hold
@@ -26,17 +25,16 @@ def prefers_cublas(device: jax.Device, rows: int | None) -> bool:
     return device.platform == "gpu" and (rows is None or rows > FEW_ROWS)
 
 
-def compiler_options(device: jax.Device, rows: int | None) -> dict[str, Any]:
+def compiler_options(device: jax.Device, rows: int | None, graph: bool = True) -> dict[str, Any]:
     """For a program whose matmuls have this many rows, or None if it has no matmul.
 
     With its loop and its branches inside one CUDA graph, a launch needs nothing more of the host.
-    But a graph starts only once all of it is ready, and the kernels of many rows take longer than
-    launching them does. XLA's own flag wins, so that a profile can turn graphs off.
+    XLA's own flag wins, so that a profile can turn graphs off.
     """
     options: dict[str, Any] = dict(CUBLAS) if prefers_cublas(device, rows) else {}
     if is_ampere_or_later(device) and GRAPHS not in os.environ.get("XLA_FLAGS", ""):
         every = "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
-        options[GRAPHS] = "" if rows and rows > MANY_ROWS else every
+        options[GRAPHS] = every if graph else ""
     return options
 
 

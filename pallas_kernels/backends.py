@@ -92,7 +92,7 @@ def backend_without_triton(backend: Backend) -> Backend:
 
 @functools.cache
 def has_triton() -> bool:
-    """Lowering its kernel takes the GPU itself."""
+    """Not with a `stand_in`, since lowering its kernel takes the GPU itself."""
     return not stand_in and importlib.util.find_spec("jax_triton") is not None
 
 

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -218,19 +219,23 @@ def test_only_a_long_queue_and_optional_programs_go_to_other_processes(home, mon
         def lower(where):
             queued.wait()
             lowered[name] = where
-            return types.SimpleNamespace(compile=lambda: name)
+            fails = where == "there" and "fails" in name
+            return None if fails else types.SimpleNamespace(compile=lambda: name)
 
         return program.Compilation(key or name, None, lambda: lower("here"), lambda: lower("there"))
 
     optional = [compilation("optional"), compilation("optional, with a hook", lambda: 0)]
-    needed = [*map(compilation, "abcd"), compilation("with a hook", lambda: 0)]
+    optional.append(compilation("optional, fails"))
+    needed = [*map(compilation, [*"abcd", "fails"]), compilation("with a hook", lambda: 0)]
+    interval = sys.getswitchinterval()
     for each in optional + needed:
         each.start(if_elsewhere=each in optional)
     queued.set()
     for each in optional + needed:
         each.wait()
-    here = dict.fromkeys(["a", "b", "c", "with a hook"], "here")
-    assert lowered == here | {"optional": "there", "d": "there"}
+    here = dict.fromkeys(["a", "b", "c", "fails", "with a hook"], "here")
+    assert lowered == here | dict.fromkeys(["optional", "optional, fails", "d"], "there")
+    assert sys.getswitchinterval() == interval
 
 
 @pytest.fixture
@@ -238,8 +243,8 @@ def exports(home, monkeypatch):
     """Sends every program that can go to another process, and notes whether it came back."""
     found, exported = [], exporting.exported
 
-    def spy(*args):
-        found.append((function := exported(*args)) is not None)
+    def spy(*args, **named):
+        found.append((function := exported(*args, **named)) is not None)
         return function
 
     monkeypatch.setattr(exporting, "exported", spy)
@@ -283,13 +288,22 @@ def test_another_process_lowers_the_same_kernels(quantize, exports, monkeypatch)
 def test_what_another_process_cannot_trace_is_left_to_this_one(home, monkeypatch):
     """As are its errors and warnings. If the process itself fails, a warning says why."""
     shapes = (jax.ShapeDtypeStruct((2,), "float32"),)
-    widened = functools.partial(exporting.exported, jnp.asarray, shapes, {"dtype": "float64"})
+    widened = functools.partial(exporting.exported, jnp.asarray, shapes, {"dtype": "float64"}, bool)
+    monkeypatch.setattr(sys, "path", [*sys.path, home])  # scripts add a Path, which Python ignores
     assert widened() is None  # it warns
     with jax.enable_x64():  # the other process takes over the settings
         assert widened()(jnp.ones(2, "float32")).dtype == "float64"
     monkeypatch.setattr(keys, "SOURCE", "as it was before an edit")
     with pytest.warns(UserWarning, match="takes longer.*has changed"):
         assert widened() is None
+
+
+def test_a_process_that_is_stuck_or_no_longer_wanted_is_ended(home, monkeypatch):
+    sleeps = functools.partial(exporting.exported, functools.partial(time.sleep, 1000), (), {})
+    assert sleeps(give_up=lambda: True) is None
+    monkeypatch.setattr(exporting, "PATIENCE", 0)
+    with pytest.warns(UserWarning, match="takes longer.*status is -9"):
+        assert sleeps(give_up=lambda: False) is None
 
 
 @pytest.mark.slow

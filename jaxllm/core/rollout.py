@@ -86,7 +86,10 @@ def rollout(
         dtype: The type to compute in, if not the weights': `"bfloat16"` for float32 master weights.
     """
     check_params(params)
-    arguments.known("option", options, [*NEUTRAL, *inspect.signature(rollout).parameters])
+    own = [
+        p.name for p in inspect.signature(rollout).parameters.values() if p.kind is p.KEYWORD_ONLY
+    ]
+    arguments.known("option", options, dict.fromkeys([*own, *NEUTRAL]))
     if not isinstance(after, Rollout | None):
         raise arguments.WrongType(f"after must be a Rollout, not {arguments.brief(after)}")
     if arguments.flag("resume", resume) and after is None:

@@ -19,6 +19,9 @@ from jaxllm.kv_cache.paged_cache import Caches
 from jaxllm.programs import keys
 from jaxllm.programs.program import Compilation, Program, start_all
 
+# A CUDA graph starts only once all of it is ready, and more tokens' kernels hide their launches.
+MOST_IN_A_GRAPH = 2048
+
 _compiled_for: set[int] = set()  # hashes, which keep no model alive
 
 
@@ -133,7 +136,8 @@ class BucketPrograms:
             compilation.wait()
 
     def _program(self, function: Callable[..., Any], tokens: int | None, *donated: str) -> Program:
-        options = devices.compiler_options(self._device, tokens)
+        long = function is launch.model_half and (tokens or 0) > MOST_IN_A_GRAPH
+        options = devices.compiler_options(self._device, tokens, graph=not long)
         if self._device.platform == "gpu":  # beside a full pool, XLA would try for seconds in vain
             options["xla_disable_hlo_passes"] = "rematerialization"
         return _program(function, self._sharding, donated, tuple(options.items()))

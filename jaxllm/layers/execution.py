@@ -16,7 +16,7 @@ class ExecutionConfig:
         parallel: How the weights are sharded.
         remat: The backward pass runs each layer again, instead of keeping what it computed.
         only_logits: The caller promises not to read the last layer's hidden states. That layer's
-            attention and MLP then leave out the tokens whose logits are not wanted.
+            MLP, and its plain attention, then leave out the tokens whose logits are not wanted.
         gradient_backend: Serves the experts and the head's scores, whose kernels have gradients.
             Without it the experts have `backend`, and the scores come from XLA.
     """

@@ -10,6 +10,8 @@ import os
 import pickle
 import subprocess
 import sys
+import tempfile
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,7 +23,8 @@ from jaxllm import devices
 from jaxllm.programs import keys
 from pallas_kernels import backends
 
-MOST_PROCESSES = 8
+MOST_PROCESSES = FEWEST_CORES = 8
+PATIENCE = 120  # seconds, after which a process counts as stuck
 OWN_SETTINGS = ("jax_platforms", "jax_platform_name", "jax_default_device")  # of each process
 KERNEL_CALL = export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")
 
@@ -38,11 +41,14 @@ class Job(NamedTuple):
 def pays() -> bool:
     """Starting a process takes three seconds, and only Mosaic's kernels take as long to lower."""
     hopper = backends.is_hopper(backends.default_device())
-    return hopper and len(os.sched_getaffinity(0)) >= MOST_PROCESSES
+    return hopper and len(os.sched_getaffinity(0)) >= FEWEST_CORES
 
 
 def exported(
-    function: Callable[..., Any], args: tuple[Any, ...], static: dict[str, Any]
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    static: dict[str, Any],
+    give_up: Callable[[], bool],
 ) -> Callable[..., Any] | None:
     """A function that equals this one for such arguments, and takes little time to lower.
 
@@ -52,19 +58,9 @@ def exported(
     settings = {name: x for name, x in jax.config.values.items() if name not in OWN_SETTINGS}
     device = backends.DeviceModel.of(backends.default_device())
     job = Job(function, shapes, static, device, settings, keys.name_of(()))
-    done = subprocess.run(
-        [sys.executable, "-P", "-c", f"import {__name__} as it; it.serve()"],
-        input=pickle.dumps(job),
-        env=os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)},
-        capture_output=True,
-        start_new_session=True,  # Ctrl-C is for this process
-    )
-    if done.returncode:
-        reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        warnings.warn(f"Compiling takes longer, as a second process failed: {reason}", stacklevel=1)
-    if done.returncode or not done.stdout:
+    if not (result := _in_another_process(job, give_up)):
         return None
-    serialized, out_tree = pickle.loads(done.stdout)
+    serialized, out_tree = pickle.loads(result)
     flat = export.deserialize(serialized)
     devices.import_kernels()  # which registers what the program calls
 
@@ -73,6 +69,33 @@ def exported(
         return jax.tree.unflatten(out_tree, flat.call(*jax.tree.leaves(args)))
 
     return call
+
+
+def _in_another_process(job: Job, give_up: Callable[[], bool]) -> bytes | None:
+    path = os.pathsep.join(entry for entry in sys.path if isinstance(entry, str))
+    with tempfile.TemporaryFile() as given:
+        pickle.dump(job, given)
+        given.seek(0)
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"import {__name__} as it; it.serve()"],
+            stdin=given,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": path},
+            start_new_session=True,  # Ctrl-C is for this process
+        )
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            result, errors = process.communicate(timeout=0.1)
+            break
+        if give_up() or time.monotonic() > deadline:
+            process.kill()
+    if process.returncode and not give_up():
+        reason = errors.decode(errors="replace").strip().rpartition("\n")[2]
+        reason = reason or f"its status is {process.returncode}"
+        warnings.warn(f"Compiling takes longer, as a second process failed: {reason}", stacklevel=1)
+    return None if process.returncode else result
 
 
 def serve() -> None:

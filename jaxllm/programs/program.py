@@ -26,6 +26,7 @@ _in_line: set["Compilation"] = set()  # for that thread
 _exporting = ThreadPoolExecutor(exporting.MOST_PROCESSES, "jaxllm-export")  # each runs a process
 _compiling = ThreadPoolExecutor(None, "jaxllm-compile")
 _compilations: dict[Hashable, "Compilation"] = {}
+_intervals: list[float] = []  # a stack, for `_sharing_the_gil`
 _lock = threading.Lock()
 
 
@@ -77,16 +78,16 @@ class Program:
                 del _compilations[next(iter(_compilations))]
         return found
 
-    def _exported(self, stand_ins: tuple[Any, ...], static: dict[str, Any]) -> Lowered:
-        function = exporting.exported(self._function, stand_ins, static) or self._function
-        return self._jit(function).lower(*stand_ins, **static)
+    def _exported(self, stand_ins: tuple[Any, ...], static: dict[str, Any]) -> Lowered | None:
+        function = exporting.exported(self._function, stand_ins, static, give_up=_is_exiting)
+        return self._jit(function).lower(*stand_ins, **static) if function else None
 
 
 class Compilation:
     """Whichever thread comes first loads, lowers or compiles it. One that fails is tried again.
 
     A thread that calls it must have the settings of JAX under which it was asked for. `export` is
-    like `lower`, but leaves the work to another process.
+    like `lower`, but leaves the work to another process, which may give nothing.
     """
 
     def __init__(
@@ -94,7 +95,7 @@ class Compilation:
         key: Any,
         tree: jax.tree_util.PyTreeDef,
         lower: Callable[[], Lowered],
-        export: Callable[[], Lowered] | None = None,
+        export: Callable[[], Lowered | None] | None = None,
     ) -> None:
         self._key, self._tree, self._lower, self._export = key, tree, lower, export
         self._lowered: Lowered | None = None
@@ -111,7 +112,7 @@ class Compilation:
 
     def out_info(self) -> Any:
         """The shapes of its results, for which it need not be compiled."""
-        return (self._lower_unless_stored() or self.result()).out_info
+        return (self._lower_unless_stored(self._lower) or self.result()).out_info
 
     def start(self, *, if_elsewhere: bool = False) -> None:
         """Builds it in the background, if that can take over this thread's settings of JAX.
@@ -123,13 +124,16 @@ class Compilation:
             return
         as_here = _with_these_settings()
         elsewhere = (if_elsewhere or len(_in_line) >= SHORT_QUEUE) and self._can_export()
+        ways: list[Any] = [self._export] * elsewhere + [self._lower] * (not if_elsewhere)
 
         def take_turn() -> Future[Compiled | None] | None:
-            if not submit(_compiling, lambda: None):  # Python is exiting, and waits for this queue
-                return None
             with _sharing_the_gil(), contextlib.suppress(Exception):  # `result` raises it again
-                as_here(lambda: self._lower_unless_stored(self._export if elsewhere else None))
+                for way in ways:
+                    if not _is_exiting():
+                        as_here(functools.partial(self._lower_unless_stored, way))
             _in_line.discard(self)
+            if if_elsewhere and not (self._lowered or self._is_built):
+                return None
             return submit(_compiling, lambda: as_here(self.result))
 
         if elsewhere:
@@ -176,17 +180,17 @@ class Compilation:
         """What has a name is made of jaxllm alone, so any process can trace it."""
         return bool(self._export and exporting.pays() and self._name and keys.current_mesh().empty)
 
-    def _lower_unless_stored(self, lower: Callable[[], Lowered] | None = None) -> Lowered | None:
-        return None if self._is_built else self._lower_once(lower)
+    def _lower_unless_stored(self, way: Callable[[], Lowered | None]) -> Lowered | None:
+        return None if self._is_built else self._lower_once(way)
 
-    def _lower_once(self, lower: Callable[[], Lowered] | None = None) -> Lowered:
+    def _lower_once[T: Lowered | None](self, way: Callable[[], T]) -> Lowered | T:
         with self._lowering:
-            self._lowered = lowered = self._lowered or (lower or self._lower)()
+            self._lowered = lowered = self._lowered or way()
         return lowered
 
     def _compile(self) -> Compiled:
         """One that was started in the background is saved there too."""
-        compiled = self._lower_once().compile()
+        compiled = self._lower_once(self._lower).compile()
         if self._name and keys.source_digest() == keys.SOURCE:
             save = functools.partial(store.save, self._name, compiled)
             self._saving = submit(_compiling, save) if self._queued else None
@@ -223,12 +227,19 @@ def start_all(compilations: Iterable[Compilation]) -> Compilation | None:
 @contextlib.contextmanager
 def _sharing_the_gil() -> Iterator[None]:
     """An engine's thread takes the GIL dozens of times in a step, and would wait 5 ms each time."""
-    before = sys.getswitchinterval()
-    sys.setswitchinterval(min(before, SWITCH_INTERVAL))
+    with _lock:
+        _intervals.append(before := sys.getswitchinterval())
+        sys.setswitchinterval(min(before, SWITCH_INTERVAL))
     try:
         yield
     finally:
-        sys.setswitchinterval(before)
+        with _lock:
+            sys.setswitchinterval(_intervals.pop())  # the last thread to leave gets the user's
+
+
+def _is_exiting() -> bool:
+    """Python then waits for the work in the pools."""
+    return not submit(_compiling, lambda: None)
 
 
 def submit[T](pool: ThreadPoolExecutor, task: Callable[[], T]) -> Future[T] | None:

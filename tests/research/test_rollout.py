@@ -322,6 +322,7 @@ def test_other_settings_compile_nothing(params, compilations):
         ({"sparse": "rocketkv"}, "sparse must be a policy"),
         ({"top_n": 3}, "unknown option 'top_n'; did you mean"),
         ({"max_batch": 3}, "did you mean 'max_batch_size'"),
+        ({"options": {"top_k": 3}}, "unknown option 'options'"),
         ({"draft": "ngram"}, "draft must be a drafter"),
         ({"draft": jaxllm.DraftModel(models.tiny(), tree=(2,)), "sparse": ROCKET}, "chains only"),
         ({"max_batch_size": 0}, "max_batch_size must be at least 1"),
