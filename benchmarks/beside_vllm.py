@@ -25,17 +25,6 @@ import jaxllm
 from jaxllm.checkpoint.hf_config import from_hf, to_hf
 
 LLAMA_8B = jaxllm.Config.named("llama-3.1-8b")
-QWEN_7B = jaxllm.Config(
-    vocab_size=152_064,
-    hidden_size=3584,
-    intermediate_size=18_944,
-    num_hidden_layers=28,
-    num_attention_heads=28,
-    num_key_value_heads=4,
-    max_position_embeddings=32_768,
-    qkv_bias=True,
-    model_type="qwen2",
-)
 GEMMA_12B = from_hf(
     {"model_type": "gemma4_unified_text", "num_hidden_layers": 48, "final_logit_softcapping": 30.0}
     | {"hidden_size": 3840, "intermediate_size": 15_360, "num_attention_heads": 16}
@@ -50,29 +39,19 @@ class Model(NamedTuple):
     batch_invariant: bool = False
 
 
+named = jaxllm.Config.named
+BATCHES = ("batch-1", "batch-16", "batch-64")
 SHARING = ("groups", "small-groups", "questions")
 MODELS = {
-    "llama-3.1-8b": Model(
-        LLAMA_8B,
-        None,
-        ("mixed", "offline", "batch-64", "batch-8", "batch-1", "8k-prompt", *SHARING),
-    ),
-    "llama-3.1-8b-w8a8": Model(LLAMA_8B, "w8a8", ("batch-1", "batch-64", "8k-prompt", "offline")),
-    "llama-3.1-8b-int4": Model(LLAMA_8B, "int4", ("batch-1", "batch-8", "8k-prompt")),
+    "llama-3.1-8b": Model(LLAMA_8B, None, ("mixed", *BATCHES, "8k-prompt", "32k-prompt", *SHARING)),
+    "llama-3.1-8b-w8a8": Model(LLAMA_8B, "w8a8", ("batch-1", "batch-32", "8k-prompt")),
+    "llama-3.1-8b-int4": Model(LLAMA_8B, "int4", ("batch-1", "batch-16", "batch-32", "8k-prompt")),
     "llama-3.1-8b-fp8": Model(LLAMA_8B, "fp8", ("batch-1", "8k-prompt")),
-    "llama-3.2-1b": Model(
-        jaxllm.Config.named("llama-3.2-1b"), None, ("batch-1", "batch-64", "offline")
-    ),
-    "qwen3-1.7b": Model(jaxllm.Config.named("qwen3-1.7b"), None, ("batch-1", "batch-64", "rl")),
-    "gemma-3-12b": Model(jaxllm.Config.named("gemma-3-12b"), None, ("batch-1", "batch-64")),
-    "qwen3-30b-a3b": Model(
-        jaxllm.Config.named("qwen3-30b-a3b"), None, ("batch-1", "batch-64", "8k-prompt")
-    ),
-    "qwen3.5-9b": Model(
-        jaxllm.Config.named("qwen3.5-9b"), None, ("batch-1", "batch-64", "8k-prompt")
-    ),
+    "llama-3.2-1b": Model(named("llama-3.2-1b"), None, ("batch-1", "batch-64")),
+    "qwen3-1.7b": Model(named("qwen3-1.7b"), None, ("batch-1", "batch-64", "rl")),
+    "qwen3-30b-a3b": Model(named("qwen3-30b-a3b"), None, ("batch-1", "batch-16")),
+    "qwen3.5-9b": Model(named("qwen3.5-9b"), None, ("batch-1", "batch-64", "8k-prompt")),
     "gemma-4-12b": Model(GEMMA_12B, None, ("batch-1", "batch-64", "8k-prompt")),
-    "qwen2.5-7b": Model(QWEN_7B, None, ("batch-1",)),
 }
 # jaxllm's int4 in vLLM's terms. What vLLM calls fp8 is w8a8.
 INT4_WEIGHTS = {"num_bits": 4, "symmetric": False, "strategy": "group", "group_size": 128}
@@ -108,9 +87,9 @@ def lognormal(seed: int, median: int, most: int) -> list[int]:
 
 
 WORKLOADS = {
-    **{f"batch-{n}": Workload([1024] * n, [257] * n, "decode") for n in (1, 8, 64)},
+    **{f"batch-{n}": Workload([1024] * n, [257] * n, "decode") for n in (1, 16, 32, 64)},
     "8k-prompt": Workload([8192], [1], "prompt"),
-    "offline": Workload([256] * 1000, [256] * 1000, "output"),
+    "32k-prompt": Workload([32_768], [1], "prompt"),
     "mixed": Workload(lognormal(0, 150, 2048), lognormal(1, 170, 1024), "output", 0.8, 0.95),
     "groups": Workload([8192] * 4, [257] * 4, "output", temperature=1, n=32),
     "small-groups": Workload([2048] * 16, [257] * 16, "output", temperature=1, n=8),

@@ -21,19 +21,13 @@ from typing import Any
 import jax
 import numpy as np
 import tokenizers
-from beside_vllm import WORKLOADS, Workload
+from beside_vllm import BATCHES, WORKLOADS, Workload
 
 import jaxllm
 from jaxllm.models.generation_config import GenerationConfig
 from jaxllm.text.tokenizer import Tokenizer
 
-CALLS = {
-    "mixed": WORKLOADS["mixed"],
-    **{f"batch-{n}": Workload([1024] * n, [257] * n, "decode") for n in (1, 16, 64)},
-    "8k-prompt": WORKLOADS["8k-prompt"],
-    "32k-prompt": Workload([32_768], [1], "prompt"),
-    "groups": WORKLOADS["groups"],
-}
+CALLS = ("mixed", *BATCHES, "8k-prompt", "32k-prompt", "groups")
 
 
 def random_model(shape: str) -> jaxllm.Params:
@@ -63,9 +57,9 @@ def calls(shape: str, started: float, folder: Path) -> None:
     """A call waited for as long as it took beyond a later one, which has other prompts. The first
     calls follow one another, so that the background gains no time between them."""
     params, waited = random_model(shape), 0.0
-    firsts = [timed_call(params, call, 2 * seed) for seed, call in enumerate(CALLS.values())]
-    for seed, (name, call) in enumerate(CALLS.items()):
-        (first, checksum), (later, _) = firsts[seed], timed_call(params, call, 2 * seed + 1)
+    firsts = [timed_call(params, WORKLOADS[name], 2 * seed) for seed, name in enumerate(CALLS)]
+    for seed, (name, (first, checksum)) in enumerate(zip(CALLS, firsts, strict=True)):
+        later, _ = timed_call(params, WORKLOADS[name], 2 * seed + 1)
         waited += first - later
         print(f"{name}: {first:.1f} s, and later {later:.1f}; tokens {checksum:08x}", flush=True)
     print(f"The calls waited {waited:.1f} s in all")
@@ -74,16 +68,20 @@ def calls(shape: str, started: float, folder: Path) -> None:
 def load(shape: str, started: float, folder: Path) -> None:
     """The first process writes the checkpoint, which leaves it in the page cache."""
     if not (checkpoint := folder / "checkpoint").exists():
-        params, ends = random_model(shape), GenerationConfig.from_dict({"eos_token_id": 0})
-        tokenizer = made_up_tokenizer(params.config.vocab_size)
-        params = dataclasses.replace(params, tokenizer=tokenizer, generation_config=ends)
-        return jaxllm.save(params, checkpoint, format="hf")
+        return write_checkpoint(shape, checkpoint)
     jax.devices()
     start = time.perf_counter()
     jax.block_until_ready(jaxllm.load(checkpoint))
     spent = time.perf_counter() - start
     size = sum(file.stat().st_size for file in checkpoint.glob("*.safetensors"))
     print(f"{size / 1e9:.1f} GB were loaded in {spent:.1f} s")
+
+
+def write_checkpoint(shape: str, checkpoint: Path) -> None:
+    params, ends = random_model(shape), GenerationConfig.from_dict({"eos_token_id": 0})
+    tokenizer = made_up_tokenizer(params.config.vocab_size)
+    params = dataclasses.replace(params, tokenizer=tokenizer, generation_config=ends)
+    jaxllm.save(params, checkpoint, format="hf")
 
 
 def made_up_tokenizer(size: int) -> Tokenizer:

@@ -139,7 +139,7 @@ def test_w8a8_rounds_the_activations_of_large_steps_in_a_16_bit_model(folder):
         a, b = (jaxllm.forward(p, [range(tokens)], dtype=dtype) for p in (both, weights_only))
         return np.linalg.norm(a - b) / np.linalg.norm(b)
 
-    assert distance(32, "float32") == distance(16, "bfloat16") == 0 < distance(32, "bfloat16") < 0.2
+    assert distance(32, "float32") == distance(8, "bfloat16") == 0 < distance(16, "bfloat16") < 0.2
 
 
 @pytest.mark.parametrize("quantize", ["fp8", "w8a8", "int4"])
