@@ -37,6 +37,7 @@ step_sampled() { bench --batch-size 64 --temperature 0.8 --top-p 0.95; }
 step_quantized() { bench --quantize w8a8 && bench --quantize int4; }
 step_long_prompt() { bench --prompt-len 8192; }
 step_starting() { measure 600 benchmarks/starting.py; }
+step_interfaces() { measure 900 benchmarks/interfaces.py; }
 step_rollout() { measure 900 benchmarks/rollout.py --real "$cut"; }
 step_engine() { measure 600 benchmarks/engine.py; }
 step_speculation() { measure 300 benchmarks/speculation_gpu.py dflash; }
@@ -50,7 +51,7 @@ step_latent() { measure 400 -m jaxllm bench deepseek-v2-lite -q --batch-size 64;
 step_serve() { measure 500 benchmarks/serve.py "$cut"; }
 
 known="tests large_tests attention library accuracy generate sampled quantized"
-known+=" long_prompt starting rollout engine speculation sparse_kernels sparse evict_every"
+known+=" long_prompt starting interfaces rollout engine speculation sparse_kernels sparse evict_every"
 known+=" adaptive invariance step_costs latent serve"
 by_name="flashinfer vllm attention_gradient training"
 for step in "$@"; do

@@ -235,7 +235,10 @@ def test_only_a_long_queue_and_optional_programs_go_to_other_processes(home, mon
         each.wait()
     here = dict.fromkeys(["a", "b", "c", "fails", "with a hook"], "here")
     assert lowered == here | dict.fromkeys(["optional", "optional, fails", "d"], "there")
-    assert sys.getswitchinterval() == interval
+    assert sys.getswitchinterval() == interval and optional[2].is_new
+    optional[2].start()
+    optional[2].wait()
+    assert optional[2].is_ready and lowered["optional, fails"] == "here"
 
 
 @pytest.fixture

@@ -123,7 +123,7 @@ class BucketPrograms:
         if (awaited := self._awaited.get(features)) and awaited.in_progress:
             return False  # as in most steps, for which the rest would take too long
         own = {features, features._replace(prompt_logprobs=False)}  # once its prompt is scored
-        mixes = {one.beside(other) for one in own for other in own | self.warm} - self.warm
+        mixes = {one.union(other) for one in own for other in own | self.warm} - self.warm
         every = [bucket for mix in mixes for bucket in buckets.all_buckets(self._limits, mix)]
         halves = (self.sampler(bucket) for bucket in every if bucket.in_halves)
         awaited = self._awaited[features] = start_all(map(self.model, every)) or start_all(halves)

@@ -15,7 +15,7 @@ DECODE_ROWS = (1, 8, 32, 64, 128, 192, 256, 384, 512, 768, 1024)
 ROWS_IF_QUANTIZED = 16  # a further size, since the matmuls of quantised weights pay for each row
 PROMPT_TOKENS = (32, 64, 128, 256, 512, 768, 1024, 2048, 4096, 8192)
 MOST_PADDING = 128  # tokens; more than this costs more than leaving some for the next step
-SHORT = 4096  # slots, up to which a sequence needs no care
+SHORT = 4096  # slots, up to which the decode kernel takes no care of long sequences
 FEW_ROWS = 128  # for which a cascade costs a step with prompts too little to compile another
 FEWEST_SLOTS = 512  # that an eviction or a selection is compiled for
 
@@ -35,7 +35,7 @@ class Features(NamedTuple):
         scores, slots = (self.top_logprobs, self.prompt_logprobs), None if self.cascade else SHORT
         return Wants(*scores, self.decode_width or None, slots, self.cascade)
 
-    def beside(self, other: "Features") -> "Features":
+    def union(self, other: "Features") -> "Features":
         """Those of a step that serves both."""
         return Features._make(map(max, self, other))
 

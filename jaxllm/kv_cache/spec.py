@@ -103,14 +103,14 @@ class CacheSpec:
         spec.check_model(params)
         full = tuple(sorted({*config.full_layers, *config.windowed_layers} - {*windowed}))
 
-        def beside(group: GroupSpec) -> GroupSpec:
+        def counterpart(group: GroupSpec) -> GroupSpec:
             if isinstance(group, Window):
                 return Window(**spec._storage(windowed), window_left=group.window_left)
             if isinstance(group, Recurrent):
                 return spec._recurrent()
             return spec._full(full if group is first else (), group.budget)
 
-        return dataclasses.replace(spec, groups=tuple(map(beside, self.groups)))
+        return dataclasses.replace(spec, groups=tuple(map(counterpart, self.groups)))
 
     def of_learned_drafter(self, config: Config, feature_size: int) -> Self:
         """All its layers use the page table of the target's first group. Every device holds them

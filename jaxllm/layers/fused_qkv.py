@@ -38,6 +38,7 @@ class FusedQKV(NamedTuple):
             return self
         elif self.norms:  # the norm would undo a factor that came before it
             q, *others = self.norms
+            factor *= getattr(q, "factor", 1)
             return self._replace(norms=(HeadNorm(q.scale, q.epsilon, q.offset, factor), *others))
         rows = self.fused.shape[-2]
         factors = jnp.where(jnp.arange(rows)[:, None] < rows - 2, factor, 1)

@@ -23,7 +23,8 @@ from jaxllm import devices
 from jaxllm.programs import keys
 from pallas_kernels import backends
 
-MOST_PROCESSES = FEWEST_CORES = 8
+MOST_PROCESSES = 8
+FEWEST_CORES = 8
 PATIENCE = 120  # seconds, after which a process counts as stuck
 OWN_SETTINGS = ("jax_platforms", "jax_platform_name", "jax_default_device")  # of each process
 KERNEL_CALL = export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")

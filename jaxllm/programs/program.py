@@ -120,7 +120,7 @@ class Compilation:
         Args:
             if_elsewhere: Starts it only if that takes none of this process's Python.
         """
-        if self._compiled or self._queued:
+        if self._compiled or self._is_queued:
             return
         as_here = _with_these_settings()
         elsewhere = (if_elsewhere or len(_in_line) >= SHORT_QUEUE) and self._can_export()
@@ -133,6 +133,7 @@ class Compilation:
                         as_here(functools.partial(self._lower_unless_stored, way))
             _in_line.discard(self)
             if if_elsewhere and not (self._lowered or self._is_built):
+                self._export = None  # it would give nothing again
                 return None
             return submit(_compiling, lambda: as_here(self.result))
 
@@ -149,7 +150,7 @@ class Compilation:
     @property
     def is_new(self) -> bool:
         """Whether it has yet to be begun, by this process or by an earlier one."""
-        return not (self._queued or self._is_built)
+        return not (self._is_queued or self._is_built)
 
     @property
     def in_progress(self) -> bool:
@@ -168,6 +169,11 @@ class Compilation:
     @functools.cached_property
     def _name(self) -> str | None:
         return keys.name_of(self._key)
+
+    @property
+    def _is_queued(self) -> bool:
+        """And was not dropped when its turn came."""
+        return bool(self._queued and (not self._queued.done() or self._queued.result()))
 
     @property
     def _is_built(self) -> bool:

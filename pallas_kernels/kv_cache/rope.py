@@ -18,7 +18,10 @@ from pallas_kernels.kv_cache.support import fuses_rope
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class HeadNorm(Norm):
-    """A head's norm, times a `factor` that the kernels of this folder apply at no cost."""
+    """A norm times a `factor`, for `rope_and_append` and `split_and_rotate` alone.
+
+    Their kernels apply it at no cost, where XLA would start one of its own in each layer.
+    """
 
     factor: float = dataclasses.field(default=1, metadata={"static": True})
 

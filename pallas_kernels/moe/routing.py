@@ -46,8 +46,8 @@ def route(
         )
     if checks.static_int("k", k, least=1) > top_groups * size:
         raise ValueError(f"k is {k}, but a token can use only {top_groups * size} experts")
-    ranks = logits.astype(jnp.float32)
-    scores = by_row(_softmax if scoring == "softmax" else jax.nn.sigmoid, ranks)
+    ranks = logits = logits.astype(jnp.float32)
+    scores = by_row(_softmax if scoring == "softmax" else jax.nn.sigmoid, logits)
     if bias is not None:
         checks.check_shape("bias", bias, (experts,), "one for each expert")
         ranks = scores + bias.astype(jnp.float32)
@@ -71,16 +71,14 @@ def _best(
     """The scores and the indices of the greatest ranks. Of equal ones, the first comes first."""
     tokens, experts = ranks.shape
     if tokens * experts**2 > FEW_PAIRS:
-        chosen = lax.top_k(ranks, k)[1]
+        chosen = lax.top_k(jnp.where(ranks == 0, 0, ranks), k)[1]  # it would put 0 above -0
         return jnp.take_along_axis(scores, chosen, axis=1), chosen
     ranks = lax.optimization_barrier(ranks)  # or XLA might compute them twice, with other rounding
     own, others = ranks[:, :, None], ranks[:, None]
     ahead = jnp.where(jnp.tri(experts, k=-1, dtype=bool), others >= own, others > own)
     taken = ahead.sum(axis=2)[:, None] == jnp.arange(k)[:, None]
-    indices = jnp.arange(experts, dtype=jnp.int32)
-    return jnp.where(taken, scores[:, None], 0).sum(axis=2), jnp.where(taken, indices, 0).max(
-        axis=2
-    )
+    chosen = jnp.where(taken, jnp.arange(experts, dtype=jnp.int32), 0).max(axis=2)
+    return jnp.where(taken, scores[:, None], 0).sum(axis=2), chosen
 
 
 def _softmax(logits: Float32[Array, "tokens experts"]) -> Float32[Array, "tokens experts"]:

@@ -264,6 +264,7 @@ def test_routing():
 @pytest.mark.parametrize("tokens", [1, 32, 100])
 def test_routing_takes_the_first_of_equal_experts_in_a_batch_of_any_size(tokens):
     logits = np.random.default_rng(0).integers(-20, 20, (tokens, 128)).astype(np.float32) / 4
+    logits[0] = np.tile([-0.0, 0.0], 64)
     shares, chosen = jax.jit(route, static_argnums=1)(logits, 8)
     np.testing.assert_array_equal(chosen, np.argsort(-logits, kind="stable")[:, :8])
     expected = np.exp(np.take_along_axis(logits, np.asarray(chosen), axis=1))

@@ -22,15 +22,27 @@ from tests import models
 from tests.checkpoint.test_quantize import assert_equal, widened
 from tests.models import exhaustive, slow
 
-NEWER = ["gemma2", "gemma3", "granite", "olmo2", "olmo3", "phi3", "phi4", "qwen2_mixed", "smollm3"]
-NEWER += ["deepseek_v2", "deepseek_v3", "gpt_oss", "granitemoe", "mixtral", "qwen3_moe"]
-NEWER += ["qwen3_5", "qwen3_5_moe", "qwen3_next", "lfm2", "ministral3", "glm4_moe"]
-NEWER += ["gemma4_shared", "gemma4_moe", "gemma4_unified"]
+FAMILIES = [
+    "gemma2",
+    "gemma3",
+    "granite",
+    "olmo2",
+    "olmo3",
+    "phi3",
+    "phi4",
+    "qwen2_mixed",
+    "smollm3",
+]
+FAMILIES += ["deepseek_v2", "deepseek_v3", "gpt_oss", "granitemoe", "mixtral", "qwen3_moe"]
+FAMILIES += ["qwen3_5", "qwen3_5_moe", "qwen3_next", "lfm2", "ministral3", "glm4_moe"]
+FAMILIES += ["gemma4_shared", "gemma4_moe", "gemma4_unified"]
 EXAMPLE = Path(__file__).parents[2] / "examples/own_family.py"
 
 
 def each(*in_ci):
-    return pytest.mark.parametrize("name", [(slow if n in in_ci else exhaustive)(n) for n in NEWER])
+    return pytest.mark.parametrize(
+        "name", [(slow if n in in_ci else exhaustive)(n) for n in FAMILIES]
+    )
 
 
 def two_devices():

@@ -36,7 +36,7 @@ class Past(Protocol):
 
 @dataclasses.dataclass
 class InPages:
-    """`room` counts the slots from the anchor's on. Verification overwrites them in this step."""
+    """`room` counts the slots from the anchor's on that `observe` overwrites later in the step."""
 
     cache: PagedCache
     sequences: Sequences
@@ -71,7 +71,8 @@ class InPages:
         return out.reshape(q.shape), lse.reshape(q.shape[:3])
 
     def can_hold(self, rows: int) -> bool:
-        """Under a window, the kernel would show each row another part of the past."""
+        """Slots beyond its room may have no page. Under a window, the kernel would show each row
+        another part of the past."""
         return rows <= self.room and not isinstance(self.cache.spec.groups[0], Window)
 
     def append_and_attend(self, layer: int, qkv: FusedQKV) -> Float[Array, "anchors rows heads d"]:
