@@ -84,6 +84,17 @@ def test_a_program_is_loaded_without_tracing(params, loads, monkeypatch):
     assert loads == [False, True]
 
 
+@pytest.mark.slow
+def test_a_rollout_is_kept_for_each_generator(params, loads):
+    def sampled(key):
+        return jaxllm.rollout(params, TOKENS, [9, 9], key, max_new_tokens=4, temperature=1).tokens
+
+    each = jax.random.key(0), jax.random.PRNGKey(0), jax.random.key(0, impl="rbg")
+    first, again, _ = (as_a_new_process(sampled, key) for key in each)
+    np.testing.assert_array_equal(again, first)
+    assert loads == [False, True, False]
+
+
 @pytest.mark.parametrize(
     "part",
     ["source", "versions", "XLA_FLAGS", "device", "host", "settings", "static", "shape", "type"],

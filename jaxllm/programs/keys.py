@@ -27,6 +27,7 @@ PACKAGES += tuple(f"jax-cuda{n}-{part}" for n in (12, 13) for part in ("plugin",
 VARIABLES = ("XLA_FLAGS", "JAX_MOSAIC_GPU_", "NVIDIA_TF32_OVERRIDE")
 PLAIN: tuple[type, ...] = (type(None), bool, int, float, Fraction, str, bytes, enum.Enum)
 PLAIN += (np.dtype, np.generic, PartitionSpec)
+RANDOM_KEYS = ("key<fry>", "key<rbg>", "key<urbg>")
 
 
 class Foreign(Exception):
@@ -77,7 +78,7 @@ def _versions() -> list[str]:
 
 def _words(value: Any) -> Iterator[str]:
     """Spells a value out, so that equal spellings mean equal values in any process."""
-    if isinstance(value, PLAIN):
+    if isinstance(value, PLAIN) or _is_type_of_random_keys(value):
         yield repr(value)
     elif isinstance(value, type | types.FunctionType):
         plain = value in (tuple, list, dict, type(None))
@@ -89,6 +90,11 @@ def _words(value: Any) -> Iterator[str]:
         yield f"{len(parts)} parts"
         for part in parts:
             yield from _words(part)
+
+
+def _is_type_of_random_keys(value: Any) -> bool:
+    """Of one of JAX's own generators."""
+    return getattr(value, "type", None) is jax.dtypes.prng_key and value.name in RANDOM_KEYS
 
 
 def _parts(value: Any) -> list[Any]:
