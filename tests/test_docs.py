@@ -29,7 +29,8 @@ PAGES = [ROOT / folder / "README.md" for folder in ("", "weights", "benchmarks")
 PAGES += sorted(ROOT.glob("docs/*.md"))
 FENCE = re.compile(r"^```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 OTHER_LANGUAGES = {"sh", "text", "json", "csv", "mermaid"}
-EXHAUSTIVE = {"lm-eval.md", "server.md", "speculation.md"}  # each compiles engines of its own
+# Each of these pages compiles several engines of its own.
+EXHAUSTIVE = {"invariance.md", "lm-eval.md", "server.md", "sparse.md", "speculation.md"}
 
 
 def text_of(page):

@@ -91,7 +91,7 @@ def test_a_drafter_of_ones_own_keeps_the_text(params, folder, monkeypatch, capsy
     assert prompt + greedy_text(params, prompt, 20) in capsys.readouterr().out
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_model_of_ones_own_mixes_a_decode_with_a_prompt(monkeypatch, capsys):
     run(monkeypatch, "own_model.py")
     assert float(capsys.readouterr().out.split()[-1]) < (
@@ -99,7 +99,7 @@ def test_a_model_of_ones_own_mixes_a_decode_with_a_prompt(monkeypatch, capsys):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_grpo_compiles_once_and_its_reward_rises(folder, monkeypatch, capsys, compilations):
     run(monkeypatch, "grpo.py", folder, "--updates", 100, "--learning-rate", 0.01)
     rewards = [float(line.split()[3]) for line in capsys.readouterr().out.splitlines()]

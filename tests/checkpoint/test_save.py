@@ -105,6 +105,7 @@ def test_format_version_1():
     assert params.generation_config.eos_token_ids == (2, 7)
 
 
+@pytest.mark.slow
 def test_converting_holds_one_shard_at_a_time(tmp_path, monkeypatch):
     params = models.tiny(hidden_size=128, intermediate_size=256, num_hidden_layers=1)
     layers = {f"layer_{index}": params.weights["layer_0"] for index in range(32)}

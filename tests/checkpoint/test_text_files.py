@@ -48,6 +48,7 @@ def written(copy):
     return write
 
 
+@pytest.mark.slow
 def test_the_end_token_of_the_tokenizer_ends_the_text_too(params, tmp_path):
     (free,) = jaxllm.generate(params, "hi", max_new_tokens=8)
     jaxllm.save(models.with_defaults(params, eos_token_id=2), tmp_path, format="hf")

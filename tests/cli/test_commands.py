@@ -54,6 +54,7 @@ def test_chat_keeps_its_history_and_reuses_its_pages(cli, folder, params):
 
 
 @pytest.mark.parametrize(("flags", "page_size"), [((), 16), (("--batch-invariant",), None)])
+@pytest.mark.slow
 def test_chat_takes_small_pages_unless_it_must_be_invariant(cli, folder, flags, page_size):
     """With a window, the invariant kernels need pages of whole blocks."""
     with mock.patch("jaxllm.entrypoints.cli.chat.Engine") as engine:

@@ -91,6 +91,7 @@ def test_a_cut_text_ends_with_length(engine):
     assert re.fullmatch("[a-f]{5}", done.text) and done.finish_reason == "length"
 
 
+@pytest.mark.slow
 def test_other_requests_keep_their_tokens(engine):
     texts, free = models.prompts(9, 20, 5), jaxllm.Sampling(temperature=1.0, seed=3)
     asked = [jaxllm.Sampling(), jaxllm.Sampling(regex="[ab]{9}", temperature=1.0, seed=1), free]

@@ -142,6 +142,7 @@ def test_a_chat_and_its_rendered_text_have_one_bos(params):
         assert result.prompt_token_ids == [models.BOS, *b"[user]hi[assistant]"]
 
 
+@pytest.mark.slow
 def test_four_threads_each_send_the_first_chat_of_a_process():
     program = """
 from concurrent.futures import ThreadPoolExecutor

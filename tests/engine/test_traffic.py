@@ -298,13 +298,13 @@ def check(form, num_samples, seed=0, tolerance=1e-4):
     "form",
     [
         "plain",
-        *map(slow, ["some windows", "latent", "chain", "warm"]),
+        *map(slow, ["some windows", "chain", "warm"]),
         *map(slow, ["selection and evict_every", "adaptive", "hybrid", "invariant"]),
         *map(exhaustive, ["convolutions", "evicting hybrid", "hybrid dflash"]),
         *map(exhaustive, ["shared keys", "shared keys, adaptive", "long steps"]),
         *map(exhaustive, ["h2o", "kvzip", "invariant experts"]),
         *map(exhaustive, ["window", "ngram", "tree", "windowed tree", "eviction", "stem"]),
-        *map(exhaustive, ["score_mod", "latent score_mod", "eagle3", "dspark"]),
+        *map(exhaustive, ["latent", "score_mod", "latent score_mod", "eagle3", "dspark"]),
     ],
 )
 def test_each_sample_is_right(form):

@@ -10,7 +10,7 @@ from jaxllm.programs import program
 from tests import models
 
 
-@pytest.mark.parametrize("draft", [models.slow(jaxllm.NGram(2)), models.slow(None)])
+@pytest.mark.parametrize("draft", [models.slow(jaxllm.NGram(2)), models.exhaustive(None)])
 @pytest.mark.all_shapes
 def test_nothing_compiles_afterwards(params, compilations, draft):
     sizes = {"max_batch_size": 3, "max_num_tokens": 48, "page_size": 8, "max_seq_len": 104}

@@ -132,7 +132,6 @@ CASES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", CASES.values(), ids=CASES)
-@pytest.mark.interpreted(2)
 def test_gradients(backend, small, options):
     """Sequences that are empty, of one token, and with more queries than keys or fewer."""
     kv_lens, q_lens = [0, 1, 9, 150, 0, 5], [0, 1, 12, 140, 2, 0]

@@ -12,6 +12,7 @@ from pallas_kernels import Norm, backends
 from pallas_kernels.attention.mosaic import fixed_splits, grid
 from pallas_kernels.invariance import batch_invariant, row_sum
 from tests.kernels.problems import Problem
+from tests.models import exhaustive, slow
 
 BF16 = jnp.bfloat16
 
@@ -65,15 +66,14 @@ def test_a_sum_does_not_depend_on_the_order_of_its_terms(count):
     assert np.isnan(row_sum(terms)[:, 0]).tolist() == [True, True, False, False]
 
 
-@pytest.mark.interpreted(2)
 @pytest.mark.parametrize(
     ("outputs", "inputs", "steps"),
     [
         (512, 256, ("norm", "gated")),
-        (512, 128, ("bias", "residual")),
-        (768, 256, ("norm", "float32")),
-        (12, 40, ("norm", "bias", "residual")),
-        (256, 192, ("norm", "offset", "gated", "bias", "residual")),
+        exhaustive(512, 128, ("bias", "residual")),
+        exhaustive(768, 256, ("norm", "float32")),
+        slow(12, 40, ("norm", "bias", "residual")),
+        exhaustive(256, 192, ("norm", "offset", "gated", "bias", "residual")),
     ],
 )
 def test_matmul(backend, small, outputs, inputs, steps, monkeypatch):
@@ -129,11 +129,11 @@ def short_splits(monkeypatch, small):
     "options",
     [
         {"with_sinks": True},
-        {"window_left": 70, "page_size": 64, "logits_soft_cap": 5.0},
-        {"d": 128, "heads": (4, 2), "dtype": "float16"},
-        {"d": 128, "heads": (24, 24)},  # too many for a decode to part their values
-        {"d": 256, "pool_dtype": "float8_e4m3fn"},
-        {"d": 512},
+        slow({"window_left": 70, "page_size": 64, "logits_soft_cap": 5.0}),
+        exhaustive({"d": 128, "heads": (4, 2), "dtype": "float16"}),
+        exhaustive({"d": 128, "heads": (24, 24)}),  # too many for a decode to part their values
+        exhaustive({"d": 256, "pool_dtype": "float8_e4m3fn"}),
+        exhaustive({"d": 512}),
     ],
     ids=str,
 )

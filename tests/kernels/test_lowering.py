@@ -280,7 +280,7 @@ def triton_kernels(request, tmp_path_factory):
     return request.param, json.loads(done.stdout)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_triton_fits_older_cards_and_each_extra_assembles_it(triton_kernels, tmp_path):
     capability, variants = triton_kernels
     assert len(variants) == 6 and all(0 < size <= 99 * 1024 for size, _ in variants.values())

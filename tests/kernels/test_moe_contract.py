@@ -86,7 +86,6 @@ CHOICES = {
 
 
 @pytest.mark.parametrize("chosen", CHOICES.values(), ids=CHOICES)
-@pytest.mark.interpreted(4)
 def test_choices(backend, chosen):
     check(backend, chosen, hidden=640, width=64)
 

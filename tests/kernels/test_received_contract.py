@@ -20,7 +20,6 @@ def expected(problem, reduce):
     return found
 
 
-@pytest.mark.interpreted(2)
 @pytest.mark.parametrize(
     ("reduce", "options"),
     [

@@ -176,6 +176,7 @@ def test_a_whole_net_decodes(backend, small, dtype, group, more):
         assert_near(found[1][slot], expected, dtype, 1)
 
 
+@pytest.mark.slow
 def test_packed_sequences_and_their_gradient():
     starts, tokens = [0, 9, 9, 10, 70], random_tokens(72, (2, 4), 8, 4, "float32")
     weights = np.random.default_rng(2).standard_normal(tokens[2].shape).astype("f")

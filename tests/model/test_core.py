@@ -70,6 +70,7 @@ def test_a_donated_step_copies_no_pool(params, dtype):
     assert temporaries(2**14) == temporaries(2**18) < 2**19
 
 
+@pytest.mark.slow
 def test_fp8_cache_and_its_scales(params):
     exact, cache = filled(params)
     for scales in (None, (0.05, 0.02), [(0.05, 0.02), (1, 3)]):

@@ -32,7 +32,7 @@ def test_mxfp4_stays_in_four_bits(tmp_path):
     assert_equal(jaxllm.load(tmp_path / "back", dtype="float32").weights, params.weights)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_int4_experts_on_a_mesh_and_in_compressed_tensors(tmp_path):
     folder, tokens = models.REFERENCE / "models/qwen3_moe", [range(20)]
     small = jaxllm.load(folder, dtype="float32", quantize="int4")
@@ -119,7 +119,7 @@ def test_the_engine_shares_preempts_and_drafts(name, sharded, monkeypatch):
     assert engine.stats.preemptions or params.config.sliding_window
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_fp8_latent_cache_rounds_a_prompt_as_it_does_a_decode():
     params, expected = models.reference("deepseek_v3")
     tokens = expected["tokens"][None].repeat(2, axis=0)

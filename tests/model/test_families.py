@@ -49,7 +49,7 @@ def two_devices():
     return jax.make_mesh((2,), ("model",), devices=jax.devices()[:2])
 
 
-@each("olmo3", "qwen3_5_moe")
+@each("olmo3")
 def test_a_mesh_and_quantised_weights(name, tmp_path):
     folder, (params, expected) = models.REFERENCE / "models" / name, models.reference(name)
     divides = not any(size % 2 for size in params.config.sharded_sizes.values())

@@ -92,7 +92,7 @@ def test_a_model_can_be_made_saved_and_loaded(tmp_path):
         assert jaxllm.forward(params, TOKENS).dtype == jnp.float32
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_kernels_lower():
     with strict():
         args = abstract_step(jaxllm.Config.named("llama-3.1-8b"), 256, 8, None)

@@ -54,7 +54,7 @@ def assert_close(found, expected):
 
 
 @pytest.mark.parametrize(
-    "name", [slow("qwen3_5"), "own", *map(exhaustive, ["lfm2", "mesh", "windows"])]
+    "name", [slow("own"), *map(exhaustive, ["qwen3_5", "lfm2", "mesh", "windows"])]
 )
 def test_drafts_and_forks_in_the_core(name):
     params, rows = model(name), np.arange(2)
@@ -92,7 +92,7 @@ def test_a_delta_net_with_an_adapter_on_its_kernels(backend):
         assert np.linalg.norm(logits - expected[own]) < 0.01 * np.linalg.norm(expected[own])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_adapter_on_a_delta_net_trains_in_16_bits():
     exact = model("qwen3_5")
     adapter = jax.tree.map(lambda x: x + 0.02, jaxllm.lora.init(exact, jax.random.key(0), rank=2))

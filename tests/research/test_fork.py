@@ -6,7 +6,7 @@ import pytest
 
 import jaxllm
 from tests import models
-from tests.models import slow
+from tests.models import exhaustive
 
 TOKENS, LENGTHS = np.array(models.prompts(12, 12, 12)), np.array([12, 7, 1])
 POLICY = jaxllm.RocketKV(prompt_budget=9, window_size=4, kernel_size=3, topk=2, page_size=2)
@@ -27,7 +27,7 @@ def decoded(params, cache, count, seed=0):
 
 @pytest.mark.parametrize(
     ("room", "options"),
-    [(None, {}), slow(6, {"sparse": POLICY, "dtype": "fp8", "max_prompt_len": 12})],
+    [(None, {}), exhaustive(6, {"sparse": POLICY, "dtype": "fp8", "max_prompt_len": 12})],
 )
 def test_branches_go_on_as_if_each_had_its_own_prefill(params, room, options):
     rows = [1, 0, 1, 2, 0]

@@ -15,7 +15,7 @@ from jaxllm.models.params import cast
 from pallas_kernels import backends
 from pallas_kernels.invariance import batch_invariant
 from tests import models
-from tests.models import exhaustive, slow
+from tests.models import exhaustive
 
 KEY = jax.random.key(0)
 TOKENS, LENGTHS = np.array(models.prompts(150, 150, 150)) % 64, np.array([150, 5, 120])
@@ -61,11 +61,7 @@ def test_score_is_rollout_and_has_the_usual_gradient():
 
 @pytest.mark.parametrize(
     "name",
-    [
-        (slow if name == "qwen3_moe" else exhaustive)(name)
-        for name in models.WRITTEN_BY_TRANSFORMERS
-        if name not in REFUSED
-    ],
+    [exhaustive(name) for name in models.WRITTEN_BY_TRANSFORMERS if name not in REFUSED],
 )
 def test_each_family(name):
     assert_score_is_rollout(model(name), max_batch_size=4)

@@ -85,7 +85,8 @@ def test_documents(params):
     check(params, packing={"max_num_tokens": 30}, segment_ids=TOKENS.cumsum(axis=1) // 150)
 
 
-@pytest.mark.parametrize("summed", [slow(True), exhaustive(False)])
+@pytest.mark.parametrize("summed", [True, False])
+@pytest.mark.exhaustive
 def test_an_adapter_on_a_quantised_base_on_a_mesh(summed):
     config = models.tiny(hidden_size=128, intermediate_size=256).config
     mesh = jax.make_mesh((2, 2), ("data", "model"))

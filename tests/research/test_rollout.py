@@ -87,16 +87,12 @@ FORMS = {
     "one window": lambda _: (models.tiny(sliding_window=9), {"draft": jaxllm.NGram(2)}),
     "latent": lambda _: (models.with_defaults(models.reference("deepseek_v3")[0]), {}),
 }
-IN_CI = [("fp8", 1), ("evict_every", 1), ("windows and a tree", 3)]
+IN_CI = [("plain", 3), ("windows and a tree", 3)]
 
 
 @pytest.mark.parametrize(
     ("form", "n"),
-    [
-        ("plain", 3),
-        *(slow(*case) for case in IN_CI),
-        *(exhaustive(f, n) for f in FORMS for n in (1, 3) if (f, n) not in [("plain", 3), *IN_CI]),
-    ],
+    [(slow if (form, n) in IN_CI else exhaustive)(form, n) for form in FORMS for n in (1, 3)],
 )
 def test_rows_are_refilled_and_the_batch_shrinks(params, form, n, monkeypatch):
     """The prompts come in waves, in passes that end in mid-prompt, and wait for their pages."""
@@ -119,7 +115,7 @@ def test_rows_are_refilled_and_the_batch_shrinks(params, form, n, monkeypatch):
         assert at_once.tokens.tolist() == out.tokens.tolist()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_drafts_save_steps_and_stop_sequences_end_among_them(params, steps):
     asked = {"max_new_tokens": 20, "temperature": 0, "hidden_layers": (1,), "top_logprobs": 2}
     free = rollout(params, TOKENS, LENGTHS, KEY, **asked)
@@ -135,6 +131,7 @@ def test_drafts_save_steps_and_stop_sequences_end_among_them(params, steps):
         np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_logits_that_are_not_finite_end_a_sample(params):
     free = rollout(params, TOKENS, LENGTHS, KEY)
     bad = next(t for t in free.tokens[0, 2:].tolist() if t not in TOKENS)
@@ -151,8 +148,8 @@ def test_logits_that_are_not_finite_end_a_sample(params):
     assert out.failed.any() and not out.failed.all() and not out.stopped.any()
 
 
-@pytest.mark.parametrize("name", ["dynamic", exhaustive("mistral"), exhaustive("longrope")])
-@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dynamic", "mistral", "longrope"])
+@pytest.mark.exhaustive
 def test_score_gives_the_same_logprobs(name):
     params, _ = models.reference(name)
     options = {"temperature": 0.6, "top_k": 20, "n": 4, "stop_token_ids": range(8)}

@@ -89,7 +89,9 @@ def positions(cache, whole, layer):
     ]
 
 
-@pytest.mark.parametrize("name", ["snapkv", "kvzip in chunks", slow("keynorm"), slow("kvzip")])
+@pytest.mark.parametrize(
+    "name", ["snapkv", slow("kvzip in chunks"), exhaustive("keynorm"), exhaustive("kvzip")]
+)
 def test_it_keeps_what_kvpress_does_and_has_transformers_logprobs(name):
     params, reference = models.reference("qwen2")
     tokens = reference["tokens"][:48]
@@ -164,7 +166,7 @@ def test_rollout(params, name, n):
         oracle.assert_logprobs(params, POLICIES[name], done, **UPDATES.get(name, {}))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_kvzip_is_the_same_in_the_engine_the_core_and_a_rollout_with_an_fp8_cache(params):
     policy = jaxllm.KVzip(prompt_budget=0.3, reconstruction=jaxllm.Reconstruction(chunk_size=32))
     stored = {"kv_scales": (0.5, 0.25), "sparse": policy, "page_size": 8}
@@ -208,6 +210,7 @@ def test_heads_need_at_most_one_more_page_than_even_ones():
         assert len(used) <= 4 * -(-(budget + new + size - 1) // size)
 
 
+@pytest.mark.slow
 def test_given_scores_take_the_policys_place(params):
     cache = jaxllm.KVCache.create(params, 1, 64, page_size=8, sparse=SNAP)
     _, whole = jaxllm.prefill(params, cache, [TEXT[:50]], [50], final=False)
@@ -220,7 +223,7 @@ def test_given_scores_take_the_policys_place(params):
             jaxllm.evict(whole, scores=bad)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_learned_scorer_changes_without_compiling(params, compilations):
     asked, other = {"max_new_tokens": 8, "logprobs": True}, learned(jnp.asarray(-WEIGHTS))
     engine = jaxllm.Engine(params, sparse=learned(), **SIZES)
@@ -270,7 +273,7 @@ def test_bad_settings(params, make, message):
         make(params)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_reply_in_the_prefix_cache_has_its_scores(params):
     def rounded(weights, hidden, layer):  # so that the rounding of floats breaks no tie
         return jnp.round(20 * linear(weights, hidden, layer))

@@ -54,7 +54,7 @@ def test_survivors_are_those_of_the_specification(params, kernel_size):
     "changes",
     [
         {},
-        slow({"prompt_budget": None, "kt_cache_dtype": "fp8", "page_size": 2}),
+        exhaustive({"prompt_budget": None, "kt_cache_dtype": "fp8", "page_size": 2}),
         exhaustive({"topk": None}),
     ],
     ids=str,

@@ -30,6 +30,7 @@ def assert_greedy(params, policy, completions):
 
 
 @pytest.mark.parametrize("name", ["both", exhaustive("eviction"), exhaustive("selection")])
+@pytest.mark.slow
 def test_chunks_prefix_hits_and_preemption_change_nothing(params, name):
     busy = jaxllm.Engine(params, sparse=POLICIES[name], **SIZES)
     expected = busy.generate(PROMPTS, max_new_tokens=50)

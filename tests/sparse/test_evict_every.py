@@ -95,7 +95,7 @@ def test_the_core_scans_in_pools_of_each_layers_size(params, cache):
         np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_later_turn_evicts_again(params, cache):
     shapes = jax.tree.map(jnp.shape, cache)
     last, cache = jaxllm.prefill(params, cache, following(0, 13), [13] * 3)
@@ -143,6 +143,7 @@ def test_score_gives_the_logprobs_of_generation(params):
         np.testing.assert_allclose(found, expected, atol=2e-4)
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_sparse_score_is_an_error(params):
     def loss(params, stop=lambda x: x):
         sparse = jaxllm.score(params, TOKENS, [70, 50, 17], prompt_lengths=LENGTHS, sparse=POLICY)
@@ -155,6 +156,7 @@ def test_the_gradient_of_a_sparse_score_is_an_error(params):
 
 
 @pytest.mark.parametrize("steps", [1, 8])
+@pytest.mark.slow
 def test_the_engine_with_chunks_prefix_hits_and_preemption(params, steps):
     engine = jaxllm.Engine(params, sparse=POLICY, steps_per_launch=steps, **SIZES)
     assert_greedy(params, POLICY, engine.generate(PROMPTS, max_new_tokens=40))

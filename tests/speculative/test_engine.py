@@ -12,7 +12,7 @@ from jaxllm.core import step
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.sizing import choose_limits
 from tests import models
-from tests.models import similar, slow, tokens_of
+from tests.models import exhaustive, similar, slow, tokens_of
 from tests.sparse.test_engine import ROCKET
 from tests.sparse.test_engine import SIZES as SPARSE_SIZES
 
@@ -65,21 +65,21 @@ def assert_like_plain(params, drafter, asked=ASKED, **options):
     return stats
 
 
-@pytest.mark.parametrize("name", ["ngram", slow("chain")])
+@pytest.mark.parametrize("name", ["ngram", exhaustive("chain")])
 def test_greedy_output_with_prefix_hits_and_preemption(params, name):
     stats = assert_like_plain(params, DRAFTERS[name](params))
     assert stats.preemptions and stats.prefix_hit_tokens
     assert_like_plain(params, DRAFTERS[name](params), {"max_new_tokens": 50})
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_tree_moves_its_accepted_rows(params, moved):
     engine = jaxllm.Engine(params, draft=DRAFTERS["tree"](params), **SIZES)
     models.assert_greedy(params, engine.generate(PROMPTS, max_new_tokens=50))
     assert engine.stats.preemptions and engine.stats.prefix_hit_tokens and sum(moved) > 10
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_chain_under_rocketkv(params):
     stats = assert_like_plain(params, DRAFTERS["chain"](params), sparse=ROCKET)
     assert stats.preemptions and stats.prefix_hit_tokens
