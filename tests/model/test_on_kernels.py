@@ -450,15 +450,15 @@ def two_layers_of_8b(**options):
 FOUR_TOKENS = np.random.default_rng(0).integers(2048, size=(16, 4))
 
 
-def decoded(params, backend):
+def decoded(params, backend, tokens=FOUR_TOKENS):
     """The logits after a prefill of three tokens and a decode step."""
-    cache = jaxllm.KVCache.create(params, 16, 64, backend=backend)
-    _, cache = jaxllm.prefill(params, cache, FOUR_TOKENS[:, :3], np.full(16, 3))
-    return jaxllm.decode_step(params, cache, FOUR_TOKENS[:, 3])[0]
+    cache = jaxllm.KVCache.create(params, len(tokens), 64, backend=backend)
+    _, cache = jaxllm.prefill(params, cache, tokens[:, :3], np.full(len(tokens), 3))
+    return jaxllm.decode_step(params, cache, tokens[:, 3])[0]
 
 
-def assert_as_near_as_xla(params, exact):
-    mosaic, xla = (np.linalg.norm(decoded(params, name) - exact) for name in ("mosaic", "xla"))
+def assert_as_near_as_xla(params, exact, tokens=FOUR_TOKENS):
+    mosaic, xla = (np.linalg.norm(decoded(params, b, tokens) - exact) for b in ("mosaic", "xla"))
     assert mosaic < 1.2 * xla < 0.05 * np.linalg.norm(exact)
 
 
@@ -506,9 +506,10 @@ def test_the_w8a8_kernels_in_the_model(monkeypatch):
         return exact if x.dtype == jnp.float32 else found
 
     monkeypatch.setattr(linear, "matmul", compared)
+    tokens = FOUR_TOKENS[:UNROUNDED_ROWS]  # so that the prefill rounds, and the decode does not
     with jax.default_matmul_precision("highest"):
-        exact = decoded(cast(params, jnp.dtype("float32")), "xla")
-    assert_as_near_as_xla(params, exact)
+        exact = decoded(cast(params, jnp.dtype("float32")), "xla", tokens)
+    assert_as_near_as_xla(params, exact, tokens)
     jax.effects_barrier()
     assert len(errors) == 2 * 4 and max(errors) < 0.01
 
