@@ -5,6 +5,7 @@ import gc
 import signal
 import socket
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import uvicorn
@@ -45,9 +46,11 @@ def run(
     defaults = params.generation_config.as_dict() | {"do_sample": True}
     defaults["max_new_tokens"] = 2**31 - 1
     params = dataclasses.replace(params, generation_config=GenerationConfig.from_dict(defaults))
-    engine = AsyncEngine(Engine(params, mask_timeout=MASK_TIMEOUT, **options), max_queued)
+    with ThreadPoolExecutor(1) as pool:  # both take seconds, and the engine only waits for its pool
+        renderer = pool.submit(chat_template.renderer)
+        engine = AsyncEngine(Engine(params, mask_timeout=MASK_TIMEOUT, **options), max_queued)
+        renderer.result()  # or the first chat would import it, while other requests wait
     model = ServedModel(name, params, engine.engine.max_seq_len, tool_format)
-    chat_template.renderer()  # or the first chat would import it, while other requests wait
     # A reply's head and body are two writes, and the second must not wait for the first's
     # acknowledgement. Connections inherit this.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
