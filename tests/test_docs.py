@@ -30,7 +30,14 @@ PAGES += sorted(ROOT.glob("docs/*.md"))
 FENCE = re.compile(r"^```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 OTHER_LANGUAGES = {"sh", "text", "json", "csv", "mermaid"}
 # Each of these pages compiles several engines of its own.
-EXHAUSTIVE = {"invariance.md", "lm-eval.md", "server.md", "sparse.md", "speculation.md"}
+EXHAUSTIVE = {
+    "invariance.md",
+    "lm-eval.md",
+    "research.md",
+    "server.md",
+    "sparse.md",
+    "speculation.md",
+}
 
 
 def text_of(page):

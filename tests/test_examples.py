@@ -57,7 +57,7 @@ def test_examples_that_take_arguments_have_help(name, own_registry, monkeypatch,
     assert ended.value.code == 0 and capsys.readouterr().out.startswith("usage: ")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_family_of_ones_own_saves_loads_and_generates(own_registry, monkeypatch, capsys):
     run(monkeypatch, "own_family.py", models.REFERENCE / "arcee")
     by_transformers = (models.REFERENCE / "arcee/greedy.json").read_text()

@@ -15,6 +15,8 @@ from jaxllm.entrypoints.batch.output import open_output
 from jaxllm.prompt_files.rows import Row
 from tests import models
 
+pytestmark = pytest.mark.slow
+
 FLAGS = ("--dtype", "float32", "--max-new-tokens", "8", "--max-batch-size", "8")
 
 
@@ -113,7 +115,6 @@ def test_resuming_follows_the_weights_and_not_their_folder(batch, cli, folder, p
     assert len(results(batch.out)) == 3
 
 
-@pytest.mark.slow
 def test_an_output_that_version_0_1_began_is_resumed(cli, tmp_path):
     """That version wrote the whole file, and the test cuts it in its fourth line."""
     saved, out = models.REFERENCE / "batch_output", tmp_path / "out.jsonl"
@@ -184,7 +185,6 @@ def test_resuming_from_any_cut(batch):
         assert batch.out.read_bytes() == whole
 
 
-@pytest.mark.slow
 @pytest.mark.all_shapes
 def test_kill_and_resume(batch, folder, tmp_path):
     rows = seeded(300)
@@ -202,7 +202,6 @@ def test_kill_and_resume(batch, folder, tmp_path):
     assert [row["id"] for row in unbroken] == [row["id"] for row in rows]
 
 
-@pytest.mark.slow
 def test_a_job_holds_a_bounded_number_of_rows(params):
     """The input never ends, and its first row is slow."""
     engine, read = jaxllm.Engine(params, **models.SMALL_POOL), itertools.count()

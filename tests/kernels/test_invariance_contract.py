@@ -12,7 +12,9 @@ from pallas_kernels import Norm, backends
 from pallas_kernels.attention.mosaic import fixed_splits, grid
 from pallas_kernels.invariance import batch_invariant, row_sum
 from tests.kernels.problems import Problem
-from tests.models import exhaustive, slow
+from tests.models import exhaustive
+
+pytestmark = pytest.mark.slow
 
 BF16 = jnp.bfloat16
 
@@ -72,7 +74,7 @@ def test_a_sum_does_not_depend_on_the_order_of_its_terms(count):
         (512, 256, ("norm", "gated")),
         exhaustive(512, 128, ("bias", "residual")),
         exhaustive(768, 256, ("norm", "float32")),
-        slow(12, 40, ("norm", "bias", "residual")),
+        (12, 40, ("norm", "bias", "residual")),
         exhaustive(256, 192, ("norm", "offset", "gated", "bias", "residual")),
     ],
 )
@@ -129,7 +131,7 @@ def short_splits(monkeypatch, small):
     "options",
     [
         {"with_sinks": True},
-        slow({"window_left": 70, "page_size": 64, "logits_soft_cap": 5.0}),
+        {"window_left": 70, "page_size": 64, "logits_soft_cap": 5.0},
         exhaustive({"d": 128, "heads": (4, 2), "dtype": "float16"}),
         exhaustive({"d": 128, "heads": (24, 24)}),  # too many for a decode to part their values
         exhaustive({"d": 256, "pool_dtype": "float8_e4m3fn"}),
@@ -137,6 +139,7 @@ def short_splits(monkeypatch, small):
     ],
     ids=str,
 )
+@pytest.mark.interpreted(0)
 def test_attention(backend, short_splits, options):
     """A query's result is the same from a decode, with drafts, from a chunk and without pages.
 
@@ -159,7 +162,7 @@ def test_attention(backend, short_splits, options):
     assert_same_bits(decoded, found[rows[1:2]])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_experts(backend, small):
     tokens, width = (20, 64) if small else (3000, 512)
     x, logits = normal(0, tokens, width), np.float32(normal(1, tokens, 4))

@@ -13,7 +13,9 @@ from pallas_kernels.moe.tiles import plan_tiles
 from tests.kernels.oracle import E2M1
 from tests.kernels.test_lowering import assert_lowers
 from tests.kernels.test_matmul_contract import TOLERANCE, weights
-from tests.models import exhaustive, slow
+from tests.models import exhaustive
+
+pytestmark = pytest.mark.slow
 
 
 def matrices(format, shape, dtype):
@@ -175,7 +177,6 @@ def check_gradients(backend, chosen, count=4, hidden=128, width=64, format="plai
         assert np.linalg.norm(np.float64(a) - b) <= TOLERANCE["bfloat16"] * np.linalg.norm(b)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -196,7 +197,7 @@ def test_gradients_of_many_tokens():
     check_gradients("mosaic", at_random(2048, 9, 3), 8, 1024, 768)
 
 
-@pytest.mark.parametrize("tokens", [slow(8), exhaustive(512)])
+@pytest.mark.parametrize("tokens", [8, exhaustive(512)])
 def test_the_gradient_lowers_for_cuda(tokens):
     def loss(*arrays):
         return fused_experts(*arrays, at_random(tokens, 4, 2), backend="mosaic").sum(
@@ -212,9 +213,9 @@ def test_the_gradient_lowers_for_cuda(tokens):
 @pytest.mark.parametrize(
     ("tokens", "hidden", "width", "format"),
     [
-        slow(1, 2048, 768, "plain"),
-        slow(8192, 2048, 768, "plain"),
-        slow(8, 2880, 2880, "mxfp4"),
+        (1, 2048, 768, "plain"),
+        (8192, 2048, 768, "plain"),
+        (8, 2880, 2880, "mxfp4"),
         exhaustive(8192, 2880, 2880, "mxfp4"),
         exhaustive(64, 2048, 1408, "plain"),
         exhaustive(256, 2048, 768, "int4"),

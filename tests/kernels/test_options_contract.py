@@ -10,6 +10,8 @@ from pallas_kernels.attention import xla
 from tests.kernels import oracle
 from tests.kernels.problems import Problem, packed, tree_mask
 
+pytestmark = pytest.mark.slow
+
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 EACH = {
     "traced, sinks, alibi and a cap": {
@@ -81,7 +83,6 @@ def test_heads_of_512(backend, options):
 
 @pytest.mark.parametrize("options", OF_512.values(), ids=OF_512)
 @pytest.mark.interpreted(0)
-@pytest.mark.slow
 def test_heads_of_512_over_packed_keys(backend, options):
     problem = Problem([21, 0, 150], [21, 2, 70], d=512, **options)
     problem.check(problem.ragged(backend, before=4, after=61))
@@ -89,7 +90,6 @@ def test_heads_of_512_over_packed_keys(backend, options):
 
 @pytest.mark.parametrize(("heads", "lens"), [((16, 1), [5, 290]), ((8, 2), [9, 70])], ids=str)
 @pytest.mark.interpreted(0)
-@pytest.mark.slow
 def test_trees_with_heads_of_512(backend, heads, lens):
     """Two tiles of rows in several splits, and one tile in one split."""
     problem = Problem(lens, [5, 5], heads, 512, mask=tree_mask(np.random.default_rng(0), 2, 5))
@@ -133,7 +133,6 @@ def drawn(seed):
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.interpreted(0)
-@pytest.mark.slow
 def test_random_combinations(any_backend, small, seed):
     rng, options = drawn(seed)
     options["heads"] = (3, 1) if small else [(12, 4), (8, 1), (2, 2)][seed % 3]
@@ -228,7 +227,6 @@ def test_a_direct_call_hands_its_keys_on_without_a_copy(op, monkeypatch):
 
 
 @pytest.mark.interpreted(0)
-@pytest.mark.slow
 def test_merged_parts_equal_the_whole(any_backend):
     """A shared prefix seen in full, and each sequence's own keys causally."""
     problem = Problem([100], [30], with_sinks=True)

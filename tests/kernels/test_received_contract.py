@@ -6,6 +6,8 @@ import pytest
 import pallas_kernels
 from tests.kernels.problems import Problem
 
+pytestmark = pytest.mark.slow
+
 
 def expected(problem, reduce):
     found, size = np.zeros(problem.k_pages.shape[:3]), problem.page_size

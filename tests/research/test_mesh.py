@@ -128,7 +128,8 @@ def test_heads_share_a_budget_across_devices(wide, policy):
     assert_trees_close(*map(run, both(wide, mesh_of(data=2, model=2))))
 
 
-@pytest.mark.parametrize("kind", ["Explicit", exhaustive("Auto")])
+@pytest.mark.parametrize("kind", ["Explicit", "Auto"])
+@pytest.mark.exhaustive
 def test_the_core(wide, kind):
     @jax.jit
     def run(params, tokens):

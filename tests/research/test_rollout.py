@@ -87,12 +87,15 @@ FORMS = {
     "one window": lambda _: (models.tiny(sliding_window=9), {"draft": jaxllm.NGram(2)}),
     "latent": lambda _: (models.with_defaults(models.reference("deepseek_v3")[0]), {}),
 }
-IN_CI = [("plain", 3), ("windows and a tree", 3)]
 
 
 @pytest.mark.parametrize(
     ("form", "n"),
-    [(slow if (form, n) in IN_CI else exhaustive)(form, n) for form in FORMS for n in (1, 3)],
+    [
+        (slow if (form, n) == ("plain", 3) else exhaustive)(form, n)
+        for form in FORMS
+        for n in (1, 3)
+    ],
 )
 def test_rows_are_refilled_and_the_batch_shrinks(params, form, n, monkeypatch):
     """The prompts come in waves, in passes that end in mid-prompt, and wait for their pages."""

@@ -11,7 +11,7 @@ TOKENS, LENGTHS, KEY = np.array(models.prompts(9, 9)), np.array([9, 4]), jax.ran
 ASKED = {"max_new_tokens": 8, "hidden_layers": (1,), "top_logprobs": 3}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_turns(params):
     free = jaxllm.rollout(params, TOKENS, LENGTHS, KEY, **ASKED).tokens.tolist()
     stops = [[TOKENS[1, 3], free[1][0]], free[0][2:4]]  # the first would reach into the prompt

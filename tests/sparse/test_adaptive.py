@@ -19,6 +19,8 @@ from tests import models
 from tests.models import exhaustive, slow
 from tests.sparse import oracle
 
+pytestmark = pytest.mark.slow
+
 EXPECTED = json.loads((models.REFERENCE / "eviction.json").read_text())["adaptive"]
 IDS = {"instruction": [7, 8, 9], "continuation": [10, 11], "after": [3]}
 WEIGHTS = np.random.default_rng(0).standard_normal((2, 32, 4)).astype("float32")
@@ -90,7 +92,7 @@ def positions(cache, whole, layer):
 
 
 @pytest.mark.parametrize(
-    "name", ["snapkv", slow("kvzip in chunks"), exhaustive("keynorm"), exhaustive("kvzip")]
+    "name", ["snapkv", "kvzip in chunks", exhaustive("keynorm"), exhaustive("kvzip")]
 )
 def test_it_keeps_what_kvpress_does_and_has_transformers_logprobs(name):
     params, reference = models.reference("qwen2")
@@ -114,7 +116,7 @@ def test_it_keeps_what_kvpress_does_and_has_transformers_logprobs(name):
     )
 
 
-@pytest.mark.parametrize("name", forms(**{"h2o again": slow}))
+@pytest.mark.parametrize("name", forms())
 def test_the_core(params, name):
     """Rows are long, shorter than the window, and one over the budget. They fork, and go on."""
     policy, lengths = POLICIES[name], np.array([70, 2, 21])
@@ -210,7 +212,6 @@ def test_heads_need_at_most_one_more_page_than_even_ones():
         assert len(used) <= 4 * -(-(budget + new + size - 1) // size)
 
 
-@pytest.mark.slow
 def test_given_scores_take_the_policys_place(params):
     cache = jaxllm.KVCache.create(params, 1, 64, page_size=8, sparse=SNAP)
     _, whole = jaxllm.prefill(params, cache, [TEXT[:50]], [50], final=False)

@@ -13,10 +13,12 @@ from jaxllm import memory
 from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.sizing import choose_limits
 from tests import models
-from tests.models import exhaustive, slow, tokens_of
+from tests.models import exhaustive, tokens_of
 from tests.sparse import oracle
 from tests.sparse.test_engine import assert_greedy
 from tests.sparse.test_policies import EXPECTED, keys_of
+
+pytestmark = pytest.mark.slow
 
 # It has everything at once: two cache groups, which are cut at different tokens, and selection.
 POLICY = jaxllm.RocketKV(
@@ -54,7 +56,6 @@ def cache(params):
     return jaxllm.prefill(params, empty, TOKENS[:, :30], LENGTHS)[1]
 
 
-@pytest.mark.slow
 def test_the_score_function_sees_each_slots_position(params):
     """Sinks 0 and 1 and the latest tokens stay: 0 1 6 7 8 9, then 0 1 8 9 10 11, and so on."""
     seen = []
@@ -74,7 +75,6 @@ def test_the_score_function_sees_each_slots_position(params):
     assert seen == [positions for positions in held for _ in range(4)]  # 2 layers of 2 KV heads
 
 
-@pytest.mark.slow
 def test_greedy_tokens_are_those_of_transformers_with_the_matching_mask():
     params, expected = models.reference("qwen2")
     policy = jaxllm.StreamingLLM(prompt_budget=12, sinks=2, evict_every=5)
@@ -84,7 +84,6 @@ def test_greedy_tokens_are_those_of_transformers_with_the_matching_mask():
     assert out.tokens.tolist() == [EXPECTED["greedy"][n] for n in ("3", "3", "20", "20")]
 
 
-@pytest.mark.slow
 def test_the_core_scans_in_pools_of_each_layers_size(params, cache):
     assert [len(pools.k) for pools in cache.pools] == [3 * 6, 3 * 8]  # the budget, 6 and 4 slots
     logits, cache = decoded(params, cache, following(0, 20))
@@ -107,7 +106,6 @@ def test_a_later_turn_evicts_again(params, cache):
         np.testing.assert_allclose(np.vstack([last[row], logits[row]]), expected, atol=1e-4)
 
 
-@pytest.mark.slow
 def test_drafts_in_the_core_stop_at_the_next_eviction(params, cache):
     done, chain = np.zeros(3, int), np.tile(np.arange(4), (3, 1))
     expected = [expected_logits(params, row, 70)[1:] for row in range(3)]
@@ -132,7 +130,6 @@ def test_drafts_in_the_core_stop_at_the_next_eviction(params, cache):
         jaxllm.verify(params, cache, following(0, 3), [-1, 0, 0])
 
 
-@pytest.mark.slow
 def test_score_gives_the_logprobs_of_generation(params):
     ends = np.array([70, 50, 17])
     options = {"prompt_lengths": LENGTHS, "sparse": POLICY, "temperature": 0.5}
@@ -143,7 +140,7 @@ def test_score_gives_the_logprobs_of_generation(params):
         np.testing.assert_allclose(found, expected, atol=2e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_gradient_of_a_sparse_score_is_an_error(params):
     def loss(params, stop=lambda x: x):
         sparse = jaxllm.score(params, TOKENS, [70, 50, 17], prompt_lengths=LENGTHS, sparse=POLICY)
@@ -156,7 +153,6 @@ def test_the_gradient_of_a_sparse_score_is_an_error(params):
 
 
 @pytest.mark.parametrize("steps", [1, 8])
-@pytest.mark.slow
 def test_the_engine_with_chunks_prefix_hits_and_preemption(params, steps):
     engine = jaxllm.Engine(params, sparse=POLICY, steps_per_launch=steps, **SIZES)
     assert_greedy(params, POLICY, engine.generate(PROMPTS, max_new_tokens=40))
@@ -190,7 +186,7 @@ def test_samples_share_one_prefill(params):
 @pytest.mark.parametrize(
     ("policy", "tree"),
     [
-        slow(POLICY, (1, 1, 1)),
+        (POLICY, (1, 1, 1)),
         exhaustive(dataclasses.replace(POLICY, evict_every=None, topk=None), (2, 1)),
     ],
     ids=["a chain", "a tree under budgets alone"],
@@ -238,7 +234,6 @@ def test_a_short_text_gets_no_pages_for_the_whole_budget(params):
     assert found == [1, 3, (2048 + 128) // 64]
 
 
-@pytest.mark.slow
 def test_a_second_question_finds_what_the_first_turn_evicted(params):
     """The history is kept whole, and each turn evicts from it afresh."""
     policy = jaxllm.SnapKV(prompt_budget=14, window_size=4, kernel_size=3)
