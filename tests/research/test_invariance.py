@@ -60,9 +60,9 @@ def test_score_is_rollout_and_has_the_usual_gradient():
 
 
 @pytest.mark.parametrize(
-    "name",
-    [exhaustive(name) for name in models.WRITTEN_BY_TRANSFORMERS if name not in REFUSED],
+    "name", [name for name in models.WRITTEN_BY_TRANSFORMERS if name not in REFUSED]
 )
+@pytest.mark.exhaustive
 def test_each_family(name):
     assert_score_is_rollout(model(name), max_batch_size=4)
 

@@ -16,7 +16,7 @@ from jaxllm.engine.options import EngineOptions
 from jaxllm.engine.sizing import choose_limits
 from jaxllm.kv_cache import heads
 from tests import models
-from tests.models import exhaustive, slow
+from tests.models import exhaustive
 from tests.sparse import oracle
 
 pytestmark = pytest.mark.slow
@@ -69,8 +69,8 @@ POLICIES = {
 UPDATES = {"learned": {"update": lambda scores: scores / 2}}
 
 
-def forms(**marks):
-    return [marks.get(name, exhaustive)(name) for name in POLICIES]
+def forms(*in_ci):
+    return [name if name in in_ci else exhaustive(name) for name in POLICIES]
 
 
 def positions(cache, whole, layer):
@@ -155,7 +155,7 @@ def test_the_engine_with_samples_drafts_and_preemption(params, name):
 
 
 @pytest.mark.parametrize("n", [3, exhaustive(1)])
-@pytest.mark.parametrize("name", forms(**{"a share": slow}))
+@pytest.mark.parametrize("name", forms("a share"))
 def test_rollout(params, name, n):
     tokens, lengths = np.array(models.prompts(60, 60, 60)), np.array([60, 2, 23])
     options = {"max_new_tokens": 21, "sparse": POLICIES[name], "page_size": 8, "max_batch_size": 2}

@@ -46,8 +46,8 @@ def run(
     defaults = params.generation_config.as_dict() | {"do_sample": True}
     defaults["max_new_tokens"] = 2**31 - 1
     params = dataclasses.replace(params, generation_config=GenerationConfig.from_dict(defaults))
-    with ThreadPoolExecutor(1) as pool:  # both take seconds, and the engine only waits for its pool
-        renderer = pool.submit(chat_template.renderer)
+    with ThreadPoolExecutor(1) as thread:  # an import of seconds, while the KV cache is allocated
+        renderer = thread.submit(chat_template.renderer)
         engine = AsyncEngine(Engine(params, mask_timeout=MASK_TIMEOUT, **options), max_queued)
         renderer.result()  # or the first chat would import it, while other requests wait
     model = ServedModel(name, params, engine.engine.max_seq_len, tool_format)
